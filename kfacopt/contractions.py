@@ -1,0 +1,88 @@
+"""Contractions of B and A, both `[N, G, T, ·]`. They know no layer type.
+
+A list of pairs (B, A) holds the calls that share one weight, on the same samples. Sample n's
+gradient is the sum of `B[n]ᵀ A[n]` over the list.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kfacopt.layers.call import CHUNK_ELEMENTS
+from kfacopt.layers.rows import OneHot, Rows, dense
+
+Pair = tuple[Rows, Rows]
+
+# Writing, squaring and adding an entry of a per-sample gradient takes about as long as this many
+# multiply-adds inside a matrix product.
+_ENTRY_COST = 16
+
+
+def sample_gradients(pairs: Sequence[Pair]) -> Tensor:
+    """Every sample's gradient, `[N, G, O, I]`."""
+    first, *others = (_product(b, a) for b, a in pairs)
+    return sum(others, first)
+
+
+def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
+    """`Σₙ g[n]²`, `[G, O, I]`, by the cheapest route. No route holds all N gradients."""
+    if all(isinstance(a, OneHot) for _, a in pairs):
+        return _by_merging_ids(pairs)
+    positions = sum(a.shape[2] for _, a in pairs)
+    all_dense = all(isinstance(rows, Tensor) for pair in pairs for rows in pair)
+    if all_dense and positions * (positions + 1) // 2 <= positions + _ENTRY_COST:
+        return _by_gram(*(join([dense(pair[side]) for pair in pairs]) for side in (0, 1)))
+    samples, groups, _, outputs = pairs[0][0].shape
+    length = max(1, CHUNK_ELEMENTS // (groups * outputs * pairs[0][1].shape[3]))
+    parts = (slice(start, start + length) for start in range(0, samples, length))
+    squares = (sample_gradients([(b[n], a[n]) for b, a in pairs]).square_().sum(0) for n in parts)
+    total = next(squares)
+    for square in squares:
+        total += square
+    return total
+
+
+def join(rows: Sequence[Tensor]) -> Tensor:
+    """Several calls as one, along the positions."""
+    return rows[0] if len(rows) == 1 else torch.cat(list(rows), dim=2)
+
+
+def by_group(rows: Tensor) -> Tensor:
+    """`[N, G, T, F]` as `[G, N·T, F]`."""
+    return rows.transpose(0, 1).flatten(1, 2)
+
+
+def _product(b: Rows, a: Rows) -> Tensor:
+    if isinstance(a, OneHot):
+        return _product(a, dense(b)).mT
+    if isinstance(b, OneHot):
+        gradients = a.new_zeros(*a.shape[:2], b.size, a.shape[3])
+        return gradients.scatter_add_(
+            2, b.ids.unsqueeze(-1).expand_as(a), a * b.values.unsqueeze(-1)
+        )
+    if b.shape[3] == 1:  # a norm's many tiny products are slow as matrix products
+        return (b * a).sum(2, keepdim=True)
+    return b.mT @ a
+
+
+def _by_gram(b: Tensor, a: Tensor) -> Tensor:
+    """`g² = Σₜₛ (bₜ ⊙ bₛ)(aₜ ⊙ aₛ)ᵀ`: one product for each distance between t and s."""
+    total = by_group(b.square()).mT @ by_group(a.square())
+    for shift in range(1, b.shape[2]):
+        left, right = (by_group(x[:, :, shift:] * x[:, :, :-shift]) for x in (b, a))
+        total.baddbmm_(left.mT, right, alpha=2)
+    return total.clamp_min_(0)
+
+
+def _by_merging_ids(pairs: Sequence[Pair]) -> Tensor:
+    """A sample touches one column for each distinct id in it: add up its repeats, then square."""
+    one_hots = [a for _, a in pairs if isinstance(a, OneHot)]
+    size = one_hots[0].size
+    ids = join([a.ids for a in one_hots]).squeeze(1)
+    b = join([dense(b) for b, _ in pairs]) * join([a.values for a in one_hots]).unsqueeze(-1)
+    b = b.flatten(0, 2)
+    keys = ids + size * torch.arange(len(ids), device=ids.device).unsqueeze(1)
+    distinct, slots = keys.flatten().unique(return_inverse=True)
+    merged = b.new_zeros(len(distinct), b.shape[1]).index_add_(0, slots, b)
+    return b.new_zeros(size, b.shape[1]).index_add_(0, distinct % size, merged.square()).T[None]

@@ -1,0 +1,58 @@
+"""Recovers each sample's gradient for an embedding that is added to the whole batch.
+
+Position ids of shape `[T]` or `[1, T]` give an output that the batch shares, and autograd sums
+its gradient over the samples before the layer's node sees it. The addition still has it whole.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from kfacopt.engine.internals import saved_argument
+
+
+def may_be_broadcast(ids: Tensor) -> bool:
+    return ids.dim() == 1 or 1 in ids.shape
+
+
+def keep_unreduced(taps: Iterable[Any], outputs: Iterable[Tensor]) -> None:
+    """Set `tap.unreduced` in each backward pass, for those taps that feed one addition alone."""
+    consumers = _consumers(outputs)
+    for tap in taps:
+        node = tap
+        while len(consumers[node]) == 1:
+            (node,) = consumers[node]
+            if node.name() == "AddBackward0" and saved_argument(node, "alpha") == 1:
+                node.register_prehook(partial(_hand_over, tap))
+            if not _keeps_alignment(node):
+                break
+
+
+def _hand_over(tap: Any, grads: tuple[Tensor | None, ...]) -> None:
+    tap.unreduced = grads[0]
+
+
+def _keeps_alignment(node: Node) -> bool:
+    """Whether the operation's result broadcasts just as its input would."""
+    if node.name() == "UnsqueezeBackward0":
+        return saved_argument(node, "dim") == 0
+    return node.name() in ("ToCopyBackward0", "ExpandBackward0")
+
+
+def _consumers(outputs: Iterable[Tensor]) -> dict[Node, list[Node]]:
+    consumers: dict[Node, list[Node]] = defaultdict(list)
+    seen = {output.grad_fn for output in outputs if output.grad_fn is not None}
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        for source, _ in node.next_functions:
+            if source is not None:
+                consumers[source].append(node)
+                if source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+    return consumers

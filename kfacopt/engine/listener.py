@@ -1,0 +1,48 @@
+"""What the engine tells, and to whom."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from kfacopt.layers.call import Call
+
+
+@dataclass(eq=False)
+class Forward:
+    """One call of the outermost module. Within it, row n is the same sample in every layer."""
+
+    module: nn.Module | None = None
+    logits: Tensor | None = None
+    handled: bool = False
+    """Whether the listener has had its turn at the logits since the gradients were cleared."""
+    samples: int = 0
+    """For the listener's use: the batch size."""
+    empty: bool = False
+    """For the listener's use: whether the loss counts none of it."""
+    ignored: Tensor | None = None
+    """For the listener's use: which of the logits' positions the loss leaves out."""
+
+
+class Listener(Protocol):
+    sends: bool
+    """Whether it sends backward passes of its own."""
+    joins_calls: bool
+    """Whether it needs all calls that share a weight together. If not, none is held back."""
+    keeps_calls: bool
+    """Whether it reads calls after the backward pass, when their inputs may have been reused."""
+
+    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
+        """A forward has ended. Return the tensor at which to be called in backward, if any."""
+
+    def logits_reached(
+        self, forward: Forward, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
+    ) -> None:
+        """The user's backward is at the logits. `send(vector)` runs another pass from there."""
+
+    def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
+        """A pass has reached these calls of one matrix: the user's pass, or one that was sent."""
+
+    def restart(self) -> None:
+        """The gradients were cleared, so all that was reported until now is void."""

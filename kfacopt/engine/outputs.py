@@ -1,0 +1,39 @@
+"""Finds tensors in whatever a model takes and returns."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in([getattr(value, name) for name in value.__dataclass_fields__])
+    elif isinstance(logits := getattr(value, "logits", None), Tensor):
+        yield logits
+
+
+def logits_in(output: object) -> Tensor | None:
+    """The output itself, its "logits" key or its `logits` field. A scalar is a loss, not logits."""
+    if isinstance(output, Mapping):
+        output = output.get("logits")
+    logits = getattr(output, "logits", output)
+    return logits if isinstance(logits, Tensor) and logits.dim() else None
+
+
+def edge_before_casts(logits: Tensor) -> GradientEdge:
+    """Where the logits enter the graph, before any change of precision.
+
+    accelerate returns a float32 copy of the logits, while the loss was taken from the original.
+    """
+    edge = get_gradient_edge(logits)
+    while edge.node.name() == "ToCopyBackward0":
+        source, output_nr = edge.node.next_functions[0]
+        assert source is not None
+        edge = GradientEdge(source, output_nr)
+    return edge

@@ -1,0 +1,112 @@
+"""What every layer type provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.layers.rows import LazyRows
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """The precision of statistics and state: the tensor's own, but no less than float32."""
+    dtype = tensor.dtype
+    return dtype if dtype == torch.float32 else torch.promote_types(dtype, torch.float32)
+
+
+class Layer(ABC):
+    """A module whose gradient for sample n is `B[n]ᵀ A[n]`, a matrix `[G, O, I]`.
+
+    A, `[N, G, T, I]`, is what the weight multiplied, and B, `[N, G, T, O]`, the gradient at the
+    product. The T positions share the weight and the G groups do not. The bias is the matrix's
+    last column; its column of ones is appended to A by the caller. `weight` or `bias` is None
+    where the module lacks it or it is not being trained.
+    """
+
+    transposed: ClassVar[bool] = False
+    """Whether the weight is stored as `[G, I, O]`."""
+
+    sliding: ClassVar[bool] = False
+    """Whether positions are pixels, which are many and alike, so that a subset will do."""
+
+    def __init__(
+        self, name: str, module: Any, weight: nn.Parameter | None, bias: nn.Parameter | None
+    ) -> None:
+        self.name, self.module, self.weight, self.bias = name, module, weight, bias
+        self.sample_axis = 0
+
+    @classmethod
+    def of(cls, name: str, module: Any) -> list["Layer"]:
+        """The module's matrices. Most modules have one."""
+        return [cls(name, module, module.weight, getattr(module, "bias", None))]
+
+    @classmethod
+    def objection(cls, module: Any) -> str | None:
+        """Why `BᵀA` is not this module's gradient, if a setting of the module breaks that."""
+        return None
+
+    @property
+    def groups(self) -> int:
+        """G."""
+        return 1
+
+    @property
+    def units(self) -> int:
+        """How many separate layers the groups amount to. Each is normalized on its own."""
+        return self.groups
+
+    def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        """What `activations` will need from a call with input x and output y.
+
+        Where autograd keeps a copy of x, the model is free to overwrite x. So this must copy in
+        the same cases, which for most layers is under autocast.
+        """
+        return (x.to(y.dtype),)
+
+    @abstractmethod
+    def activations(self, x: Tensor, /) -> LazyRows:
+        """A without the bias's column, from what `capture` returned."""
+
+    @abstractmethod
+    def backprops(self, grad: Tensor, /) -> LazyRows:
+        """B, from the gradient at the module's output."""
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [p for p in (self.weight, self.bias) if p is not None]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """G, O and I."""
+        first = self.parameters[0]
+        if self.weight is None:
+            return self.groups, first.numel() // self.groups, 1
+        rows = self._stored_rows(first)
+        columns = first.numel() // (self.groups * rows)
+        outputs, inputs = (columns, rows) if self.transposed else (rows, columns)
+        return self.groups, outputs, inputs + (self.bias is not None)
+
+    def _stored_rows(self, weight: Tensor) -> int:
+        return len(weight) // self.groups
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One tensor for each of `parameters`, in its shape, as the matrix `[G, O, I]`."""
+        columns = []
+        if self.weight is not None:
+            stored = tensors[0].reshape(self.groups, self._stored_rows(self.weight), -1)
+            columns.append(stored.mT if self.transposed else stored)
+        if self.bias is not None:
+            columns.append(tensors[-1].reshape(self.groups, -1, 1))
+        return torch.cat(columns, dim=-1) if len(columns) > 1 else columns[0]
+
+    def unpack(self, matrix: Tensor) -> list[Tensor]:
+        """The inverse of `pack`."""
+        tensors = []
+        if self.weight is not None:
+            columns = matrix if self.bias is None else matrix[..., :-1]
+            tensors.append((columns.mT if self.transposed else columns).reshape(self.weight.shape))
+        if self.bias is not None:
+            tensors.append(matrix[..., -1].reshape(self.bias.shape))
+        return tensors

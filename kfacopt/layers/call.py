@@ -1,0 +1,115 @@
+"""One call of a layer, read as A and B a few samples at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.rows import LazyRows, Rows, dense, take, with_ones
+
+CHUNK_ELEMENTS = 2**22
+"""About the most numbers that a chunk's A and B hold, unless one sample has more."""
+
+
+@dataclass(eq=False)
+class Call:
+    """What the layer captured going forward, and the gradient that came back to its output."""
+
+    layer: Layer
+    captured: Sequence[Tensor]
+    grad: Tensor
+
+    @cached_property
+    def activations(self) -> LazyRows:
+        return self.layer.activations(*self.captured)
+
+    @cached_property
+    def backprops(self) -> LazyRows:
+        return self.layer.backprops(self.grad)
+
+    @property
+    def samples(self) -> int:
+        return self.backprops.shape[0]
+
+    @property
+    def positions(self) -> int:
+        return self.backprops.shape[2]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some samples of a call, at all positions or at a random subset, `[n, t]`, of them."""
+
+    call: Call
+    samples: slice
+    positions: Tensor | None
+
+    @property
+    def weight(self) -> float:
+        """How many of the call's rows each row here stands for."""
+        return 1.0 if self.positions is None else self.call.positions / self.positions.shape[1]
+
+    def select(self, rows: LazyRows) -> Rows:
+        """This chunk's part of any rows of the call, in the working precision."""
+        return take(
+            rows, self.samples, self.positions, working_dtype(self.call.layer.parameters[0])
+        )
+
+    def a(self) -> Rows:
+        """A, `[n, G, t, I]`, with the bias's column of ones."""
+        layer = self.call.layer
+        if layer.weight is None:
+            return torch.ones_like(self.b()[..., :1])
+        rows = self.select(self.call.activations)
+        return rows if layer.bias is None else with_ones(dense(rows))
+
+    def b(self) -> Tensor:
+        """B, `[n, G, t, O]`, times `√weight` so that sums of its squares are unbiased."""
+        rows = dense(self.select(self.call.backprops))
+        return rows if self.positions is None else rows * math.sqrt(self.weight)
+
+
+def chunks(
+    calls: Sequence[Call], max_patches: int | None = None, generator: torch.Generator | None = None
+) -> Iterator[list[Chunk]]:
+    """Walk through calls that share a weight. Each list holds the same samples of every call.
+
+    Calls with different numbers of samples cannot be about the same samples, and go separately.
+    """
+    by_size: dict[int, list[Call]] = {}
+    for call in calls:
+        if call.samples and call.positions:
+            by_size.setdefault(call.samples, []).append(call)
+    for size, joined in by_size.items():
+        picks = [(call, _pick_positions(call, max_patches, generator)) for call in joined]
+        per_sample = sum(_elements_per_sample(call, positions) for call, positions in picks)
+        length = max(1, CHUNK_ELEMENTS // per_sample)
+        for start in range(0, size, length):
+            part = slice(start, start + length)
+            yield [Chunk(call, part, None if at is None else at[part]) for call, at in picks]
+
+
+def _elements_per_sample(call: Call, positions: Tensor | None) -> int:
+    groups, outputs, inputs = call.layer.shape
+    if call.captured and not call.captured[0].is_floating_point():
+        inputs = 1
+    rows = call.positions if positions is None else positions.shape[1]
+    return groups * rows * (outputs + inputs)
+
+
+def _pick_positions(
+    call: Call, max_patches: int | None, generator: torch.Generator | None
+) -> Tensor | None:
+    """Evenly spaced positions from a random start for each sample: all are equally likely."""
+    if max_patches is None or not call.layer.sliding:
+        return None
+    total, count, device = call.positions, math.ceil(max_patches / call.samples), call.grad.device
+    if count >= total:
+        return None
+    source = device if generator is None else generator.device
+    starts = torch.randint(total, (call.samples, 1), generator=generator, device=source)
+    return (starts.to(device) + torch.arange(count, device=device) * total // count) % total

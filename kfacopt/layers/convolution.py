@@ -1,0 +1,85 @@
+"""Convolutions in one to three dimensions: a matrix product with each patch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from kfacopt.layers.base import Layer
+from kfacopt.layers.rows import LazyRows, Patches, channels_first, pad_space
+
+Padding = tuple[tuple[int, int], ...]
+
+
+class _Convolution(Layer):
+    sliding = True
+
+    @property
+    def groups(self) -> int:
+        return int(self.module.groups)
+
+    def _batched(self, x: Tensor) -> Tensor:
+        return x if x.dim() == len(self.module.kernel_size) + 2 else x.unsqueeze(0)
+
+    def _pixels(self, x: Tensor) -> Tensor:
+        return channels_first(self._batched(x), self.groups)
+
+    def _patches(self, x: Tensor, padding: Padding) -> Patches:
+        conv = self.module
+        return Patches(
+            self._batched(x), self.groups, conv.kernel_size, conv.stride, conv.dilation, padding
+        )
+
+
+class Convolution(_Convolution):
+    """A holds the input's patches, and T runs over the output's positions."""
+
+    @property
+    def _padding(self) -> Padding:
+        conv = self.module
+        if conv.padding == "same":
+            spans = [d * (k - 1) for d, k in zip(conv.dilation, conv.kernel_size, strict=True)]
+            return tuple((span // 2, span - span // 2) for span in spans)
+        amounts = [0] * len(conv.kernel_size) if conv.padding == "valid" else conv.padding
+        return tuple((amount, amount) for amount in amounts)
+
+    @property
+    def _pads_a_copy(self) -> bool:
+        """Whether torch pads the input itself rather than inside the convolution."""
+        lopsided = any(before != after for before, after in self._padding)
+        return lopsided or self.module.padding_mode != "zeros"
+
+    def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        x = x.to(y.dtype)
+        if self._pads_a_copy:
+            x = pad_space(x, self._padding, self.module.padding_mode.replace("zeros", "constant"))
+        return (x,)
+
+    def activations(self, x: Tensor) -> LazyRows:
+        padding = self._padding
+        return self._patches(x, ((0, 0),) * len(padding) if self._pads_a_copy else padding)
+
+    def backprops(self, grad: Tensor) -> LazyRows:
+        return self._pixels(grad)
+
+
+class TransposedConvolution(_Convolution):
+    """B holds the gradient's patches, and T runs over the input's positions."""
+
+    transposed = True
+
+    @classmethod
+    def of(cls, name: str, module: Any) -> list[Layer]:
+        # The bias is shared over the output's positions, another grid than the weight's.
+        return [
+            cls(name, module, module.weight, None),
+            Convolution(f"{name}.bias".lstrip("."), module, None, module.bias),
+        ]
+
+    def activations(self, x: Tensor) -> LazyRows:
+        return self._pixels(x)
+
+    def backprops(self, grad: Tensor) -> LazyRows:
+        conv = self.module
+        # Whole strides of output padding would add patches that no input position produced.
+        axes = zip(conv.padding, conv.output_padding, conv.stride, strict=True)
+        return self._patches(grad, tuple((pad, pad - extra // s * s) for pad, extra, s in axes))

@@ -1,0 +1,190 @@
+"""Finds the layers in a model, and says why the other parameters are in none."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from kfacopt.layers.attention import AttentionProjection
+from kfacopt.layers.base import Layer
+from kfacopt.layers.convolution import Convolution, TransposedConvolution
+from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.linear import Linear, TransposedLinear
+from kfacopt.layers.normalization import (
+    BatchNorm,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+    SyncBatchNorm,
+    behaves_as_rms_norm,
+)
+
+LayerTypes = Mapping[type[nn.Module], type[Layer]]
+
+# A class from a library that we do not import goes by its qualified name.
+_KNOWN: Mapping[type | str, type[Layer]] = {
+    nn.Linear: Linear,
+    "transformers.pytorch_utils.Conv1D": TransposedLinear,
+    nn.Conv1d: Convolution,
+    nn.Conv2d: Convolution,
+    nn.Conv3d: Convolution,
+    nn.ConvTranspose1d: TransposedConvolution,
+    nn.ConvTranspose2d: TransposedConvolution,
+    nn.ConvTranspose3d: TransposedConvolution,
+    nn.Embedding: Embedding,
+    nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
+    nn.GroupNorm: GroupNorm,
+    nn.BatchNorm1d: BatchNorm,
+    nn.BatchNorm2d: BatchNorm,
+    nn.BatchNorm3d: BatchNorm,
+    nn.SyncBatchNorm: SyncBatchNorm,
+    nn.MultiheadAttention: AttentionProjection,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One matrix of parameters, and every layer that uses it. The first gives the layout."""
+
+    layers: list[Layer]
+
+    @property
+    def layer(self) -> Layer:
+        return self.layers[0]
+
+    def flips(self, layer: Layer) -> bool:
+        """Whether the layer uses the matrix transposed, as an embedding does its tied head's."""
+        return layer.weight is not None and layer.transposed != self.layer.transposed
+
+
+@dataclass
+class Survey:
+    """The blocks found, every parameter's name, and why a parameter is in no block."""
+
+    blocks: list[Block] = field(default_factory=list)
+    names: dict[Tensor, str] = field(default_factory=dict)
+    reasons: dict[Tensor, str] = field(default_factory=dict)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers that DistributedDataParallel and torch.compile put on it."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+def survey(
+    models: Sequence[nn.Module],
+    wanted: Collection[Tensor],
+    layer_types: LayerTypes,
+    skipped: Collection[Tensor] = frozenset(),
+) -> Survey:
+    """Sort the parameters in the set `wanted` into blocks."""
+    found = Survey()
+    uses: dict[Tensor, list[Layer]] = {}
+    sequence_first = {part for model in models for part in _sequence_first_modules(model)}
+    for name, module in _named_modules(models):
+        layers, reason = _layers_of(name, module, layer_types)
+        for key, parameter in module.named_parameters(name, recurse=False):
+            found.names.setdefault(parameter, key)
+            found.reasons.setdefault(
+                parameter, "named in skip=" if parameter in skipped else reason
+            )
+        for layer in layers:
+            layer.weight, layer.bias = (
+                p if p in wanted and p not in skipped else None for p in (layer.weight, layer.bias)
+            )
+            if module in sequence_first:
+                layer.sample_axis = 1
+            if layer.parameters:
+                uses.setdefault(layer.parameters[0], []).append(layer)
+
+    taken: set[Tensor] = set()
+    for layers in uses.values():
+        # An embedding's input side is held as a diagonal, too narrow for a dense use of the weight.
+        layers.sort(key=lambda layer: isinstance(layer, Embedding))
+        first = layers[0]
+        if first.bias in taken:
+            first.bias = None
+        if not first.parameters or any(layer.groups != first.groups for layer in layers):
+            continue
+        for layer in layers[1:]:
+            if layer.bias is not first.bias or layer.transposed != first.transposed:
+                layer.bias = None
+        taken.update(first.parameters)
+        found.blocks.append(Block([layer for layer in layers if layer.parameters]))
+    found.reasons = {p: reason for p, reason in found.reasons.items() if p not in taken}
+    return found
+
+
+def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Each module once. Of several models, each lends its class and number to its names."""
+    seen: set[nn.Module] = set()
+    for index, model in enumerate(models):
+        prefix = f"{type(model).__name__}{index}" if len(models) > 1 else ""
+        yield from model.named_modules(seen, prefix)
+
+
+def _sequence_first_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """The parts of torch's own transformers that see `[T, N, E]`."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+            transformer_layer = module.layers[0]
+        elif isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            transformer_layer = module
+        else:
+            continue
+        if not getattr(getattr(transformer_layer, "self_attn", None), "batch_first", True):
+            yield from module.children()
+
+
+def _layers_of(name: str, module: nn.Module, extra: LayerTypes) -> tuple[list[Layer], str]:
+    """The module's layers, and the reason that holds for a parameter of its own that is in none."""
+    for base in type(module).__mro__:
+        kind = (
+            extra.get(base) or _KNOWN.get(base) or _KNOWN.get(f"{base.__module__}.{base.__name__}")
+        )
+        if kind is not None:
+            break
+    else:
+        if not behaves_as_rms_norm(module):
+            return [], _unknown(module)
+        base, kind = type(module), RMSNorm
+
+    if not _runs_as(module, base):
+        return [], f"it changes the forward of {base.__name__}"
+    if nn.utils.parametrize.is_parametrized(module):
+        return [], "its weight is computed from other parameters"
+    if objection := kind.objection(module):
+        return [], objection
+    layers = kind.of(name, module)
+    tensors = [tensor for layer in layers for tensor in layer.parameters]
+    if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
+        return [], "its weight is computed from other parameters"
+    if any(tensor.is_complex() or not tensor.numel() for tensor in tensors):
+        return [], "it is complex or empty"
+    return layers, "it is no column of one layer's matrix"
+
+
+def _runs_as(module: nn.Module, base: type) -> bool:
+    """Whether the module computes what `base` does. A wrapper, as accelerate adds, is let by."""
+
+    def function(owner: object, name: str) -> object:
+        method: Any = getattr(owner, name, None)
+        while hasattr(method, "__func__") or hasattr(method, "__wrapped__"):
+            method = getattr(method, "__func__", None) or inspect.unwrap(method)
+        return method
+
+    return all(function(module, key) is function(base, key) for key in ("forward", "_conv_forward"))
+
+
+def _unknown(module: nn.Module) -> str:
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return "its layer's weight is computed from it"
+    if next(module.children(), None) is not None:
+        return f"a bare parameter of {type(module).__name__}"
+    return f"{type(module).__name__} is not a known layer"
