@@ -1,0 +1,127 @@
+"""The processes that train one model together, and what they exchange."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+ProcessGroup = Any
+"""A `torch.distributed.ProcessGroup`, a class that builds without distributed support lack."""
+
+BUCKET_BYTES = 2**25
+
+
+class Ranks:
+    """A process group, or this process alone, in which case nothing is sent.
+
+    Every method is a collective: all ranks must call it in the same order, with the same shapes.
+    """
+
+    def __init__(self, group: ProcessGroup | None = None) -> None:
+        running = dist.is_available() and dist.is_initialized()
+        self._group = group
+        self.size: int = dist.get_world_size(group) if running else 1
+        self.rank: int = dist.get_rank(group) if running else 0
+
+    def add_up(self, tensors: Sequence[Tensor], symmetric: Collection[Tensor] = ()) -> None:
+        """Replace each tensor by its sum over the ranks.
+
+        Of those in the set `symmetric`, `[..., d, d]`, one triangle travels. Each bucket is on its
+        way while the next is packed.
+        """
+        if self.size == 1:
+            return
+        pending = []
+        for bucket in _buckets(tensors):
+            parts = [_triangle(x) if x in symmetric else x.flatten() for x in bucket]
+            flat = torch.cat(parts)
+            work = dist.all_reduce(flat, group=self._group, async_op=True)
+            pending.append((work, bucket, flat.split([len(part) for part in parts])))
+        for work, bucket, sums in pending:
+            work.wait()
+            for tensor, total in zip(bucket, sums, strict=True):
+                if tensor in symmetric:
+                    _fill_from_triangle(tensor, total)
+                else:
+                    tensor.copy_(total.view_as(tensor))
+
+    def share(self, owned: Sequence[Sequence[Tensor]]) -> None:
+        """Overwrite the tensors in `owned[r]`, on every rank, with those of rank r."""
+        if self.size == 1:
+            return
+        pending = []
+        for owner, tensors in enumerate(owned):
+            source = owner if self._group is None else dist.get_global_rank(self._group, owner)
+            for bucket in _buckets(tensors):
+                flat = torch.cat([tensor.flatten() for tensor in bucket])
+                pending.append(
+                    (dist.broadcast(flat, source, self._group, async_op=True), bucket, flat)
+                )
+        for work, bucket, flat in pending:
+            work.wait()
+            for tensor, part in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+    def agree(self, facts: Mapping[str, object], seed: int, device: torch.device) -> int:
+        """Raise on every rank unless all hold the same facts. Return the first rank's seed.
+
+        The message has a fixed size, so this works where any other exchange would hang.
+        """
+        if self.size == 1:
+            return seed
+        digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7], "big")
+        table = torch.zeros(self.size, 2, dtype=torch.long, device=device)
+        table[self.rank] = torch.tensor([digest, seed])
+        self.add_up([table])
+        digests, seeds = table.T.tolist()
+        if len(set(digests)) == 1:
+            return int(seeds[0])
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, dict(facts), group=self._group)
+        first, rank = everyone[0], next(r for r, d in enumerate(digests) if d != digests[0])
+        other = everyone[rank]
+        key = next(k for k in first | other if repr(first.get(k)) != repr(other.get(k)))
+        raise RuntimeError(
+            f"The ranks' optimizers differ: {key} is {first.get(key)!r} on rank 0 and "
+            f"{other.get(key)!r} on rank {rank}. Build and load them alike on every rank, or pass "
+            "process_group= with just the ranks that train this model."
+        )
+
+
+def check_process_group(group: object) -> None:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "process_group must be None or a torch.distributed.ProcessGroup that this rank is in, "
+            f"not {group!r}."
+        )
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    filling: dict[object, tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        key = tensor.dtype, tensor.device
+        bucket, size = filling.pop(key, ([], 0))
+        bucket.append(tensor)
+        if size + tensor.nbytes >= BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[key] = bucket, size + tensor.nbytes
+    yield from (bucket for bucket, _ in filling.values())
+
+
+def _lower(matrices: Tensor) -> Tensor:
+    return torch.tril_indices(*matrices.shape[-2:], device=matrices.device)
+
+
+def _triangle(matrices: Tensor) -> Tensor:
+    rows, columns = _lower(matrices)
+    return matrices[..., rows, columns].flatten()
+
+
+def _fill_from_triangle(matrices: Tensor, triangle: Tensor) -> None:
+    rows, columns = _lower(matrices)
+    values = triangle.view(*matrices.shape[:-2], -1)
+    matrices[..., rows, columns] = matrices[..., columns, rows] = values

@@ -1,0 +1,65 @@
+"""Parameters that are split over ranks: FSDP2's are supported, other kinds refused."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+_INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard)."
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, found without the slow import of that class."""
+    return hasattr(tensor, "placements")
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. For a sharded one this is a collective."""
+    result: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return result
+
+
+def split_like(tensor: Tensor, parameter: Any) -> Tensor:
+    """This rank's part of a tensor that every rank holds whole. Nothing is sent."""
+    if not is_sharded(parameter) or is_sharded(tensor):
+        return tensor
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(tensor, parameter.device_mesh).redistribute(
+        placements=parameter.placements
+    )
+
+
+def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -> None:
+    """Raise if a parameter is not its layer's whole matrix, or an FSDP2 shard of it."""
+    modules = [module for model in models for module in model.modules()]
+    if any(_is_a(module, "FullyShardedDataParallel") for module in modules):
+        raise ValueError(f"FSDP1 flattens the layers' parameters, and is not supported. {_INSTEAD}")
+    names = {p: name for model in models for name, p in model.named_parameters()}
+    under_fsdp2 = {p for m in modules if _is_a(m, "FSDPModule") for p in m.parameters()}
+    for parameter in parameters:
+        name = repr(names[parameter]) if parameter in names else "a parameter"
+        if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
+            raise ValueError(f"FSDP1 has flattened {name}, and is not supported. {_INSTEAD}")
+        if hasattr(parameter, "ds_id"):
+            raise ValueError(f"DeepSpeed has partitioned {name}, and is not supported. {_INSTEAD}")
+        if is_sharded(parameter):
+            splits = sum(not placement.is_replicate() for placement in parameter.placements)
+            if splits > 1 or (parameter in names and parameter not in under_fsdp2):
+                raise ValueError(
+                    f"Tensor parallelism, which splits {name}, is not supported. {_INSTEAD}"
+                )
+
+
+def refuse_replacements(models: Sequence[nn.Module], new: Iterable[Tensor]) -> None:
+    """Raise if what took the place of the optimizer's parameters are flat buffers of no module."""
+    known = {parameter for model in models for parameter in model.parameters()}
+    if any(p not in known and p.dim() == 1 and not is_sharded(p) for p in new):
+        raise ValueError(
+            "The optimizer's parameters were replaced by flattened ones, as DeepSpeed does, which "
+            f"is not supported. {_INSTEAD}"
+        )
+
+
+def _is_a(module: nn.Module, class_name: str) -> bool:
+    return any(base.__name__ == class_name for base in type(module).__mro__)

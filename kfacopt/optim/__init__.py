@@ -1,0 +1,1 @@
+"""The optimizers: one base class that runs the step, and a small subclass for each curvature."""

@@ -1,0 +1,310 @@
+"""The optimizer that KFAC, EKFAC and DiagGGN all are."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from kfacopt.distributed.ranks import ProcessGroup
+from kfacopt.engine.engine import Engine
+from kfacopt.layers.discovery import LayerTypes
+from kfacopt.optim import checkpoint
+from kfacopt.optim.collector import Collector
+from kfacopt.optim.damping import Trial
+from kfacopt.optim.objective import Objective
+from kfacopt.optim.plan import Plan, Skip
+from kfacopt.optim.refresh import Refresh
+from kfacopt.optim.settings import MAX_PATCHES, Settings, check_group
+from kfacopt.optim.summary import Summary, summarize
+from kfacopt.optim.updates import Update
+from kfacopt.precision import full_precision
+from kfacopt.preconditioners.base import Preconditioner, Recipe
+
+NATURAL_DAMPING = 1e-3
+
+
+class Tuning(NamedTuple):
+    """The normalized update's power of the curvature, and its default damping."""
+
+    exponent: float
+    damping: float
+
+
+class CurvatureOptimizer(Optimizer):
+    """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps.
+
+    Args:
+        params: The model, or its parameters or parameter groups as for any optimizer. Without a
+            model, layers are found at the first forward.
+        lr: The learning rate. Under the default update, start from what suits AdamW.
+        model: The model, when `params` is not.
+        loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
+        curvature: `"empirical"` (the default without `loss`) uses the loss's own gradient.
+            `"sampled"` (the default with it) estimates the GGN with one more backward pass, and
+            `"exact"` takes one for each of a sample's outputs, up to 1,024.
+        update: `"normalized"` gives each layer a step of fixed size, whatever the loss's scale.
+            `"natural"` is the textbook's `(F + damping)⁻¹ g`.
+        momentum: Nesterov's on the gradient if normalized, heavy-ball on the step if natural.
+        weight_decay: Decoupled, as in AdamW.
+        damping: Relative to the mean eigenvalue if normalized, absolute if natural. A layer uses
+            that of its weight's group. `"auto"` adapts the natural update's, and needs a closure.
+        kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
+        factor_every: Steps between statistics. By default 20 (DiagGGN: 4), and fewer at first.
+        eigen_every: Steps between eigendecompositions. By default 40, and fewer at first.
+        factor_decay: The weight that the running average keeps at each collection. By default
+            0.9 (DiagGGN: 0.6).
+        max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
+            longer than 8,192 keeps only its diagonal.
+        max_patches: About how many pixels of a batch a convolution's or image norm's statistics
+            use; None for all. `"auto"` is all where exactness is asked for (the natural update,
+            `sharing="reduce"`, DiagGGN) and 1,024 otherwise.
+        sharing: How the factors treat positions that share a weight: `"expand"` as rows of their
+            own, `"reduce"` as one row for each sample.
+        class_dim: The axis of cross-entropy's classes, if it is neither the last nor axis 1.
+        output: Picks the logits from the model's output, if they are not a tensor, a `.logits`
+            field or a `"logits"` key.
+        skip: Modules, parameters or their names, to be left to AdamW.
+        layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
+        grad_scaler: The loop's GradScaler. Only the natural update with the empirical Fisher
+            needs it.
+        process_group: The ranks that train this model. By default those of its DDP wrapper, if the
+            optimizer meets one, and otherwise all.
+    """
+
+    _preconditioner: ClassVar[type[Preconditioner]]
+    _ggn_tuning: ClassVar[Tuning]
+    _empirical_tuning: ClassVar[Tuning]
+    _factor_every: ClassVar[int] = 20
+    _factor_decay: ClassVar[float] = 0.9
+    _estimates: ClassVar[bool] = True
+    """Whether it may, unasked, use the empirical Fisher and a subset of the pixels."""
+
+    _engine: Engine | None = None
+    _collector: Collector | None = None
+    _agreed_on: tuple[int, int] | None = None
+    _searching = False
+
+    def __init__(
+        self,
+        params: nn.Module
+        | Iterable[Tensor]
+        | Iterable[dict[str, Any]]
+        | Iterable[tuple[str, Tensor]],
+        lr: float = 3e-3,
+        *,
+        model: nn.Module | None = None,
+        loss: str | nn.Module | None = None,
+        curvature: Literal["empirical", "sampled", "exact"] | None = None,
+        update: Literal["normalized", "natural"] = "normalized",
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        damping: float | Literal["auto"] | None = None,
+        kl_clip: float | None = None,
+        factor_every: int | None = None,
+        eigen_every: int | None = None,
+        factor_decay: float | None = None,
+        max_factor_dim: int = 1024,
+        max_patches: int | Literal["auto"] | None = "auto",
+        sharing: Literal["expand", "reduce"] = "expand",
+        class_dim: int | None = None,
+        output: Callable[[Any], Tensor] | None = None,
+        skip: Skip = (),
+        layer_types: LayerTypes | None = None,
+        grad_scaler: GradScaler | None = None,
+        process_group: ProcessGroup | None = None,
+    ) -> None:
+        if isinstance(params, nn.Module):
+            model, params = params if model is None else model, params.parameters()
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+        if curvature is None:
+            curvature = "empirical" if loss is None and self._estimates else "sampled"
+        if max_patches == "auto":
+            estimates = self._estimates and update == "normalized" and sharing == "expand"
+            max_patches = MAX_PATCHES if estimates else None
+        settings = Settings(
+            optimizer=self._family(),
+            curvature=curvature,
+            update=update,
+            sharing=sharing,
+            max_factor_dim=max_factor_dim,
+            max_patches=max_patches,
+            factor_every=factor_every,
+            eigen_every=eigen_every,
+            factor_decay=self._factor_decay if factor_decay is None else factor_decay,
+            kl_clip=kl_clip,
+            adapts_damping=damping == "auto",
+        )
+        tuning = self._empirical_tuning if curvature == "empirical" else self._ggn_tuning
+        if damping is None or damping == "auto":
+            damping = NATURAL_DAMPING if settings.natural else tuning.damping
+        exponent = None if settings.natural else tuning.exponent
+        recipe = Recipe(exponent, max_factor_dim, reduce=sharing == "reduce")
+        self._objective = Objective(settings, loss, class_dim, output, grad_scaler)
+        self._plan = Plan(
+            model, self._preconditioner, recipe, layer_types or {}, skip, process_group
+        )
+        self._closed = True  # no hooks until every argument has passed
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "damping": damping,
+        }
+        check_group(defaults)
+        # The seed is read, not drawn, so that torch's random stream stays as it was.
+        run = {"settings": asdict(settings), "seed": torch.initial_seed() % 2**63, "step": 0}
+        super().__init__(params, {**defaults, **run, "format_version": checkpoint.FORMAT_VERSION})
+        if model is not None and set(model.parameters()).isdisjoint(self._parameters()):
+            raise ValueError("None of the parameters belongs to model. Pass the model they are in.")
+        self._closed = False
+        self._prepare()
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. A closure, if given, runs first and its result is returned."""
+        if self._closed:
+            raise RuntimeError("This optimizer has been closed. Build a new one to go on training.")
+        settings, trial = self._settings, None
+        if settings.adapts_damping:
+            if closure is None:
+                raise ValueError(
+                    'damping="auto" needs step(closure), with one that returns the loss.'
+                )
+            trial = Trial(self._plan, closure)
+        with torch.enable_grad():
+            loss: Any = None if closure is None else closure()
+        if trial is not None and not isinstance(loss, Tensor):
+            raise ValueError(f'damping="auto" needs the closure to return the loss, not {loss!r}.')
+        self._plan.follow(self._parameters(), self.state)
+        if all(parameter.grad is None for parameter in self._plan.trainable):
+            return loss
+
+        preconditioners = list(self._plan.preconditioners.values())
+        self._agree()
+        refresh = Refresh(preconditioners, settings, self._plan.ranks)
+        with full_precision(parameter.device for parameter in self._plan.trainable):
+            refresh.run(self._stop_collecting(), self._objective, self._run["step"])
+            Update(self.param_groups, self.state).apply(preconditioners, settings)
+        if trial is not None:
+            with torch.no_grad():
+                trial.judge(loss.detach(), self.param_groups, self.state)
+        for group in self.param_groups:
+            group["step"] += 1
+        if self._searching:
+            self._plan.bare |= {p for p in self._plan.unplaced if p.grad is not None}
+        self._prepare(changed=False)
+        for problem in refresh.problems:
+            warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters. Those in known layers come under curvature from the next step."""
+        if isinstance(param_group, dict):
+            check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        if any(nn.parameter.is_lazy(p) for p in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
+            raise ValueError(
+                "The model has lazy layers. Run it once before building the optimizer."
+            )
+        self.param_groups[-1].update({key: self._run[key] for key in ("settings", "seed", "step")})
+        self._prepare()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from `state_dict()`. One that does not fit is refused, and nothing changes."""
+        self._plan.follow(self._parameters(), self.state)
+        states = checkpoint.read(state_dict, self.param_groups, self._settings, self._plan)
+        # torch would cast every tensor to its parameter's dtype, and garble strings.
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state.update(states)
+        self._plan.rebuild(self.state)
+        self._agreed_on = None
+        self._prepare()
+
+    def summary(self) -> Summary:
+        """A printable table of each layer's treatment. `.coverage` is the share under curvature."""
+        self._plan.follow(self._parameters(), self.state)
+        return summarize(self._plan, self.state)
+
+    def close(self) -> None:
+        """Remove the hooks for good, as dropping the optimizer does. The state stays."""
+        self._closed = True
+        self._stop_collecting()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"_objective": self._objective, "_plan": self._plan, "_closed": self._closed}
+        return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
+            self._prepare()
+
+    @classmethod
+    def _family(cls) -> str:
+        """The name of the class of ours that this is, or derives from."""
+        return next(base.__name__ for base in cls.__mro__ if "_preconditioner" in vars(base))
+
+    @property
+    def _run(self) -> dict[str, Any]:
+        """The values that all groups share. Loading replaces the groups, so this is never kept."""
+        return self.param_groups[0]
+
+    @property
+    def _settings(self) -> Settings:
+        return Settings(**self._run["settings"])
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _agree(self) -> None:
+        """Check that all ranks' optimizers are alike, at the first step and after any change."""
+        plan, ranks = self._plan, self._plan.ranks
+        if self._agreed_on == (plan.changes, ranks.size):
+            return
+        facts = {**self._run["settings"], "step": self._run["step"], "loss": self._objective.name}
+        for index, group in enumerate(self.param_groups):
+            options = ("lr", "momentum", "weight_decay", "damping")
+            facts |= {f"{key} of group {index}": float(group[key]) for key in options}
+        for index, parameter in enumerate(plan.trainable):
+            facts[f"parameter {index}"] = self.state[parameter].get("layout", list(parameter.shape))
+        seed = ranks.agree(facts, self._run["seed"], plan.trainable[0].device)
+        for group in self.param_groups:
+            group["seed"] = seed
+        self._agreed_on = plan.changes, ranks.size
+
+    def _prepare(self, changed: bool = True) -> None:
+        """Put the hooks on if the coming step collects, or must find new parameters' modules."""
+        self._stop_collecting()
+        self._searching = False
+        if self._closed:
+            return
+        plan, settings, step = self._plan, self._settings, self._run["step"]
+        plan.follow(self._parameters(), self.state)
+        unseen = any(not p.state["offered"] for p in plan.preconditioners.values())
+        collects = settings.collects(step, self._factor_every) or unseen
+        self._searching = bool(plan.unplaced) and (collects or changed)
+        if not (collects or self._searching):
+            return
+        collector = Collector(plan, settings, self._objective, self._run["seed"], step)
+        self._engine, self._collector = Engine(collector), collector if collects else None
+        for model in plan.models if collects else ():
+            self._engine.watch(model, plan.layers)
+        if self._searching:
+            self._engine.search(self._adopt)
+
+    def _adopt(self, module: nn.Module) -> None:
+        if self._plan.adopt(module, self.state) and self._engine and self._collector:
+            self._engine.watch(module, self._plan.layers)
+
+    def _stop_collecting(self) -> Collector | None:
+        if self._engine is not None:
+            self._engine.close()
+        collector, self._collector, self._engine = self._collector, None, None
+        return None if collector is None or collector.outdated else collector

@@ -1,0 +1,101 @@
+"""Levenberg-Marquardt: trust the curvature as far as it predicts the loss."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kfacopt.distributed.sharding import whole
+from kfacopt.layers.base import working_dtype
+from kfacopt.optim.plan import Plan
+from kfacopt.optim.updates import gradient
+from kfacopt.precision import full_precision
+from kfacopt.preconditioners.base import State
+
+_FACTOR = 2.0
+_LIMITS = 1e-10, 1e10
+
+
+class Trial:
+    """One step on trial. Build it before the closure first runs; `judge` it after the update."""
+
+    def __init__(self, plan: Plan, closure: Callable[[], Any]) -> None:
+        self._plan, self._closure = plan, closure
+        self._devices = {p.device for p in plan.trainable}
+        self._random = _random_states(self._devices)
+        self._before = {p: p.detach().clone() for p in plan.trainable}
+
+    def judge(
+        self, loss: Tensor, groups: Iterable[dict[str, Any]], state: Mapping[Any, State]
+    ) -> None:
+        """Scale every group's damping by how the step did, and take back an uphill step."""
+        predicted = self._predicted_decrease()
+        with self._replay():
+            losses = torch.stack([loss, self._closure().detach()]).to(working_dtype(loss))
+        self._plan.ranks.add_up([losses])
+        before, after = (losses / self._plan.ranks.size).tolist()
+        actual, resolution = before - after, 4 * abs(before) * torch.finfo(loss.dtype).eps
+        if not actual >= -resolution:  # which NaN is not
+            factor = _FACTOR
+            for parameter, value in self._before.items():
+                parameter.copy_(value)
+                state[parameter]["momentum"].zero_()
+        elif predicted <= 0:
+            factor = 1.0
+        elif predicted < resolution or actual > 0.75 * predicted:
+            factor = 1 / _FACTOR
+        else:
+            factor = _FACTOR if actual < 0.25 * predicted else 1.0
+        for group in groups:
+            group["damping"] = min(max(group["damping"] * factor, _LIMITS[0]), _LIMITS[1])
+
+    def _predicted_decrease(self) -> float:
+        """`−gᵀδ − ½ δᵀFδ` for the change δ that the weights have just made."""
+        with full_precision(self._devices):
+            change = {p: p.to(working_dtype(p)) - before for p, before in self._before.items()}
+            terms = [
+                whole((gradient(p).conj() * d).sum()).real
+                for p, d in change.items()
+                if p.grad is not None
+            ]
+            for preconditioner in self._plan.preconditioners.values():
+                if preconditioner.state["ready"]:
+                    layer = preconditioner.block.layer
+                    matrix = layer.pack([whole(change[p]) for p in layer.parameters])
+                    terms.append(preconditioner.quadratic(matrix) / 2)
+        return -sum(map(float, terms))
+
+    @contextmanager
+    def _replay(self) -> Iterator[None]:
+        """Run with the first run's dropout, and leave gradients and buffers as they were."""
+        grads = {p: p.grad for p in self._plan.trainable}
+        buffers = {b: b.clone() for model in self._plan.models for b in model.buffers()}
+        random = _random_states(self._devices)
+        _restore(self._random)
+        for parameter in grads:
+            parameter.grad = None
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            _restore(random)
+            for parameter, grad in grads.items():
+                parameter.grad = grad
+            for buffer, value in buffers.items():
+                buffer.copy_(value)
+
+
+def _random_states(devices: Iterable[torch.device]) -> Sequence[tuple[torch.device | None, Tensor]]:
+    others = [d for d in devices if d.type != "cpu"]
+    states = [(d, torch.get_device_module(d).get_rng_state(d)) for d in others]
+    return [(None, torch.get_rng_state()), *states]
+
+
+def _restore(states: Sequence[tuple[torch.device | None, Tensor]]) -> None:
+    for device, state in states:
+        if device is None:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,83 @@
+"""What the optimizer knows of the loss: its kind, its reduction, and which output it reads."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+
+from kfacopt.engine.losses import LOSSES, describe
+from kfacopt.engine.outputs import logits_in, tensors_in
+from kfacopt.optim.settings import Settings
+
+_KNOWN = f"{', '.join(map(repr, LOSSES))}, or torch's module for one of them"
+
+
+class Objective:
+    def __init__(
+        self,
+        settings: Settings,
+        loss: str | nn.Module | None,
+        class_dim: int | None,
+        output: Callable[[Any], Tensor] | None,
+        grad_scaler: GradScaler | None,
+    ) -> None:
+        if class_dim is not None and not isinstance(class_dim, int):
+            raise ValueError(f"class_dim must be an axis of the logits or None, not {class_dim!r}.")
+        if output is not None and not callable(output):
+            raise TypeError(f"output must be a function of the model's output, not {output!r}.")
+        if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
+            raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}.")
+        self._empirical = settings.curvature == "empirical"
+        self._output, self._grad_scaler = output, grad_scaler
+        self._reduction = getattr(loss, "reduction", "mean")
+        self.loss = describe(loss, class_dim, literal=settings.natural)
+        if self.loss is None:
+            if loss is not None and not callable(loss):
+                raise ValueError(f"loss must be one of {_KNOWN}, not {loss!r}.")
+            if not self._empirical:
+                raise ValueError(
+                    f'curvature="{settings.curvature}" needs a loss with a known Hessian, but loss '
+                    f'is {loss!r}. Pass loss= as one of {_KNOWN}, or use curvature="empirical", '
+                    "which works with any loss."
+                )
+        if settings.natural and self._reduction not in ("mean", "batchmean", "sum"):
+            raise ValueError(
+                f'update="natural" needs the loss\'s reduction to be "mean" or "sum", not '
+                f"{self._reduction!r}."
+            )
+        if self._empirical and not settings.natural:
+            self.loss = None  # nothing about it could change the step
+        self.name = f"{type(self.loss).__name__} ({self._reduction})"
+
+    def logits(self, output: object, required: bool) -> Tensor | None:
+        """The tensor that the loss reads. Parts of a model that run on their own may have none."""
+        if self._output is not None and (required or not isinstance(output, Tensor)):
+            output = self._output(output)
+        logits = logits_in(output)
+        if (
+            logits is None
+            and required
+            and self.loss
+            and any(t.requires_grad for t in tensors_in(output))
+        ):
+            kind = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise ValueError(
+                f"loss= needs the model's logits, but its output is {kind}. Return them as a "
+                'tensor, a .logits field or a "logits" key; or pass a function that picks them, '
+                "such as output=lambda result: result[0]; or leave out loss=."
+            )
+        return logits
+
+    def scale(self, count: float, ranks: int) -> float:
+        """What turns the sum of `b bᵀ` into the curvature of the loss whose gradient is in `.grad`.
+
+        That loss is `c Σ ℓ`, where c is 1 / count for a mean, and 1 / ranks for a sum, which DDP
+        averages. Sent vectors are those of `Σ ℓ`, so they need c. The user's own B is
+        `c · ranks · ∇ℓ`, times any loss scale, and the empirical Fisher is `c Σ ∇ℓ ∇ℓᵀ`.
+        """
+        inverse = ranks if self._reduction == "sum" else count or 1
+        if not self._empirical:
+            return 1 / inverse
+        loss_scale = 1.0 if self._grad_scaler is None else self._grad_scaler.get_scale()
+        return inverse / (ranks * loss_scale) ** 2

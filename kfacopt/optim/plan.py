@@ -1,0 +1,180 @@
+"""Which parameters are under which preconditioner, and the state that this takes."""
+
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.distributed import sharding
+from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group
+from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.discovery import Block, LayerTypes, Survey, survey, unwrap
+from kfacopt.preconditioners import adamw
+from kfacopt.preconditioners.base import Preconditioner, Recipe, State
+
+Skip = Iterable[str | nn.Module | Tensor]
+
+_NEW_BLOCK = {
+    "collections": 0,  # how many steps' statistics are in the averages
+    "offered": False,  # whether it has been through a step that collects
+    "stale": False,  # whether the averages have moved since the last decomposition
+    "ready": False,  # whether it can precondition; until then its parameters take AdamW steps
+}
+
+
+class Plan:
+    """Follows the optimizer's parameters as they are added, frozen, thawed and moved.
+
+    Every trainable parameter has `momentum` and `adam_steps` in the optimizer's state. A block's
+    tensors are filed under its first parameter. All are allocated as soon as their shapes are
+    known, because `torch.distributed.checkpoint` loads only into state that exists.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        kind: type[Preconditioner],
+        recipe: Recipe,
+        layer_types: LayerTypes,
+        skip: Skip,
+        process_group: ProcessGroup | None,
+    ) -> None:
+        self.models = [] if model is None else [unwrap(model)]
+        check_process_group(process_group)
+        self._process_group = process_group
+        self._note_wrapper(model)
+        self.kind, self.recipe, self.layer_types = kind, recipe, _checked(layer_types)
+        self.skipped = _skipped_parameters(skip, self.models)
+        self.trainable: list[Tensor] = []
+        self.survey = Survey()
+        self.changes = 0
+        """How often the set of trainable parameters has changed."""
+        self.bare: set[Tensor] = set()
+        """Parameters that were used while no module that ran held them."""
+        self.preconditioners: dict[Tensor, Preconditioner] = {}
+
+    @property
+    def ranks(self) -> Ranks:
+        """Looked up at each use, as the process group may be made after the optimizer."""
+        return Ranks(self._process_group)
+
+    @property
+    def layers(self) -> Iterator[Layer]:
+        return (layer for block in self.survey.blocks for layer in block.layers)
+
+    @property
+    def unplaced(self) -> set[Tensor]:
+        """Parameters whose module may yet be found."""
+        return {p for p in self.trainable if p not in self.survey.names} - self.bare
+
+    def follow(self, parameters: Iterable[Tensor], state: MutableMapping[Any, State]) -> None:
+        """Catch up with whatever has happened to the parameters."""
+        parameters = list(parameters)
+        trainable = [p for p in parameters if p.requires_grad or p.grad is not None]
+        if list(map(id, trainable)) != list(map(id, self.trainable)):
+            if removed := state.keys() - set(parameters):
+                sharding.refuse_replacements(self.models, set(trainable) - state.keys())
+            sharding.refuse_other_kinds(self.models, trainable)
+            for parameter in removed:
+                del state[parameter]
+            self.trainable = trainable
+            self.changes += 1
+            self.rebuild(state)
+        for parameter in trainable:
+            move_state(state[parameter], parameter)
+
+    def adopt(self, module: nn.Module, state: MutableMapping[Any, State]) -> bool:
+        """Take on a module that is about to run, if it holds a parameter not yet placed."""
+        if self.unplaced.isdisjoint(module.parameters()):
+            return False
+        if unwrap(module) is not module:
+            self._note_wrapper(module)
+            return False
+        sharding.refuse_other_kinds([module], self.trainable)
+        parts = set(module.modules())
+        self.models = [model for model in self.models if model not in parts] + [module]
+        self.rebuild(state)
+        return True
+
+    def _note_wrapper(self, model: nn.Module | None) -> None:
+        """Unless told otherwise, work with the ranks that DDP averages the gradients over."""
+        for module in () if model is None else model.modules():
+            if self._process_group is None and isinstance(
+                module, nn.parallel.DistributedDataParallel
+            ):
+                self._process_group = module.process_group
+
+    @torch.inference_mode(False)  # layers may first be found in a validation pass
+    def rebuild(self, state: MutableMapping[Any, State]) -> None:
+        """Survey the models again. A block that is laid out as before keeps its state."""
+        self.survey = survey(self.models, set(self.trainable), self.layer_types, self.skipped)
+        for parameter in self.trainable:
+            if "momentum" not in state[parameter]:
+                momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
+                state[parameter].update(momentum=momentum, adam_steps=0)
+            grafted = self.kind.grafted and self.recipe.exponent is not None
+            if grafted or parameter in self.survey.reasons:
+                adamw.allocate(state[parameter])
+        self.preconditioners = {}
+        for block in self.survey.blocks:
+            first, *others = block.layer.parameters
+            preconditioner = self.preconditioners[first] = self.kind(
+                block, state[first], self.recipe
+            )
+            for other in others:
+                _drop_block(state[other])
+            if state[first].get("layout") != layout(block):
+                _drop_block(state[first])
+                tensors = preconditioner.zeros(preconditioner.state_shapes())
+                state[first].update(tensors, **_NEW_BLOCK, layout=layout(block))
+
+
+def layout(block: Block) -> str:
+    """Blocks with equal layouts have state of the same meaning. Checkpoints hold this text."""
+    layer = block.layer
+    has = [name for name in ("weight", "bias") if getattr(layer, name) is not None]
+    order = "transposed " if layer.transposed else ""
+    return f"{order}{' and '.join(has)} as {' x '.join(map(str, layer.shape))}"
+
+
+def move_state(state: State, parameter: Tensor) -> None:
+    """Bring a parameter's state to its device and working precision."""
+    momentum, dtype = state["momentum"], working_dtype(parameter)
+    if momentum.device != parameter.device or momentum.dtype != dtype:
+        state.update(
+            {k: v.to(parameter.device, dtype) for k, v in state.items() if torch.is_tensor(v)}
+        )
+
+
+def _drop_block(state: State) -> None:
+    for key in state.keys() - {"momentum", "second_moment", "adam_steps"}:
+        del state[key]
+
+
+def _checked(layer_types: LayerTypes) -> LayerTypes:
+    for module_type, kind in layer_types.items():
+        pairs = (module_type, nn.Module), (kind, Layer)
+        if not all(isinstance(given, type) and issubclass(given, base) for given, base in pairs):
+            raise TypeError(
+                "layer_types must map subclasses of nn.Module to subclasses of "
+                f"kfacopt.layers.Layer, not {module_type!r} to {kind!r}."
+            )
+    return dict(layer_types)
+
+
+def _skipped_parameters(skip: Skip, models: list[nn.Module]) -> set[Tensor]:
+    named: dict[str, nn.Module | Tensor] = {}
+    for model in models:
+        named.update(model.named_modules(remove_duplicate=False))
+        named.update(model.named_parameters(remove_duplicate=False))
+    parameters: set[Tensor] = set()
+    for entry in [skip] if isinstance(skip, str | nn.Module | Tensor) else skip:
+        found = named.get(entry) if isinstance(entry, str) else entry
+        if not isinstance(found, nn.Module | Tensor):
+            raise ValueError(
+                "skip takes modules, parameters and, if the model is given, their names in "
+                f"model.named_modules() or model.named_parameters(). {entry!r} is none of these."
+            )
+        parameters.update([found] if isinstance(found, Tensor) else found.parameters())
+    return parameters

@@ -1,0 +1,108 @@
+"""A table of how each parameter is being trained."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from kfacopt.optim.plan import Plan
+from kfacopt.preconditioners.base import Preconditioner, State
+
+
+class Row(NamedTuple):
+    name: str
+    treatment: str
+    parameters: int
+    factors: str
+    bytes: int
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Print it for the table."""
+
+    _rows: list[Row]
+
+    @property
+    def coverage(self) -> float:
+        """The share of trainable parameters under curvature, from 0 to 1."""
+        total = sum(row.parameters for row in self._rows)
+        return sum(row.parameters for row in self._rows if row.treatment != "AdamW") / (total or 1)
+
+    def __repr__(self) -> str:
+        table = [("layer", "treatment", "parameters", "output ⊗ input", "memory", "note")] + [
+            (
+                row.name,
+                row.treatment,
+                f"{row.parameters:,}",
+                row.factors,
+                _size(row.bytes),
+                row.note,
+            )
+            for row in self._rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(
+                f"{cell:{side}{width}}"
+                for cell, side, width in zip(line, "<<><><", widths, strict=True)
+            )
+            for line in table
+        ]
+        parameters = sum(row.parameters for row in self._rows)
+        lines.append(
+            f"{self.coverage:.1%} of {parameters:,} trainable parameters are under curvature; "
+            f"the optimizer holds {_size(sum(row.bytes for row in self._rows))}."
+        )
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def summarize(plan: Plan, state: Mapping[Any, State]) -> Summary:
+    covered = {p for block in plan.survey.blocks for p in block.layer.parameters}
+    rows = []
+    for index, parameter in enumerate(plan.trainable):
+        if parameter in plan.preconditioners:
+            rows.append(_block_row(plan.preconditioners[parameter], state))
+        elif parameter not in covered:
+            name = plan.survey.names.get(parameter, f"parameter {index}")
+            reason = plan.survey.reasons.get(parameter, "in no module that has been called")
+            size = _bytes(state[parameter].values())
+            rows.append(Row(name, "AdamW", parameter.numel(), "", size, reason))
+    return Summary(rows)
+
+
+def _block_row(preconditioner: Preconditioner, state: Mapping[Any, State]) -> Row:
+    layer, *others = preconditioner.block.layers
+    treatment = preconditioner.treatment
+    notes = [f"shared with {', '.join(other.name for other in others)}"] if others else []
+    own = preconditioner.state
+    if (
+        own["offered"]
+        and not own["ready"]
+        and any(state[p]["adam_steps"] for p in layer.parameters)
+    ):
+        treatment = "AdamW"
+        notes.append(
+            "no decomposition yet" if own["collections"] else "no statistics have reached it"
+        )
+    held = [
+        value for p in layer.parameters for value in state[p].values()
+    ] + preconditioner.cached()
+    return Row(
+        layer.name or type(layer.module).__name__,
+        treatment,
+        sum(p.numel() for p in layer.parameters),
+        preconditioner.describe(),
+        _bytes(held),
+        "; ".join(notes),
+    )
+
+
+def _bytes(values: Iterable[object]) -> int:
+    return sum(v.numel() * v.element_size() for v in values if isinstance(v, Tensor))
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.1f} KiB"

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.engine import eager
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_in_float64(request):
+    """Float64 makes "equal up to rounding" a tight claim. `@pytest.mark.float32` opts out."""
+    torch.manual_seed(0)
+    single = request.node.get_closest_marker("float32")
+    torch.set_default_dtype(torch.float32 if single else torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+    # An optimizer that a traceback still holds would keep the next test's code from compiling.
+    for holder in list(eager._holders):
+        eager.release(holder)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "float32: run with torch's usual default dtype")
+
+
+@pytest.fixture(params=[KFAC, EKFAC, DiagGGN], ids=lambda kind: kind.__name__)
+def kind(request):
+    return request.param

@@ -1,0 +1,203 @@
+"""Ways to train on several ranks. Run with one rank and no wrapper, each is its own reference."""
+
+import contextlib
+import warnings
+from functools import partial
+from itertools import pairwise
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.distributed.sharding import whole
+from tests.distributed.launch import device
+from tests.helpers import INTERVALS, Tagger, tagger_batches, token_loss
+
+KINDS = {kind.__name__: kind for kind in (KFAC, EKFAC, DiagGGN)}
+STEPS = 6
+
+
+class Branching(Tagger):
+    """Has a layer that only samples starting with token 0 use."""
+
+    def __init__(self):
+        super().__init__()
+        self.rare = nn.Linear(7, 7)
+
+    def forward(self, ids):
+        logits, rows = super().forward(ids), ids[:, 0] == 0
+        return logits.index_put((rows,), self.rare(logits[rows])) if rows.any() else logits
+
+
+class OneLayer(nn.Embedding):
+    def __init__(self):
+        super().__init__(7, 7)
+
+
+class Attending(Tagger):
+    """Has attention, a tied head, and checkpointing."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = nn.TransformerEncoderLayer(6, 2, 8, dropout=0, batch_first=True)
+        self.head.weight = self.tokens.weight
+
+    def run_block(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+def shard(model, group=None):
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+    for module in model.block, model.mix, model:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def compiled_ddp(model, group):
+    torch.compiler.reset()
+    return torch.compile(DDP(model), backend="aot_eager")
+
+
+def ddp(**options):
+    return lambda model, group: DDP(model, process_group=group, **options)
+
+
+EMPIRICAL, NATURAL = {"curvature": "empirical"}, {"update": "natural", "damping": 0.05}
+SCENARIOS = {
+    "wrapper": {},
+    "inner module": {"given": "inner", "options": EMPIRICAL},
+    "parameters": {"given": "parameters", "options": EMPIRICAL},
+    "natural": {"options": NATURAL | {"kl_clip": 1e-4}},
+    "natural, empirical": {"options": NATURAL | EMPIRICAL},
+    "no_sync": {"micro_batches": 2, "options": EMPIRICAL},
+    "static_graph": {"wrap": ddp(static_graph=True), "given": "parameters"},
+    "bucket view": {
+        "wrap": ddp(gradient_as_bucket_view=True),
+        "set_to_none": False,
+        "overflow": True,
+    },
+    "a layer on one rank": {"build": Branching, "wrap": ddp(find_unused_parameters=True)},
+    "empty batch": {"empty": True, "options": NATURAL},
+    "empty batch, empirical": {"empty": True, "options": EMPIRICAL},
+    "more ranks than layers": {"build": OneLayer},
+    "overflow on one rank": {"overflow": True, "options": EMPIRICAL},
+    "failed decomposition": {"fails": True, "options": EMPIRICAL},
+    "compiled": {"wrap": compiled_ddp, "options": EMPIRICAL},
+    "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
+    "fsdp, natural": {"wrap": shard, "options": NATURAL | {"kl_clip": 1e-4}, "empty": True},
+    "fsdp, attention": {
+        "wrap": shard,
+        "build": Attending,
+        "given": "parameters",
+        "options": EMPIRICAL,
+    },
+}
+
+
+def own_rows(rank, size, empty=False):
+    """Uneven shares of a batch of 8."""
+    edges = {1: [0, 8], 2: [0, 3, 8], 3: [0, 1, 4, 8]}[size]
+    if empty and size > 1:
+        edges[1] = 0
+    return slice(*list(pairwise(edges))[rank])
+
+
+def build_pair(kind, size, group=None, build=Tagger, wrap=None, given="wrapper", options=None):
+    torch.manual_seed(0)
+    inner = build().to(device()) if size > 1 else build()
+    model = (wrap or ddp())(inner, group) if size > 1 else inner
+    params = {"wrapper": model, "inner": inner, "parameters": model.parameters()}[given]
+    settings = (
+        {"loss": "cross_entropy", "curvature": "exact", "lr": 0.01} | INTERVALS | (options or {})
+    )
+    return model, KINDS[kind](params, **settings)
+
+
+def batches():
+    for x, y in tagger_batches(STEPS):
+        # Two samples take the rare branch, and both fall to the last rank.
+        x[:, 0] = torch.tensor([1, 2, 3, 4, 5, 6, 0, 0])
+        yield x, y
+
+
+def run_steps(
+    model,
+    optimizer,
+    rank,
+    size,
+    steps=slice(None),
+    micro_batches=1,
+    empty=False,
+    overflow=False,
+    set_to_none=True,
+    fails=False,
+):
+    place = next(model.parameters()).device
+    scaler = torch.amp.GradScaler(place.type, enabled=overflow)
+    for step, (x, y) in list(enumerate(batches()))[steps]:
+        x, y = (tensor[own_rows(rank, size, empty)].to(place) for tensor in (x, y))
+        for factor in [torch.inf if rank == 0 else 1, 1] if overflow and step == 2 else [1]:
+            parts = list(
+                zip(x.tensor_split(micro_batches), y.tensor_split(micro_batches), strict=True)
+            )
+            for index, (inputs, targets) in enumerate(parts):
+                holds_back = index + 1 < len(parts) and isinstance(model, DDP)
+                with model.no_sync() if holds_back else contextlib.nullcontext():
+                    loss = token_loss(model(inputs), targets, reduction="sum") * size / 40
+                    scaler.scale(loss * factor).backward()
+            with (
+                failing_eigh(rank == size - 1) if fails and step == 4 else contextlib.nullcontext()
+            ):
+                scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad(set_to_none)
+
+
+@contextlib.contextmanager
+def failing_eigh(here):
+    failure = patch("torch.linalg.eigh", side_effect=torch.linalg.LinAlgError)
+    with warnings.catch_warnings(), failure if here else contextlib.nullcontext():
+        warnings.filterwarnings("ignore", "The eigendecomposition failed")
+        yield
+
+
+def snapshot(model, optimizer):
+    tensors = [
+        v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)
+    ]
+    weights, state = (
+        torch.cat([whole(x).detach().flatten() for x in xs]) for xs in (model.parameters(), tensors)
+    )
+    return {"weights": weights.cpu(), "state": state.cpu()}
+
+
+def run(name, kind, rank=0, size=1, group=None):
+    scenario = dict(SCENARIOS[name])
+    building = {
+        key: scenario.pop(key) for key in ("build", "wrap", "given", "options") if key in scenario
+    }
+    model, optimizer = build_pair(kind, size, group, **building)
+    with contextlib.closing(optimizer):
+        run_steps(model, optimizer, rank, size, **scenario)
+    return snapshot(model, optimizer)
+
+
+def run_all(rank, size, folder):
+    results = {(name, kind): run(name, kind, rank, size) for name in SCENARIOS for kind in KINDS}
+    if size == 3:
+        group = dist.new_group([1, 2])
+        if rank:
+            in_group = partial(run, rank=rank - 1, size=2, group=group)
+            results |= {
+                (f"group: {name}", kind): in_group(name, kind)
+                for name in ("wrapper", "parameters")
+                for kind in KINDS
+            }
+        dist.barrier()
+    return results

@@ -1,0 +1,178 @@
+"""What a step allocates, keeps, waits for and compiles."""
+
+import copy
+import gc
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from kfacopt import EKFAC, KFAC
+from tests.helpers import INTERVALS, Tagger, assert_same_weights, tagger_batches, token_loss, train
+
+CE = {"loss": "cross_entropy"}
+
+
+class Log(TorchDispatchMode):
+    """Every operation's name, the largest result, and which results' memory is still in use."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest, self.storages = set(), 0, {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.names.add(func.__name__.split(".")[0])
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor):
+                self.note(tensor)
+        return result
+
+    def note(self, tensor):
+        storage = tensor.untyped_storage()
+        self.largest = max(self.largest, storage.nbytes() // tensor.element_size())
+        self.storages[StorageWeakRef(storage)] = storage.nbytes()
+
+    def live_bytes(self):
+        return sum(size for storage, size in self.storages.items() if not storage.expired())
+
+
+@pytest.fixture
+def _no_cycle_collection():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("options", [{}, {"update": "natural", "kl_clip": 0.1}])
+def test_a_step_that_collects_nothing_never_waits_for_the_device(kind, options):
+    model, ((x, y),) = Tagger(), tagger_batches(1)
+    optimizer = kind(model, factor_every=9, eigen_every=9, **CE, **options)
+    train(model, optimizer, [(x, y)])
+    with Log() as log:
+        token_loss(model(x), y).backward()
+        optimizer.step()
+    assert not log.names & {"_local_scalar_dense", "_linalg_eigh", "_to_copy", "nonzero"}
+
+    # The meta device has no values to wait for and mixes with no other, so both would raise.
+    for parameter in model.parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta")))
+    token_loss(model(x.to("meta")), y.to("meta")).backward()
+    optimizer.step()
+    assert optimizer.state[model.head.weight]["momentum"].is_meta
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("update", ["normalized", "natural"])
+def test_a_convolution_is_never_unfolded_whole(kind, update):
+    model, x = nn.Conv2d(8, 2, 5, padding=2), torch.randn(64, 8, 32, 32)
+    optimizer = kind(model, loss="mse", update=update)
+    with Log() as log:
+        train(model, optimizer, [(x, None)], lambda z, _: z.square().mean())
+    assert log.largest < 25 * x.numel() / 3
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("positions", [1, 8])
+def test_ekfac_never_holds_every_samples_gradient(positions):
+    model, x = nn.Linear(1024, 1024), torch.randn(256 // positions, positions, 1024)
+    optimizer = EKFAC(model, loss="mse", update="natural", max_factor_dim=128)
+    with Log() as log:
+        train(model, optimizer, [(x, None)], lambda z, _: z.square().mean())
+    assert optimizer.state[model.weight]["scales"].any()
+    assert log.largest <= 4 * 1024 * 1024
+
+
+def test_an_embedding_is_never_one_hot(kind):
+    model, ids = nn.Embedding(20_000, 2), torch.randint(20_000, (4, 8))
+    optimizer = kind(model, loss="mse")
+    with Log() as log:
+        train(model, optimizer, [(ids, None)] * 2, lambda z, _: z.square().mean())
+    assert log.largest <= model.weight.numel()
+
+
+@pytest.mark.usefixtures("_no_cycle_collection")
+@pytest.mark.parametrize("curvature", ["empirical", "sampled"])
+def test_forwards_without_a_backward_keep_nothing(kind, curvature):
+    model, ((x, _),) = Tagger(), tagger_batches(1)
+    optimizer = kind(model, curvature=curvature, **CE)
+    model(x)
+    with Log() as log:
+        model(x)
+        once = log.live_bytes()
+        for _ in range(100):
+            model(x)
+    assert log.live_bytes() == once
+    optimizer.close()
+
+
+@pytest.mark.usefixtures("_no_cycle_collection")
+def test_memory_is_flat_over_a_thousand_steps(kind):
+    def census():
+        return sum(isinstance(x, torch.Tensor | weakref.ref | dict) for x in gc.get_objects())
+
+    model, batch = Tagger(), tagger_batches(1)
+    optimizer = kind(model, factor_every=5, eigen_every=20, **CE)
+    train(model, optimizer, batch * 100)
+    early = census()
+    train(model, optimizer, batch * 1000)
+    assert census() - early < 20
+
+
+def test_checkpointing_still_saves_memory(kind):
+    def kept_by_forward(make_optimizer, run):
+        model = Tagger()
+        model.block = nn.Sequential(nn.Linear(6, 500), nn.Tanh(), nn.Linear(500, 6))
+        model.run_block = partial(run, model.block)
+        _optimizer = make_optimizer(model)
+        with Log() as log:
+            _logits = model(tagger_batches(1, size=100)[0][0])
+        return log.live_bytes()
+
+    saving = partial(checkpoint, use_reentrant=False)
+    without = kept_by_forward(lambda model: None, lambda block, x: block(x))
+    assert kept_by_forward(partial(kind, **CE), saving) < without / 5
+
+
+@pytest.mark.parametrize("order", ["compiled first", "warm", "optimizer first", "parameters"])
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_compile_makes_one_graph_and_loses_no_layer(kind, order):
+    torch.compiler.reset()
+    model, batches = Tagger(), tagger_batches(7)
+    plain, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
+    train(plain, kind(plain, **INTERVALS, **CE), batches)
+    if order == "optimizer first":
+        optimizer = kind(model, **INTERVALS, **CE)
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    if order == "warm":
+        compiled(batches[0][0])
+    if order != "optimizer first":
+        optimizer = kind(
+            compiled.parameters() if order == "parameters" else compiled, **INTERVALS, **CE
+        )
+    train(compiled, optimizer, batches)
+    assert counter.frame_count == 1
+    assert_same_weights(model, plain)
+
+
+def test_inductor_and_a_compiled_step():
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 3))
+    batches = [(torch.randn(8, 3), torch.randint(3, (8,))) for _ in range(5)]
+    plain = copy.deepcopy(model)
+    train(plain, KFAC(plain, **INTERVALS, **CE), batches)
+    optimizer = KFAC(model, **INTERVALS, **CE)
+    forward = torch.compile(lambda x, y: F.cross_entropy(model(x), y), fullgraph=True)
+    for x, y in batches:
+        optimizer.zero_grad()
+        forward(x, y).backward()
+        torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert_same_weights(model, plain)

@@ -1,0 +1,70 @@
+"""The contractions and the guarded eigendecomposition, on bare tensors."""
+
+import random
+
+import pytest
+import torch
+
+from kfacopt import contractions
+from kfacopt.layers.rows import OneHot, dense
+from kfacopt.preconditioners.eigen import decompose
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_route_gives_the_sum_of_squared_gradients(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(contractions, "CHUNK_ELEMENTS", draw.choice([1, 50, 10**6]))
+    samples, outputs, inputs = (draw.randint(1, 5) for _ in range(3))
+    one_hot = draw.choice([None, None, 0, 1])
+    groups = draw.randint(1, 3) if one_hot is None else 1
+    pairs = []
+    for _ in range(draw.randint(1, 3)):
+        shape = samples, groups, draw.choice([1, 2, 9])
+        pair = [torch.randn(*shape, size) for size in (outputs, inputs)]
+        if one_hot is not None and draw.random() < 0.7:
+            size = (outputs, inputs)[one_hot]
+            pair[one_hot] = OneHot(torch.randint(size, shape), torch.rand(shape), size)
+        pairs.append(pair)
+    gradients = sum(torch.einsum("ngto,ngti->ngoi", dense(b), dense(a)) for b, a in pairs)
+    torch.testing.assert_close(contractions.squared_gradient_sum(pairs), gradients.square().sum(0))
+
+
+def covariance(*shape):
+    x = torch.randn(*shape, shape[-1])
+    return x @ x.mT
+
+
+def assert_decomposes(factor, eigen):
+    torch.testing.assert_close(eigen.basis * eigen.values.unsqueeze(-2) @ eigen.basis.mT, factor)
+
+
+def test_equal_sizes_share_one_call(monkeypatch):
+    eigh, shapes = torch.linalg.eigh, []
+    monkeypatch.setattr(torch.linalg, "eigh", lambda x: shapes.append(x.shape) or eigh(x))
+    factors = [covariance(1, 2, 3), covariance(1, 1, 4), covariance(4, 1, 3), covariance(1, 9, 1)]
+    for factor, eigen in zip(factors, decompose(factors), strict=True):
+        assert_decomposes(factor, eigen)
+    assert shapes == [(6, 3, 3), (1, 4, 4)]
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("failure", ["raises", "nan"])
+def test_a_failure_is_retried_in_float64(failure, monkeypatch):
+    eigh = torch.linalg.eigh
+
+    def flaky(x):
+        if x.dtype == torch.float32 and failure == "raises":
+            raise torch.linalg.LinAlgError("did not converge")
+        values, basis = eigh(x)
+        return values, basis * (torch.nan if x.dtype == torch.float32 else 1)
+
+    monkeypatch.setattr(torch.linalg, "eigh", flaky)
+    factor = covariance(2, 1, 3)
+    assert_decomposes(factor, *decompose([factor]))
+
+
+def test_one_bad_factor_does_not_fail_its_batch():
+    good = covariance(1, 1, 3)
+    bad, eigen = decompose([good * torch.nan, good])
+    assert bad is None
+    assert_decomposes(good, eigen)
