@@ -1,0 +1,128 @@
+"""What distributed training costs: measured on two local ranks, and computed for many."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from benchmarks import data, models, workloads
+from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks.training import Run
+from kfacopt import KFAC
+from kfacopt.distributed.decompositions import assign, cost
+from kfacopt.optim.settings import EIGEN_EVERY
+from kfacopt.preconditioners.eigen import decompose
+
+
+def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
+    """A ring all-reduce sends its payload twice, and a broadcast once, less one rank's part."""
+    return (2 * reduced + broadcast) * (ranks - 1) / ranks
+
+
+def factors_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [
+        v for state in optimizer.state.values() for k, v in state.items() if k.endswith("_factor")
+    ]
+
+
+def measure(rank: int, text: Path, store: str) -> None:
+    """Count every byte that the optimizers hand to torch.distributed in a whole gpt run."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    workload = workloads.gpt(data.read_text(text))
+    payload = {"all_reduce": 0, "broadcast": 0}
+
+    def counting(name: str) -> Callable[..., Any]:
+        collective = getattr(dist, name)
+
+        def counted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            payload[name] += tensor.nbytes
+            return collective(tensor, *args, **kwargs)
+
+        return counted
+
+    if rank == 0:
+        print(
+            "| optimizer | DDP, kB a step | optimizer, kB a step | extra | busiest rank |\n"
+            + "|---" * 5
+            + "|"
+        )
+    for name in (name for name in CONTESTANTS if name != BASELINE):
+        run = Run(workload, CONTESTANTS[name], 0.007, workload.budget)
+        run.model = nn.parallel.DistributedDataParallel(run.model)
+        run.batches = ((x[rank::2], y[rank::2]) for x, y in run.batches)
+        payload.update(all_reduce=0, broadcast=0)
+        with patch.multiple(
+            dist, all_reduce=counting("all_reduce"), broadcast=counting("broadcast")
+        ):
+            run.train(run.steps)
+        if rank == 0:  # the other rank waits, so the machine is idle for the timing
+            ddp = sent_per_rank(sum(p.nbytes for p in run.model.parameters()), 0, 2)
+            ours = sent_per_rank(payload["all_reduce"], payload["broadcast"], 2) / run.steps
+            share = busiest_share(factors_of(run.optimizer))
+            print(
+                f"| {name} | {ddp / 1e3:.0f} | {ours / 1e3:.0f} | {ours / ddp:.0%} | {share} |",
+                flush=True,
+            )
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+def busiest_share(factors: list[Tensor]) -> str:
+    def seconds(share: list[int]) -> float:
+        start = time.perf_counter()
+        decompose([factors[index] for index in share])
+        return time.perf_counter() - start
+
+    rounds = [[seconds(share) for share in assign(factors, 2)] for _ in range(21)]
+    return f"{median(max(times) / sum(times) for times in rounds):.0%}" if factors else "none"
+
+
+def compute() -> None:
+    """The same quantities for KFAC on large models, from their shapes and the real assignment."""
+    print(
+        "| model | ranks | DDP, MB a step | KFAC, MB a step | extra | busiest rank |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for name, build in ("GPT-2 small", models.gpt2_small), ("ResNet-50", models.resnet50):
+        with torch.device("meta"):
+            model = build()
+        factors = factors_of(KFAC(model))
+        triangles = sum(f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors)
+        if any(isinstance(module, nn.Embedding) for module in model.modules()):
+            # A tied embedding sends sums of its own, as large as its head's.
+            tied = KFAC([model.head.weight], model=model)
+            triangles += sum(
+                f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors_of(tied)
+            )
+        for ranks in 8, 64, 512:
+            shares = [[factors[index] for index in share] for share in assign(factors, ranks)]
+            bases = sum(f.nbytes + f.nbytes / f.shape[-1] for share in shares for f in share)
+            ddp = sent_per_rank(sum(p.nbytes for p in model.parameters()), 0, ranks)
+            ours = sent_per_rank(triangles / KFAC._factor_every, bases / EIGEN_EVERY, ranks)
+            loads = [sum(map(cost, share)) for share in shares]
+            print(
+                f"| {name} | {ranks} | {ddp / 1e6:.0f} | {ours / 1e6:.0f} | {ours / ddp:.1%} "
+                f"| {max(loads) / sum(loads):.1%} |"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--text", type=Path, help="Tiny Shakespeare; without it, nothing is measured"
+    )
+    options = parser.parse_args()
+    compute()
+    if options.text is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(measure, (options.text, f"{folder}/store"), nprocs=2)

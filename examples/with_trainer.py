@@ -1,0 +1,68 @@
+"""Fine-tune a pretrained language model on a text file with Hugging Face's Trainer.
+
+python examples/with_trainer.py book.txt [--lora] [--optimizer AdamW]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
+
+import kfacopt
+
+LENGTH, HELD_OUT = 128, 16
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("text", type=Path)
+parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--optimizer", choices=["KFAC", "EKFAC", "DiagGGN", "AdamW"], default="KFAC")
+parser.add_argument("--lora", action="store_true")
+parser.add_argument("--lr", type=float, help="2e-4, or 3e-3 with --lora")
+parser.add_argument("--steps", type=int, default=30)
+args = parser.parse_args()
+
+try:
+    text = args.text.read_text(encoding="utf-8-sig")
+except (OSError, UnicodeDecodeError) as error:
+    parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+ids = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
+if len(ids) < 2 * HELD_OUT * LENGTH:
+    parser.error(f"{args.text} has {len(ids)} tokens, and {2 * HELD_OUT * LENGTH} are needed.")
+rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, LENGTH, LENGTH)]
+
+set_seed(0)
+model = AutoModelForCausalLM.from_pretrained(args.model)
+if args.lora:
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
+
+lr = args.lr or (3e-3 if args.lora else 2e-4)
+if args.optimizer == "AdamW":
+    optimizer = torch.optim.AdamW(model.parameters(), lr)
+else:
+    optimizer = getattr(kfacopt, args.optimizer)(model, lr, loss="cross_entropy")
+
+with tempfile.TemporaryDirectory() as folder:
+    settings = TrainingArguments(
+        folder,
+        max_steps=args.steps,
+        warmup_steps=args.steps // 10,
+        per_device_train_batch_size=4,
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = Trainer(
+        model,
+        settings,
+        train_dataset=rows[:-HELD_OUT],
+        eval_dataset=rows[-HELD_OUT:],
+        optimizers=(optimizer, None),
+    )
+    seconds = trainer.train().metrics["train_runtime"]
+    loss = trainer.evaluate()["eval_loss"]
+
+if args.optimizer != "AdamW":
+    print(optimizer.summary())
+print(f"{args.optimizer} at lr={lr:g}: validation loss {loss:.3f} after {seconds:.0f} s")
