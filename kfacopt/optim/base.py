@@ -54,8 +54,8 @@ class CurvatureOptimizer(Optimizer):
         damping: Relative to the mean eigenvalue if normalized, absolute if natural. A layer uses
             that of its weight's group. `"auto"` adapts the natural update's, and needs a closure.
         kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
-        factor_every: Steps between statistics. By default 20 (DiagGGN: 4), and fewer at first.
-        eigen_every: Steps between eigendecompositions. By default 40, and fewer at first.
+        factor_every: Steps between statistics. By default 19 (DiagGGN: 5), and fewer at first.
+        eigen_every: Steps between eigendecompositions. By default 38, and fewer at first.
         factor_decay: The weight that the running average keeps at each collection. By default
             0.9 (DiagGGN: 0.6).
         max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
@@ -79,7 +79,8 @@ class CurvatureOptimizer(Optimizer):
     _preconditioner: ClassVar[type[Preconditioner]]
     _ggn_tuning: ClassVar[Tuning]
     _empirical_tuning: ClassVar[Tuning]
-    _factor_every: ClassVar[int] = 20
+    _factor_every: ClassVar[int] = 19
+    """A prime, so that a layer used on every second or third step is not always missed."""
     _factor_decay: ClassVar[float] = 0.9
     _estimates: ClassVar[bool] = True
     """Whether it may, unasked, use the empirical Fisher and a subset of the pixels."""

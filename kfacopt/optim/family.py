@@ -29,6 +29,6 @@ class DiagGGN(CurvatureOptimizer):
     _ggn_tuning = Tuning(exponent=0.75, damping=1e-4)
     _empirical_tuning = Tuning(exponent=0.5, damping=1e-4)
     # A diagonal goes out of date much sooner than a basis does.
-    _factor_every = 4
+    _factor_every = 5
     _factor_decay = 0.6
     _estimates = False

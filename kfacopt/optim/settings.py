@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-EIGEN_EVERY = 40
+EIGEN_EVERY = 38
 MAX_PATCHES = 1024
 
 

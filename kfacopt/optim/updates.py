@@ -10,12 +10,16 @@ from torch import Tensor
 
 from kfacopt.distributed.sharding import split_like, whole
 from kfacopt.layers.base import working_dtype
+from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.settings import Settings
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.base import Preconditioner, State
 
 STEP_RMS = 0.4
 """The root mean square of a normalized step, in units of `lr`, set so that AdamW's `lr` suits."""
+
+TOKEN_CAP = 8.0
+"""The longest step for one token's embedding, as a multiple of the table's root mean square."""
 
 GRAFT_BETA2 = 0.95
 
@@ -72,6 +76,8 @@ class Update:
         direction *= length(direction).reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
         if graft is None:
             size = STEP_RMS * math.sqrt(direction.numel() / preconditioner.units)
+            if isinstance(preconditioner.block.layer, Embedding):
+                _cap_tokens(direction)
         else:
             direction, size = direction.mul_(graft), 1.0
         for parameter, step in _by_parameter(preconditioner, direction):
@@ -113,6 +119,15 @@ class Update:
         if group["weight_decay"]:
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.sub_(direction, alpha=group["lr"] * size)
+
+
+def _cap_tokens(direction: Tensor) -> None:
+    """Keep the few tokens of a batch from sharing a step sized for the whole table.
+
+    `direction`, `[1, width, tokens]`, has length 1. The cap is about Adam's step for a rare token.
+    """
+    cap = TOKEN_CAP / math.sqrt(direction.shape[2])
+    direction *= cap / torch.linalg.vector_norm(direction, dim=1, keepdim=True).clamp_min_(cap)
 
 
 def gradient(parameter: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ CE = {"loss": "cross_entropy"}
 def test_it_learns(kind, curvature, update):
     model, options = Tagger(), {"lr": 0.03}
     if update == "natural":
-        options = {"lr": 0.1, "damping": 0.01, "kl_clip": 0.01}
+        options = {"lr": 0.03, "damping": 0.01, "kl_clip": 0.01}
     before = copy.deepcopy(model)
     optimizer = kind(model, curvature=curvature, update=update, **options, **CE)
     losses = train(model, optimizer, [(x, x.roll(1, 1)) for x, _ in tagger_batches(40, size=32)])
@@ -151,6 +151,15 @@ def test_hooks_are_on_only_for_steps_that_collect(kind, monkeypatch):
         train(model, optimizer, [batch])
     assert [step for step, hooked in enumerate(seen) if hooked] == [0, 3, 6, 9]
     assert set(decomposed) == (set() if kind is DiagGGN else {0, 5, 10})
+
+
+def test_layers_that_take_turns_all_stay_fresh(kind):
+    layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+    optimizer = kind(layers, loss="mse")
+    optimizer.param_groups[0]["step"] = 1000
+    for step in range(60):
+        train(layers[step % 2], optimizer, [(torch.randn(4, 2), torch.randn(4, 2))], F.mse_loss)
+    assert all(optimizer.state[layer.weight]["collections"] for layer in layers)
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
