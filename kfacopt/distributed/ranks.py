@@ -1,7 +1,9 @@
 """The processes that train one model together, and what they exchange."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +14,10 @@ ProcessGroup = Any
 """A `torch.distributed.ProcessGroup`, a class that builds without distributed support lack."""
 
 BUCKET_BYTES = 2**25
+_IN_FLIGHT = 2
+
+_Transfer = tuple[Any, list[Tensor], Sequence[Tensor]]
+"""A collective under way, the tensors that it is for, and where each one's result will be."""
 
 
 class Ranks:
@@ -34,36 +40,40 @@ class Ranks:
         """
         if self.size == 1:
             return
-        pending = []
-        for bucket in _buckets(tensors):
+
+        def start(bucket: list[Tensor]) -> _Transfer:
             parts = [_triangle(x) if x in symmetric else x.flatten() for x in bucket]
             flat = torch.cat(parts)
             work = dist.all_reduce(flat, group=self._group, async_op=True)
-            pending.append((work, bucket, flat.split([len(part) for part in parts])))
-        for work, bucket, sums in pending:
-            work.wait()
-            for tensor, total in zip(bucket, sums, strict=True):
-                if tensor in symmetric:
-                    _fill_from_triangle(tensor, total)
-                else:
-                    tensor.copy_(total.view_as(tensor))
+            return work, bucket, flat.split([len(part) for part in parts])
+
+        for tensor, total in _arrivals(map(start, _buckets(tensors))):
+            if tensor in symmetric:
+                _fill_from_triangle(tensor, total)
+            else:
+                tensor.copy_(total.view_as(tensor))
 
     def share(self, owned: Sequence[Sequence[Tensor]]) -> None:
         """Overwrite the tensors in `owned[r]`, on every rank, with those of rank r."""
         if self.size == 1:
             return
-        pending = []
-        for owner, tensors in enumerate(owned):
+
+        def start(owner: int, bucket: list[Tensor]) -> _Transfer:
             source = owner if self._group is None else dist.get_global_rank(self._group, owner)
-            for bucket in _buckets(tensors):
-                flat = torch.cat([tensor.flatten() for tensor in bucket])
-                pending.append(
-                    (dist.broadcast(flat, source, self._group, async_op=True), bucket, flat)
-                )
-        for work, bucket, flat in pending:
-            work.wait()
-            for tensor, part in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
-                tensor.copy_(part.view_as(tensor))
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            work = dist.broadcast(flat, source, self._group, async_op=True)
+            return work, bucket, flat.split([tensor.numel() for tensor in bucket])
+
+        transfers = (start(r, bucket) for r, own in enumerate(owned) for bucket in _buckets(own))
+        for tensor, part in _arrivals(transfers):
+            tensor.copy_(part.view_as(tensor))
+
+    def largest(self, value: int, device: torch.device) -> int:
+        """The largest of the ranks' values."""
+        values = torch.zeros(self.size, dtype=torch.long, device=device)
+        values[self.rank] = value
+        self.add_up([values])
+        return int(values.max())
 
     def agree(self, facts: Mapping[str, object], seed: int, device: torch.device) -> int:
         """Raise on every rank unless all hold the same facts. Return the first rank's seed.
@@ -80,7 +90,9 @@ class Ranks:
         if len(set(digests)) == 1:
             return int(seeds[0])
         everyone: list[Any] = [None] * self.size
-        dist.all_gather_object(everyone, dict(facts), group=self._group)
+        # NCCL sends objects by way of the current device, which the user need not have set.
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            dist.all_gather_object(everyone, dict(facts), group=self._group)
         first, rank = everyone[0], next(r for r, d in enumerate(digests) if d != digests[0])
         other = everyone[rank]
         key = next(k for k in first | other if repr(first.get(k)) != repr(other.get(k)))
@@ -97,6 +109,22 @@ def check_process_group(group: object) -> None:
             "process_group must be None or a torch.distributed.ProcessGroup that this rank is in, "
             f"not {group!r}."
         )
+
+
+def unless_world(group: ProcessGroup) -> ProcessGroup | None:
+    """None for the default group, which unlike the group itself can be copied."""
+    return None if group is dist.group.WORLD else group
+
+
+def _arrivals(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor with its result. Transfers start as they are drawn, and few run at once."""
+    transfers = iter(transfers)
+    pending = deque(islice(transfers, _IN_FLIGHT))
+    while pending:
+        work, tensors, results = pending.popleft()
+        work.wait()
+        yield from zip(tensors, results, strict=True)
+        pending.extend(islice(transfers, 1))
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

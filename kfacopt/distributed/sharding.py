@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kfacopt.distributed.ranks import ProcessGroup, Ranks
+
 _INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard)."
 
 
@@ -30,6 +32,27 @@ def split_like(tensor: Tensor, parameter: Any) -> Tensor:
     )
 
 
+def reshard(models: Sequence[nn.Module]) -> None:
+    """Put the shards back in the modules, where a forward left the gathered parameters."""
+    modules: list[Any] = [module for model in models for module in model.modules()]
+    for module in modules:
+        if _is_a(module, "FSDPModule"):
+            module.reshard()
+
+
+def process_group(parameters: Iterable[Any]) -> ProcessGroup | None:
+    """The ranks that the parameters are sharded over, unless that is all of them or none."""
+    mesh = next((p.device_mesh for p in parameters if is_sharded(p)), None)
+    if mesh is None or mesh.size() == Ranks().size:
+        return None
+    if mesh.ndim > 1:
+        raise ValueError(
+            "The model is sharded over a mesh of several dimensions that leaves some ranks out. "
+            "Pass process_group= with all the ranks of that mesh."
+        )
+    return mesh.get_group()
+
+
 def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -> None:
     """Raise if a parameter is not its layer's whole matrix, or an FSDP2 shard of it."""
     modules = [module for model in models for module in model.modules()]
@@ -44,6 +67,10 @@ def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -
         if hasattr(parameter, "ds_id"):
             raise ValueError(f"DeepSpeed has partitioned {name}, and is not supported. {_INSTEAD}")
         if is_sharded(parameter):
+            if parameter.to_local().device.type not in (parameter.device_mesh.device_type, "meta"):
+                raise ValueError(
+                    f"CPU offloading of {name} is not supported. Leave it out of fully_shard."
+                )
             splits = sum(not placement.is_replicate() for placement in parameter.placements)
             if splits > 1 or (parameter in names and parameter not in under_fsdp2):
                 raise ValueError(

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from kfacopt.engine.internals import saved_argument
+from kfacopt.engine.outputs import nodes_behind
 
 
 def may_be_broadcast(ids: Tensor) -> bool:
@@ -45,14 +46,8 @@ def _keeps_alignment(node: Node) -> bool:
 
 def _consumers(outputs: Iterable[Tensor]) -> dict[Node, list[Node]]:
     consumers: dict[Node, list[Node]] = defaultdict(list)
-    seen = {output.grad_fn for output in outputs if output.grad_fn is not None}
-    pending = list(seen)
-    while pending:
-        node = pending.pop()
+    for node in nodes_behind(output.grad_fn for output in outputs):
         for source, _ in node.next_functions:
             if source is not None:
                 consumers[source].append(node)
-                if source not in seen:
-                    seen.add(source)
-                    pending.append(source)
     return consumers

@@ -1,8 +1,12 @@
 """Questions about torch's state that only its private API answers. No other file uses that API."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
@@ -45,3 +49,27 @@ def in_selective_checkpoint() -> bool:
 def saved_argument(node: Node, name: str) -> object:
     """An argument of the operation that made the node."""
     return getattr(node, f"_saved_{name}", None)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass has ended. Its error is that pass's error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_wrapper() -> nn.parallel.DistributedDataParallel | None:
+    """The DDP wrapper whose forward is running."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether `Join` lets some of the wrapper's ranks stop before the others."""
+    return wrapper._join_config.enable
+
+
+def flatten(value: object) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and the layout that `unflatten` takes."""
+    return _pytree.tree_flatten(value)
+
+
+def unflatten(leaves: Iterable[object], layout: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, layout)

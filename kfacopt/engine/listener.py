@@ -28,6 +28,8 @@ class Forward:
 class Listener(Protocol):
     sends: bool
     """Whether it sends backward passes of its own."""
+    refusal: str
+    """The error for a graph that such a pass cannot run through, with `{}` for the cause."""
     joins_calls: bool
     """Whether it needs all calls that share a weight together. If not, none is held back."""
     keeps_calls: bool

@@ -65,13 +65,14 @@ class Loss(ABC):
 
     def __init__(self, module: Any, class_dim: int | None, literal: bool) -> None:
         self.module, self.class_dim, self.literal = module, class_dim, literal
+        self._axes: dict[object, int | None] = {}
 
-    def hessian(self, logits: Tensor, grad: Tensor) -> Hessian:
-        """The Hessian where the loss has gradient `grad`."""
-        return self._hessian(logits.to(working_dtype(logits)), grad.to(logits.device))
+    def hessian(self, logits: Tensor, grad: Tensor, source: object = None) -> Hessian:
+        """The Hessian where the loss has gradient `grad`. `source` is what made the logits."""
+        return self._hessian(logits.to(working_dtype(logits)), grad.to(logits.device), source)
 
     @abstractmethod
-    def _hessian(self, logits: Tensor, grad: Tensor) -> Hessian: ...
+    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian: ...
 
     def _weights(self, name: str, logits: Tensor) -> Tensor | None:
         weights = getattr(self.module, name)
@@ -92,12 +93,12 @@ class Loss(ABC):
 class CrossEntropy(Loss):
     """`H = w (diag p − p pᵀ)` at each position, where w is the total weight of its target."""
 
-    def _hessian(self, logits: Tensor, grad: Tensor) -> Hessian:
+    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
         if logits.dim() == 1:
             logits, grad = logits.unsqueeze(0), grad.unsqueeze(0)
-        if self.class_dim is None:
-            self.class_dim = _class_axis(logits, grad)
-        if (axis := self.class_dim) is None:
+        if (axis := self._axes.get(source, self.class_dim)) is None:
+            axis = self._axes[source] = _class_axis(logits, grad)
+        if axis is None:
             return Hessian(logits, torch.zeros_like, 0, 0, None)
         if not -logits.dim() <= axis < logits.dim():
             raise ValueError(
@@ -157,7 +158,7 @@ class _Elementwise(Loss):
     @abstractmethod
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor: ...
 
-    def _hessian(self, logits: Tensor, grad: Tensor) -> Hessian:
+    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
         scale, ignored = self._diagonal(logits, grad).sqrt(), None
         if not self.literal:
             # An output with no gradient was masked, unless it is a zero that met a zero target.
@@ -226,5 +227,6 @@ def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
         f'loss="cross_entropy" does not fit the model\'s output of shape {list(logits.shape)}: the '
         "loss's gradient sums to zero along neither the last axis nor axis 1. The output must be "
         "logits, not log-probabilities. Pass class_dim= if the classes lie on another axis, or "
-        "leave out loss= if the loss is something else."
+        "leave out loss= if the loss is something else. Where a model's parts are called one by "
+        "one, each part that feeds the loss is taken to give logits."
     )

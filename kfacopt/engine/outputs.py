@@ -1,9 +1,10 @@
-"""Finds tensors in whatever a model takes and returns."""
+"""Finds tensors in whatever a model takes and returns, and the graph behind them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -12,8 +13,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-    elif hasattr(value, "__dataclass_fields__"):
-        yield from tensors_in([getattr(value, name) for name in value.__dataclass_fields__])
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
     elif isinstance(logits := getattr(value, "logits", None), Tensor):
         yield logits
 
@@ -37,3 +38,15 @@ def edge_before_casts(logits: Tensor) -> GradientEdge:
         assert source is not None
         edge = GradientEdge(source, output_nr)
     return edge
+
+
+def nodes_behind(starts: Iterable[Node | None], ends: Collection[Node] = ()) -> Iterator[Node]:
+    """Each node once, from `starts` back to the leaves, without entering `ends`."""
+    pending = [node for node in dict.fromkeys(starts) if node is not None]
+    seen = {*pending, *ends}
+    while pending:
+        yield (node := pending.pop())
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen:
+                seen.add(source)
+                pending.append(source)

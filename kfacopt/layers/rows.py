@@ -133,6 +133,7 @@ def widened(rows: Rows, size: int) -> Rows:
     """The rows with zeros appended, up to `size` features."""
     if isinstance(rows, OneHot):
         return OneHot(rows.ids, rows.values, size)
+    assert rows.shape[-1] <= size
     return rows if rows.shape[-1] == size else F.pad(rows, (0, size - rows.shape[-1]))
 
 

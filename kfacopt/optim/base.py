@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.engine.engine import Engine
+from kfacopt.engine.hook import Hook
+from kfacopt.engine.uses import Uses
 from kfacopt.layers.discovery import LayerTypes
 from kfacopt.optim import checkpoint
 from kfacopt.optim.collector import Collector
@@ -88,7 +90,7 @@ class CurvatureOptimizer(Optimizer):
     _engine: Engine | None = None
     _collector: Collector | None = None
     _agreed_on: tuple[int, int] | None = None
-    _searching = False
+    _searching = _saw_forward = False
 
     def __init__(
         self,
@@ -197,7 +199,7 @@ class CurvatureOptimizer(Optimizer):
                 trial.judge(loss.detach(), self.param_groups, self.state)
         for group in self.param_groups:
             group["step"] += 1
-        if self._searching:
+        if self._searching and self._saw_forward:
             self._plan.bare |= {p for p in self._plan.unplaced if p.grad is not None}
         self._prepare(changed=False)
         for problem in refresh.problems:
@@ -274,7 +276,8 @@ class CurvatureOptimizer(Optimizer):
             options = ("lr", "momentum", "weight_decay", "damping")
             facts |= {f"{key} of group {index}": float(group[key]) for key in options}
         for index, parameter in enumerate(plan.trainable):
-            facts[f"parameter {index}"] = self.state[parameter].get("layout", list(parameter.shape))
+            block = plan.preconditioners.get(parameter)
+            facts[f"parameter {index}"] = list(parameter.shape), block and block.describe()
         seed = ranks.agree(facts, self._run["seed"], plan.trainable[0].device)
         for group in self.param_groups:
             group["seed"] = seed
@@ -283,7 +286,7 @@ class CurvatureOptimizer(Optimizer):
     def _prepare(self, changed: bool = True) -> None:
         """Put the hooks on if the coming step collects, or must find new parameters' modules."""
         self._stop_collecting()
-        self._searching = False
+        self._searching, self._saw_forward = False, bool(self._plan.models)
         if self._closed:
             return
         plan, settings, step = self._plan, self._settings, self._run["step"]
@@ -293,14 +296,18 @@ class CurvatureOptimizer(Optimizer):
         self._searching = bool(plan.unplaced) and (collects or changed)
         if not (collects or self._searching):
             return
-        collector = Collector(plan, settings, self._objective, self._run["seed"], step)
+        seed, agree = self._run["seed"], Hook(self._agree)
+        collector = Collector(plan, settings, self._objective, seed, step, agree)
         self._engine, self._collector = Engine(collector), collector if collects else None
+        if collects and (unseen or self._searching):
+            self._engine.uses = collector.uses = Uses(plan.trainable)
         for model in plan.models if collects else ():
             self._engine.watch(model, plan.layers)
         if self._searching:
             self._engine.search(self._adopt)
 
     def _adopt(self, module: nn.Module) -> None:
+        self._saw_forward = True
         if self._plan.adopt(module, self.state) and self._engine and self._collector:
             self._engine.watch(module, self._plan.layers)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kfacopt.distributed.sharding import split_like
 from kfacopt.layers.base import working_dtype
-from kfacopt.optim.plan import Plan, layout
+from kfacopt.optim.plan import Plan, describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.preconditioners.base import State
 
@@ -85,7 +85,8 @@ def _check_fit(state: State, parameter: Tensor, plan: Plan, name: object) -> Non
             stacklevel=4,
         )
     if state.get("layout") != here:
-        raise _refusal(f"parameter {name!r} was in a layer with {state['layout']}, not {here}")
+        was, now = (describe_layout(code or 0) for code in (state["layout"], here))
+        raise _refusal(f"parameter {name!r} was in a layer with {was}, not {now}")
 
 
 def _copy(name: str, value: object, parameter: Tensor) -> object:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.losses import MAX_EXACT_PASSES
 from kfacopt.engine.outputs import tensors_in
+from kfacopt.engine.uses import Uses
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
@@ -25,9 +27,24 @@ class Collector:
     no generator state, and a batch that is thrown away uses none up.
     """
 
+    refusal = (
+        "The sampled and exact curvature take a second backward pass, which {} does not allow. Use "
+        'plain checkpointing with use_reentrant=False, or pass curvature="empirical".'
+    )
+
     def __init__(
-        self, plan: Plan, settings: Settings, objective: Objective, seed: int, step: int
+        self,
+        plan: Plan,
+        settings: Settings,
+        objective: Objective,
+        seed: int,
+        step: int,
+        agree: Callable[[], None],
     ) -> None:
+        self._agree = agree
+        self.uses: Uses | None = None
+        """If set, each forward is searched for weights that are used outside their layers."""
+        self.strays: set[Tensor] = set()
         self._plan, self._settings, self._objective = plan, settings, objective
         self._seed, self._step, self._plan_changes = seed, step, plan.changes
         self.sends = settings.curvature != "empirical"
@@ -58,6 +75,11 @@ class Collector:
         return self._divisor if self._objective.loss else max(self._samples.values(), default=0)
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
+        self._plan.note_wrapper(internals.running_wrapper())
+        if self._plan.in_lockstep:
+            self._agree()  # ranks that differ would hang in backward, before `step()` could tell
+        if self.uses is not None:
+            self.strays.update(self.uses.behind(tensors_in(output)).strays)
         is_whole = self._plan.models == [forward.module] and not self._plan.unplaced
         logits = self._objective.logits(output, required=is_whole)
         batches = (x for x in tensors_in((logits, output, inputs)) if x.dim())
@@ -72,7 +94,7 @@ class Collector:
         if exact:
             _check_size(logits)
         with full_precision([logits.device]):
-            hessian = self._objective.loss.hessian(logits, grad)
+            hessian = self._objective.loss.hessian(logits, grad, forward.module)
         forward.empty = not hessian.divisor
         self.met_empty_batch |= forward.empty
         self._divisor += float(hessian.divisor if self.sends else hessian.terms)
@@ -83,6 +105,10 @@ class Collector:
             vectors = hessian.exact if exact else hessian.sampled
             for vector in vectors(self._generator(logits.device)):
                 send(vector.view(logits.shape))
+        if exact and self._plan.in_lockstep:
+            passes = math.prod(hessian.logits.shape[1:])
+            for _ in range(passes, self._plan.ranks.largest(passes, logits.device)):
+                send(torch.zeros_like(logits))
 
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]

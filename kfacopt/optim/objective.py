@@ -1,6 +1,7 @@
 """What the optimizer knows of the loss: its kind, its reduction, and which output it reads."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,8 +53,11 @@ class Objective:
 
     def logits(self, output: object, required: bool) -> Tensor | None:
         """The tensor that the loss reads. Parts of a model that run on their own may have none."""
-        if self._output is not None and (required or not isinstance(output, Tensor)):
+        if self._output is not None and required:
             output = self._output(output)
+        elif self._output is not None and not isinstance(output, Tensor):
+            with suppress(LookupError, TypeError, AttributeError):  # written for the whole model
+                output = self._output(output)
         logits = logits_in(output)
         if (
             logits is None

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.distributed import sharding
-from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group
+from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group, unless_world
+from kfacopt.engine import internals
 from kfacopt.layers.base import Layer, working_dtype
 from kfacopt.layers.discovery import Block, LayerTypes, Survey, survey, unwrap
 from kfacopt.preconditioners import adamw
@@ -43,13 +44,16 @@ class Plan:
         self.models = [] if model is None else [unwrap(model)]
         check_process_group(process_group)
         self._process_group = process_group
-        self._note_wrapper(model)
+        for module in () if model is None else model.modules():
+            self.note_wrapper(module)
         self.kind, self.recipe, self.layer_types = kind, recipe, _checked(layer_types)
         self.skipped = _skipped_parameters(skip, self.models)
         self.trainable: list[Tensor] = []
         self.survey = Survey()
         self.changes = 0
         """How often the set of trainable parameters has changed."""
+        self.in_lockstep = False
+        """Whether backward passes hold collectives, so that all ranks must make the same ones."""
         self.bare: set[Tensor] = set()
         """Parameters that were used while no module that ran held them."""
         self.preconditioners: dict[Tensor, Preconditioner] = {}
@@ -72,10 +76,16 @@ class Plan:
         """Catch up with whatever has happened to the parameters."""
         parameters = list(parameters)
         trainable = [p for p in parameters if p.requires_grad or p.grad is not None]
+        if len(trainable) < len(parameters):
+            kept = {*trainable, *self._resting(set(trainable))}
+            trainable = [p for p in parameters if p in kept]
         if list(map(id, trainable)) != list(map(id, self.trainable)):
+            sharding.reshard(self.models)
             if removed := state.keys() - set(parameters):
                 sharding.refuse_replacements(self.models, set(trainable) - state.keys())
             sharding.refuse_other_kinds(self.models, trainable)
+            if self._process_group is None:
+                self._process_group = sharding.process_group(trainable)
             for parameter in removed:
                 del state[parameter]
             self.trainable = trainable
@@ -84,12 +94,21 @@ class Plan:
         for parameter in trainable:
             move_state(state[parameter], parameter)
 
+    def _resting(self, active: set[Tensor]) -> set[Tensor]:
+        """Frozen parameters that keep their place, as a loop may thaw them on every other step.
+
+        One that shares its matrix with a parameter still in training has to leave it.
+        """
+        matrices = (block.layer.parameters for block in self.survey.blocks)
+        in_use = {p for matrix in matrices if not active.isdisjoint(matrix) for p in matrix}
+        return set(self.trainable) - active - in_use
+
     def adopt(self, module: nn.Module, state: MutableMapping[Any, State]) -> bool:
         """Take on a module that is about to run, if it holds a parameter not yet placed."""
         if self.unplaced.isdisjoint(module.parameters()):
             return False
         if unwrap(module) is not module:
-            self._note_wrapper(module)
+            self.note_wrapper(module)
             return False
         sharding.refuse_other_kinds([module], self.trainable)
         parts = set(module.modules())
@@ -97,18 +116,30 @@ class Plan:
         self.rebuild(state)
         return True
 
-    def _note_wrapper(self, model: nn.Module | None) -> None:
+    def note_wrapper(self, module: nn.Module | None) -> None:
         """Unless told otherwise, work with the ranks that DDP averages the gradients over."""
-        for module in () if model is None else model.modules():
-            if self._process_group is None and isinstance(
-                module, nn.parallel.DistributedDataParallel
-            ):
-                self._process_group = module.process_group
+        if not isinstance(module, nn.parallel.DistributedDataParallel):
+            return
+        if internals.is_joining(module):
+            raise RuntimeError(
+                "DDP's Join is not supported: a rank that has run out of batches would miss the "
+                "optimizer's collectives. Give all ranks the same number of batches; an empty "
+                "batch will do."
+            )
+        if self._process_group is None:
+            self._process_group = unless_world(module.process_group)
 
     @torch.inference_mode(False)  # layers may first be found in a validation pass
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
         """Survey the models again. A block that is laid out as before keeps its state."""
+        sharding.reshard(self.models)
         self.survey = survey(self.models, set(self.trainable), self.layer_types, self.skipped)
+        # Ranks may have met the modules in different orders, but their groups are alike.
+        places = {parameter: index for index, parameter in enumerate(self.trainable)}
+        self.survey.blocks.sort(key=lambda block: places[block.layer.parameters[0]])
+        self.in_lockstep = any(map(sharding.is_sharded, self.trainable)) or any(
+            isinstance(module, nn.SyncBatchNorm) for m in self.models for module in m.modules()
+        )
         for parameter in self.trainable:
             if "momentum" not in state[parameter]:
                 momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
@@ -130,12 +161,19 @@ class Plan:
                 state[first].update(tensors, **_NEW_BLOCK, layout=layout(block))
 
 
-def layout(block: Block) -> str:
-    """Blocks with equal layouts have state of the same meaning. Checkpoints hold this text."""
+def layout(block: Block) -> int:
+    """Of one parameter, blocks with equal layouts have state of the same meaning.
+
+    Checkpoints hold it, and some checkpointers take only numbers.
+    """
     layer = block.layer
-    has = [name for name in ("weight", "bias") if getattr(layer, name) is not None]
-    order = "transposed " if layer.transposed else ""
-    return f"{order}{' and '.join(has)} as {' x '.join(map(str, layer.shape))}"
+    flags = (layer.weight is not None) + 2 * (layer.bias is not None) + 4 * layer.transposed
+    return 8 * layer.groups + flags
+
+
+def describe_layout(code: int) -> str:
+    has = [name for bit, name in ((1, "weight"), (2, "bias")) if code & bit]
+    return f"{'transposed ' if code & 4 else ''}{' and '.join(has)} in {code // 8} group(s)"
 
 
 def move_state(state: State, parameter: Tensor) -> None:

@@ -33,6 +33,7 @@ class Refresh:
                 self._decompose([p for p in self._preconditioners if p.state["stale"]])
             return
 
+        self._report_strays(collector)
         reached, count = self._gather(collector)
         scale = objective.scale(count, self._ranks.size) if self._settings.natural else 1.0
         decays = {p: self._settings.decay(p.state["collections"]) for p in reached}
@@ -112,6 +113,20 @@ class Refresh:
             failed,
             "The eigendecomposition failed for {}, in float64 too. The last good basis stays in "
             "use; a layer that has none yet takes AdamW steps.",
+        )
+
+    def _report_strays(self, collector: Collector) -> None:
+        new = (p for p in self._preconditioners if not p.state["offered"])
+        self._report(
+            [
+                p
+                for p in new
+                if p.parameter in collector.measured
+                and not collector.strays.isdisjoint(p.block.layer.parameters)
+            ],
+            "The parameters of {} are also used outside their layers, as by F.linear(x, "
+            "layer.weight), and the curvature misses those uses. Tie the weight to an nn.Linear "
+            "and call that, or name the layers in skip= to train them with AdamW.",
         )
 
     def _report_missing(self, missing: Sequence[Preconditioner]) -> None:

@@ -63,6 +63,8 @@ def summarize(plan: Plan, state: Mapping[Any, State]) -> Summary:
     covered = {p for block in plan.survey.blocks for p in block.layer.parameters}
     rows = []
     for index, parameter in enumerate(plan.trainable):
+        if not parameter.requires_grad:
+            continue
         if parameter in plan.preconditioners:
             rows.append(_block_row(plan.preconditioners[parameter], state))
         elif parameter not in covered:

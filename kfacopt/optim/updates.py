@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -73,7 +73,9 @@ class Update:
 
         graft = length(self._pack(preconditioner, adams_step)) if preconditioner.grafted else None
         direction = self._solve(preconditioner, self._pack(preconditioner, with_momentum))
-        direction *= length(direction).reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
+        scale = length(direction).reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
+        # Momentum alone, however faded, would be stretched to a full step.
+        direction *= scale.mul_(_has_gradient(preconditioner))
         if graft is None:
             size = STEP_RMS * math.sqrt(direction.numel() / preconditioner.units)
             if isinstance(preconditioner.block.layer, Embedding):
@@ -119,6 +121,18 @@ class Update:
         if group["weight_decay"]:
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.sub_(direction, alpha=group["lr"] * size)
+
+
+def _has_gradient(preconditioner: Preconditioner) -> Tensor:
+    """Whether any entry is not zero, as a tensor on the device."""
+    grads = (p.grad for p in preconditioner.block.layer.parameters if p.grad is not None)
+    return (
+        reduce(
+            torch.logical_or,
+            (whole(torch.linalg.vector_norm(grad, dtype=working_dtype(grad))) for grad in grads),
+        )
+        != 0
+    )
 
 
 def _cap_tokens(direction: Tensor) -> None:

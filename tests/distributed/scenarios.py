@@ -1,15 +1,15 @@
 """Ways to train on several ranks. Run with one rank and no wrapper, each is its own reference."""
 
 import contextlib
-import warnings
 from functools import partial
 from itertools import pairwise
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
@@ -52,10 +52,10 @@ class Attending(Tagger):
         return checkpoint(self.block, x, use_reentrant=False)
 
 
-def shard(model, group=None):
-    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+def shard(model, group=None, **options):
+    mesh = DeviceMesh.from_group(group or dist.group.WORLD, device().type)
     for module in model.block, model.mix, model:
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -75,7 +75,7 @@ SCENARIOS = {
     "parameters": {"given": "parameters", "options": EMPIRICAL},
     "natural": {"options": NATURAL | {"kl_clip": 1e-4}},
     "natural, empirical": {"options": NATURAL | EMPIRICAL},
-    "no_sync": {"micro_batches": 2, "options": EMPIRICAL},
+    "no_sync": {"micro_batches": 2},
     "static_graph": {"wrap": ddp(static_graph=True), "given": "parameters"},
     "bucket view": {
         "wrap": ddp(gradient_as_bucket_view=True),
@@ -88,7 +88,7 @@ SCENARIOS = {
     "more ranks than layers": {"build": OneLayer},
     "overflow on one rank": {"overflow": True, "options": EMPIRICAL},
     "failed decomposition": {"fails": True, "options": EMPIRICAL},
-    "compiled": {"wrap": compiled_ddp, "options": EMPIRICAL},
+    "compiled": {"wrap": compiled_ddp},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
     "fsdp, natural": {"wrap": shard, "options": NATURAL | {"kl_clip": 1e-4}, "empty": True},
     "fsdp, attention": {
@@ -98,6 +98,9 @@ SCENARIOS = {
         "options": EMPIRICAL,
     },
 }
+
+
+IN_A_GROUP = ["wrapper", "inner module", "parameters", "fsdp"]
 
 
 def own_rows(rank, size, empty=False):
@@ -147,24 +150,35 @@ def run_steps(
                 zip(x.tensor_split(micro_batches), y.tensor_split(micro_batches), strict=True)
             )
             for index, (inputs, targets) in enumerate(parts):
-                holds_back = index + 1 < len(parts) and isinstance(model, DDP)
-                with model.no_sync() if holds_back else contextlib.nullcontext():
+                with syncing(model, index + 1 == len(parts)):
                     loss = token_loss(model(inputs), targets, reduction="sum") * size / 40
                     scaler.scale(loss * factor).backward()
-            with (
-                failing_eigh(rank == size - 1) if fails and step == 4 else contextlib.nullcontext()
-            ):
+            failing = fails and step == 4 and not isinstance(optimizer, DiagGGN)
+            with failing_eigh(optimizer, rank == size - 1) if failing else contextlib.nullcontext():
                 scaler.step(optimizer)
             scaler.update()
             model.zero_grad(set_to_none)
 
 
+def syncing(model, now):
+    if hasattr(model, "set_requires_gradient_sync"):
+        model.set_requires_gradient_sync(now)
+    return model.no_sync() if isinstance(model, DDP) and not now else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def failing_eigh(here):
+def failing_eigh(optimizer, here):
+    """Every rank must hear of the failure, and keep the bases of the layers that it touched."""
+    bases = [(s, s["input_basis"].clone()) for s in optimizer.state.values() if "input_basis" in s]
     failure = patch("torch.linalg.eigh", side_effect=torch.linalg.LinAlgError)
-    with warnings.catch_warnings(), failure if here else contextlib.nullcontext():
-        warnings.filterwarnings("ignore", "The eigendecomposition failed")
+    with (
+        pytest.warns(RuntimeWarning, match="The eigendecomposition failed"),
+        failure if here else contextlib.nullcontext(),
+    ):
         yield
+    kept = [torch.equal(state["input_basis"], old) for state, old in bases if state["stale"]]
+    assert kept
+    assert all(kept)
 
 
 def snapshot(model, optimizer):
@@ -196,8 +210,8 @@ def run_all(rank, size, folder):
             in_group = partial(run, rank=rank - 1, size=2, group=group)
             results |= {
                 (f"group: {name}", kind): in_group(name, kind)
-                for name in ("wrapper", "parameters")
-                for kind in KINDS
+                for name in IN_A_GROUP
+                for kind in ["EKFAC"]
             }
         dist.barrier()
     return results

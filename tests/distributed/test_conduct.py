@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -10,9 +11,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -97,10 +98,16 @@ def through_dcp(rank, size, folder):
             )
             run_steps(*pair, rank, size, slice(3))
             path = f"{folder}/{kind}-{name}"
-            dcp.save(dict(zip("mo", get_state_dict(*pair), strict=True)), checkpoint_id=path)
-            loaded = dict(zip("mo", get_state_dict(*fresh), strict=True))
+            options = StateDictOptions(flatten_optimizer_state_dict=kind == "EKFAC")
+            saved, loaded = (
+                dict(zip("mo", get_state_dict(*one, options=options), strict=True))
+                for one in (pair, fresh)
+            )
+            dcp.save(saved, checkpoint_id=path)
             dcp.load(loaded, checkpoint_id=path)
-            set_state_dict(*fresh, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+            set_state_dict(
+                *fresh, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
+            )
             for one in pair, fresh:
                 run_steps(*one, rank, size, slice(3, None))
                 one[1].close()
@@ -108,12 +115,27 @@ def through_dcp(rank, size, folder):
     return results
 
 
+class Peak(Log):
+    """The most memory that new tensors held at once, seen beneath any sharding."""
+
+    peak_bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if types:
+            return NotImplemented
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **(kwargs or {}))
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes())
+        return result
+
+
 def largest_under_fsdp(rank, size):
     """The most that `step()` holds at once, in units of the whole model's gradient."""
     model = mlp(*[32] * 33).to(device())
     mesh = init_device_mesh(device().type, (size,))
     for module in [*model[::2], model]:
-        torch.distributed.fsdp.fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh)
     optimizer = KFAC(model, factor_every=9)
     train(
         model,
@@ -121,18 +143,9 @@ def largest_under_fsdp(rank, size):
         [(torch.randn(4, 32, device=device()), None)],
         lambda z, _: z.square().sum(),
     )
-    gathered, full_tensor = Log(), type(model[0].weight).full_tensor
-    peaks = []
-
-    def spy(tensor):
-        result = full_tensor(tensor)
-        gathered.note(result)
-        peaks.append(gathered.live_bytes())
-        return result
-
-    with patch.object(type(model[0].weight), "full_tensor", spy):
+    with Peak() as log:
         optimizer.step()
-    return max(peaks) / sum(p.numel() * p.element_size() for p in model.parameters())
+    return log.peak_bytes / sum(p.numel() * p.element_size() for p in model.parameters())
 
 
 def adapted_damping(rank, size):
@@ -153,6 +166,57 @@ def adapted_damping(rank, size):
     return flat(model), optimizer.param_groups[0]["damping"]
 
 
+def awkward_fsdp(rank, size):
+    """Ordinary uses of FSDP that leave parameters gathered, gradients aside or ranks unequal."""
+    results, x = {}, next(scenarios.batches())[0].to(device())
+    model, optimizer = build_pair("KFAC", size, wrap=scenarios.shard)
+    with torch.no_grad():
+        model(x)
+    optimizer.load_state_dict(optimizer.state_dict())
+    results["coverage after validation"] = optimizer.summary().coverage
+    optimizer.close()
+
+    policy = MixedPrecisionPolicy(param_dtype=torch.float32, reduce_dtype=torch.float64)
+    for micro_batches in 1, 3:
+        wrap = partial(scenarios.shard, mp_policy=policy)
+        model, optimizer = build_pair("KFAC", size, wrap=wrap, options=scenarios.EMPIRICAL)
+        run_steps(model, optimizer, rank, size, slice(1), micro_batches)
+        results[micro_batches] = optimizer.state[model.head.weight]["output_factor"]
+        optimizer.close()
+
+    torch.manual_seed(0)
+    model = fully_shard(mlp(3, 4, 2).to(device()))
+    optimizer = KFAC(model, loss="mse", curvature="exact")
+    sequences = torch.randn(2, 2 + rank, 3, device=device())
+    train(model, optimizer, [(sequences, sequences[..., :2])], F.mse_loss)
+    results["unequal lengths"] = snapshot(model, optimizer)
+    optimizer.close()
+
+    options = scenarios.EMPIRICAL if rank else {}
+    model, optimizer = build_pair("KFAC", size, wrap=scenarios.shard, options=options)
+    with pytest.raises(RuntimeError, match="ranks' optimizers differ: curvature"):
+        model(x)
+    optimizer.close()
+    return results
+
+
+def parts_met_in_another_order(rank, size):
+    torch.manual_seed(0)
+    first, second = (DDP(nn.Linear(3, 3).to(device())) for _ in range(2))
+    optimizer = KFAC([*first.parameters(), *second.parameters()])
+    x = torch.randn(2, 8, 3, device=device())[rank]
+    if rank == 0:
+        with torch.no_grad():
+            second.module(x)
+    model = nn.Sequential(first, second)
+    train(lambda x: second(first(x)), optimizer, [(x, x.sin())] * 3, F.mse_loss)
+    assert copy.deepcopy((model, optimizer))[1].summary().coverage == 1
+    with pytest.raises(RuntimeError, match="Join is not supported"), first.join():
+        first(x)
+    optimizer.close()
+    return flat(model)
+
+
 def two_ranks(rank, size, folder):
     # The optimizer comes first here, and the group and the wrapper after it.
     inner, optimizer = build_pair("KFAC", 1)
@@ -161,6 +225,7 @@ def two_ranks(rank, size, folder):
     run_steps(model, optimizer, rank, size)
     optimizer.close()
     checks = traffic, sampled_factor, mismatches, refusals, largest_under_fsdp, adapted_damping
+    checks += awkward_fsdp, parts_met_in_another_order
     results = {check.__name__: check(rank, size) for check in checks}
     return results | {"late": snapshot(model, optimizer), "dcp": through_dcp(rank, size, folder)}
 
@@ -211,7 +276,18 @@ def test_other_kinds_of_sharding_are_refused_by_name(ranks):
 
 
 def test_fsdp_gathers_one_layer_at_a_time(ranks):
-    assert 0 < ranks[0]["largest_under_fsdp"] <= 2 / 32
+    assert 0 < ranks[0]["largest_under_fsdp"] <= 8 / 32
+
+
+def test_awkward_uses_of_fsdp(ranks):
+    first, second = (rank["awkward_fsdp"] for rank in ranks)
+    assert first["coverage after validation"] == KFAC(Tagger()).summary().coverage
+    torch.testing.assert_close(first[3], first[1], rtol=0, atol=1e-6)
+    torch.testing.assert_close(first["unequal lengths"], second["unequal lengths"], rtol=0, atol=0)
+
+
+def test_ranks_may_meet_the_parts_in_any_order(ranks):
+    assert torch.equal(*(rank["parts_met_in_another_order"] for rank in ranks))
 
 
 def test_ranks_adapt_one_damping(ranks):

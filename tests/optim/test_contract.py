@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import DiagGGN
+from kfacopt.optim.plan import describe_layout
 from kfacopt.optim.updates import STEP_RMS
 from tests.helpers import (
     INTERVALS,
@@ -131,7 +132,7 @@ def test_parameters_that_join_later(kind, how, given):
     train(model, optimizer, batches)
     assert not torch.equal(late[0], before)
     assert optimizer.state[model[0].weight]["ready"]
-    assert optimizer.state[model[0].weight]["layout"] == "weight and bias as 1 x 4 x 4"
+    assert "weight and bias" in describe_layout(optimizer.state[model[0].weight]["layout"])
     assert optimizer.summary().coverage == 1
 
 

@@ -146,9 +146,11 @@ def assert_plain_trajectory(kind, loop, **options):
     model, batches = Tagger(), tagger_batches(7)
     plain = copy.deepcopy(model)
     train(plain, kind(plain, **OPTIONS | options), batches)
-    optimizer = kind(model, **OPTIONS | options)
+    optimizer, start = kind(model, **OPTIONS | options), flat(model)
     for x, y in batches:
         loop(model, optimizer, x, y)
+    assert optimizer.state[model.head.weight]["collections"] == 4
+    assert (flat(model) != start).float().mean() > 0.9
     assert_same_weights(model, plain)
 
 

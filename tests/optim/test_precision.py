@@ -56,13 +56,15 @@ def test_the_older_spelling_of_grad_scaler():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         scaler = torch.cuda.amp.GradScaler()
+    # Without a GPU it is disabled, and this shows only that its scale of 1 is read.
     device = "cuda" if scaler.is_enabled() else "cpu"
-    model = Tagger().to(device)
-    optimizer, before = KFAC(model, update="natural", grad_scaler=scaler), flat(model)
-    ((x, y),) = on(device, tagger_batches(1))
+    model, batches = Tagger().to(device), on(device, tagger_batches(1))
+    plain, options = copy.deepcopy(model), {"update": "natural", "damping": 0.1, "lr": 0.1}
+    train(plain, KFAC(plain, **options), batches)
+    optimizer, ((x, y),) = KFAC(model, grad_scaler=scaler, **options), batches
     scaler.scale(token_loss(model(x), y)).backward()
     scaler.step(optimizer)
-    assert 0 < (flat(model) - before).norm() < torch.inf
+    assert_same_weights(model, plain, atol=1e-5)
 
 
 @pytest.mark.float32

@@ -1,0 +1,157 @@
+"""Per-sample gradients for any module, by running it again on one sample at a time."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.engine import internals
+from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.rows import LazyRows
+
+_UNCALLED = nn.ParameterList, nn.ParameterDict, nn.utils.parametrize.ParametrizationList
+
+
+def own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
+    """Those that the module uses itself, rather than by calling a child."""
+    if prefix or not isinstance(module, _UNCALLED):
+        yield from module.named_parameters(prefix, recurse=False)
+        for name, child in module.named_children():
+            path = f"{prefix}.{name}".lstrip(".")
+            if name == "parametrizations":
+                yield from child.named_parameters(path)
+            elif isinstance(child, _UNCALLED):
+                yield from own_parameters(child, path)
+
+
+class Replayed(Layer):
+    """Parameters that are no known layer's matrix. They have no A; `sample_gradients` stands in.
+
+    Each output of each call gets a copy that remembers how the call was made.
+    """
+
+    def __init__(self, name: str, module: nn.Module, named: dict[str, nn.Parameter]) -> None:
+        super().__init__(name, module, None, None)
+        self._named = named
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self._named.values())
+
+    def activations(self, x: Tensor, /) -> LazyRows:
+        raise TypeError(f"{self.name!r} is not a matrix product.")
+
+    def backprops(self, grad: Tensor, /) -> Tensor:
+        rows = torch.atleast_1d(grad).movedim(self.sample_axis, 0)
+        return rows.unsqueeze(-1).flatten(1)[:, None, None]
+
+    def tap_outputs(self, arguments: object, output: object, tap: Callable[..., Tensor]) -> object:
+        """The output, with `tap(layer, inputs, y)` in place of each tensor y."""
+        given, self._layout = internals.flatten(arguments)
+        self._constants = [None if isinstance(x, Tensor) else x for x in given]
+        self._slots = [index for index, x in enumerate(given) if isinstance(x, Tensor)]
+        results, layout = internals.flatten(output)
+        for index, y in enumerate(results):
+            if isinstance(y, Tensor):
+                use = copy.copy(self)
+                use._remember(index, y)
+                results[index] = tap(use, [given[slot] for slot in self._slots], y)
+        return internals.unflatten(results, layout)
+
+    def _remember(self, index: int, y: Tensor) -> None:
+        device = y.device.type
+        self._index, self.sample_axis = index, self._axis(index)
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def _axis(self, index: int) -> int:
+        """Where the samples lie in the tensor at this place among the inputs, or the outputs."""
+        return int(
+            isinstance(self.module, nn.RNNBase) and (index > 0 or not self.module.batch_first)
+        )
+
+    def capture_all(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
+        """Copies, as the model may overwrite what this module's own backward does not need."""
+        return tuple(tensor.detach().clone() for tensor in (y, *inputs))
+
+    def sample_gradients(self, captured: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+        """`[N, *shape]` for each parameter. The outputs must come out as they did in the batch."""
+        y, *inputs = captured
+        y, grad = (tensor.movedim(self.sample_axis, 0) for tensor in (y, grad))
+        axes: list[int | None] = [
+            axis if x.dim() > (axis := self._axis(index)) and x.shape[axis] == len(y) else None
+            for index, x in enumerate(inputs)
+        ]
+        # A shared input, such as a mask, may be as long as the batch by chance.
+        guesses = [axes] + (
+            [[axes[0]] + [None] * len(axes[1:])] if any(a is not None for a in axes[1:]) else []
+        )
+        for guess in guesses:
+            try:
+                gradients, again = self._each_sample(inputs, guess, grad)
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                cause = f"that fails ({str(error).partition('. ')[0]})"
+                continue
+            if self._agrees(again, y):
+                return list(gradients.values())
+            cause = "that gives other outputs, so it is random or it mixes samples"
+        raise RuntimeError(
+            f"{self.name or 'The model'!r} ({type(self.module).__name__}) is not a known layer, so "
+            f"per-sample gradients of its {', '.join(self._named)} come from running it on one "
+            f"sample at a time; but {cause}. Put it in eval mode, freeze those parameters, or "
+            "describe it in layer_types=."
+        )
+
+    def _each_sample(
+        self, inputs: Sequence[Tensor], axes: Sequence[int | None], grad: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        buffers = {name: b.clone() for name, b in self.module.named_buffers()}
+        one = partial(self._one_sample, buffers, axes)
+        try:
+            gradients, outputs = torch.func.vmap(one, (0, *axes))(grad, *inputs)
+        except RuntimeError as error:
+            if "randomness" in str(error):
+                raise RuntimeError("it draws random numbers") from error
+            # Some operations, and any branch on a value, cannot be batched.
+            rows = [
+                one(
+                    b,
+                    *(
+                        x if a is None else x.select(a, n)
+                        for x, a in zip(inputs, axes, strict=True)
+                    ),
+                )
+                for n, b in enumerate(grad)
+            ]
+            gradients = {key: torch.stack([row[key] for row, _ in rows]) for key in self._named}
+            outputs = torch.stack([y for _, y in rows])
+        if not all(torch.equal(buffers[name], b) for name, b in self.module.named_buffers()):
+            raise RuntimeError("it changes its buffers")
+        return gradients, outputs
+
+    def _one_sample(
+        self, buffers: dict[str, Tensor], axes: Sequence[int | None], grad: Tensor, *inputs: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        def run(parameters: dict[str, Tensor]) -> Tensor:
+            given: list[Any] = list(self._constants)
+            for slot, x, axis in zip(self._slots, inputs, axes, strict=True):
+                given[slot] = (x if axis is None else x.unsqueeze(axis)).clone()
+            args, kwargs = internals.unflatten(given, self._layout)
+            # Untied, so that a child's use of the same parameter is left to the child's layer.
+            with torch.autocast(*self._autocast):
+                output = torch.func.functional_call(
+                    self.module, (parameters, buffers), args, kwargs, tie_weights=False
+                )
+            y: Tensor = internals.flatten(output)[0][self._index]
+            return y.squeeze(self.sample_axis)
+
+        y, pull_back, *_ = torch.func.vjp(run, {key: p.detach() for key, p in self._named.items()})
+        return pull_back(grad)[0], y
+
+    def _agrees(self, again: Tensor, y: Tensor) -> bool:
+        _, low, autocasts = self._autocast
+        tolerance = torch.finfo(low if autocasts else y.dtype).eps ** (1 / 3)
+        again, y = (x.to(working_dtype(y)).unsqueeze(-1).flatten(1) for x in (again, y))
+        return not ((again - y).norm(dim=1) > tolerance * y.norm(dim=1)).any()

@@ -1,0 +1,112 @@
+"""Finds uses of a parameter that no layer accounts for, such as `F.linear(x, embedding.weight)`.
+
+The graph's edges into a parameter are marked if they lie between a layer's input and its tap. Any
+other edge is a stray use, whose gradient is in no `BᵀA`.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from kfacopt.engine import internals
+from kfacopt.engine.hook import Hook
+from kfacopt.engine.listener import Forward
+from kfacopt.engine.outputs import nodes_behind
+from kfacopt.layers.base import Layer
+
+
+@dataclass
+class Graph:
+    """What lies behind some tensors."""
+
+    operations: list[str] = field(default_factory=list)
+    taps: dict[Node, tuple[Layer, Forward]] = field(default_factory=dict)
+    strays: list[Tensor] = field(default_factory=list)
+
+
+class Uses:
+    """Tells stray uses of these parameters from those that the engine saw.
+
+    The marks are kept in the nodes' own `metadata`, and so go when the graph goes.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters = set(parameters)
+        self._edges, self._tap, self._checked = object(), object(), object()
+        self._on_stray: Hook | None = None
+        self._seen: dict[Node, list[Tensor]] = {}
+        self._backward_id: int | None = None
+
+    def mark(self, tap: Node, layer: Layer, forward: Forward, inputs: Iterable[Tensor]) -> None:
+        """Account for the uses of the layer's parameters between its inputs and its tap."""
+        tap.metadata[self._tap] = layer, forward
+        before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
+        own = set(layer.parameters)
+        for node in nodes_behind([tap], before):
+            for index, sink, parameter in self._edges_into(node, own):
+                if sink in before or index in node.metadata.setdefault(self._edges, set()):
+                    continue
+                node.metadata[self._edges].add(index)
+                if self._on_stray is not None:
+                    node.register_hook(Hook(self._note_seen, index, sink))
+                    self._check_in_backward(sink, parameter)
+
+    def behind(self, tensors: Iterable[Tensor]) -> Graph:
+        graph = Graph()
+        for node in nodes_behind(x.grad_fn for x in tensors):
+            graph.operations.append(node.name())
+            if self._tap in node.metadata:
+                graph.taps[node] = node.metadata[self._tap]
+            for index, _, parameter in self._edges_into(node, self._parameters):
+                if index not in node.metadata.get(self._edges, ()):
+                    graph.strays.append(parameter)
+        return graph
+
+    def watch_backward(self, on_stray: Callable[[Tensor], None]) -> list[RemovableHandle]:
+        """Also report stray uses when the user's backward meets them: a loss is behind nothing."""
+        self._on_stray = Hook(on_stray)
+        # A parameter's node lasts only while something holds it.
+        self._sinks = {get_gradient_edge(p).node: p for p in self._parameters}
+        return [sink.register_prehook(Hook(self._compare, p)) for sink, p in self._sinks.items()]
+
+    @staticmethod
+    def _edges_into(node: Node, wanted: Collection[Tensor]) -> Iterator[tuple[int, Node, Tensor]]:
+        """A parameter's cast counts as the parameter, since autocast shares it among all uses."""
+        for index, (sink, _) in enumerate(node.next_functions):
+            if sink is not None:
+                is_cast = sink.name() == "ToCopyBackward0"
+                leaf = getattr(sink.next_functions[0][0] if is_cast else sink, "variable", None)
+                if leaf is not None and leaf in wanted:
+                    yield index, sink, leaf
+
+    def _check_in_backward(self, sink: Node, parameter: Tensor) -> None:
+        if sink not in self._sinks and self._checked not in sink.metadata:
+            sink.metadata[self._checked] = sink.register_prehook(Hook(self._compare, parameter))
+
+    def _this_pass(self) -> dict[Node, list[Tensor]]:
+        if self._backward_id != internals.backward_id():
+            self._backward_id, self._seen = internals.backward_id(), {}
+        return self._seen
+
+    def _note_seen(
+        self, index: int, sink: Node, grads: tuple[Tensor | None, ...], _: object
+    ) -> None:
+        if (grad := grads[index]) is not None:
+            self._this_pass().setdefault(sink, []).append(grad)
+
+    def _compare(self, parameter: Tensor, grads: tuple[Tensor | None, ...]) -> None:
+        """With no stray use, what arrives is what the marked edges sent, added in that order."""
+        (total,), seen = grads, self._this_pass().pop(internals.running_node(), [])
+        if total is None or (len(seen) == 1 and seen[0] is total):
+            return
+        if seen:
+            expected = reduce(torch.add, seen).to_dense()
+            if torch.allclose(total.to_dense(), expected, rtol=0, atol=0, equal_nan=True):
+                return
+        assert self._on_stray is not None
+        self._on_stray(parameter)
