@@ -16,13 +16,35 @@ Pair = tuple[Rows, Rows]
 
 # Writing, squaring and adding an entry of a per-sample gradient takes about as long as this many
 # multiply-adds inside a matrix product.
-_ENTRY_COST = 16
+ENTRY_COST = 16
 
 
-def sample_gradients(pairs: Sequence[Pair]) -> Tensor:
+def sample_gradients(pairs: Sequence[Pair], out: Tensor | None = None) -> Tensor:
     """Every sample's gradient, `[N, G, O, I]`."""
-    first, *others = (_product(b, a) for b, a in pairs)
-    return sum(others, first)
+    (b, a), *others = pairs
+    total = _product(b, a, out)
+    for b, a in others:
+        total += _product(b, a)
+    return total
+
+
+def add_gradient(total: Tensor, b: Rows, a: Rows, overwrite: bool = False) -> None:
+    """Add `Σₙ g[n]` of one pair to `total`, `[G, O, I]`, or put it in its place."""
+    if isinstance(b, OneHot):
+        rows = (dense(a) * b.values.unsqueeze(-1)).flatten(0, 2)
+        (total.zero_() if overwrite else total)[0].index_add_(0, b.ids.flatten(), rows)
+    else:
+        total.baddbmm_(by_group(b).mT, by_group(dense(a)), beta=0 if overwrite else 1)
+
+
+def inner_products(first: Sequence[Pair], second: Sequence[Pair]) -> Tensor:
+    """`⟨g[n], h[n]⟩ = Σₜₛ (bₜ · b'ₛ)(aₜ · a'ₛ)`, `[N]`, without forming either gradient."""
+    term, *terms = (
+        (_between_positions(b, other_b) * _between_positions(a, other_a)).sum((1, 2, 3))
+        for b, a in first
+        for other_b, other_a in second
+    )
+    return sum(terms, term)
 
 
 def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
@@ -31,7 +53,7 @@ def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
         return _by_merging_ids(pairs)
     positions = sum(a.shape[2] for _, a in pairs)
     all_dense = all(isinstance(rows, Tensor) for pair in pairs for rows in pair)
-    if all_dense and positions * (positions + 1) // 2 <= positions + _ENTRY_COST:
+    if all_dense and positions * (positions + 1) // 2 <= positions + ENTRY_COST:
         return _by_gram(*(join([dense(pair[side]) for pair in pairs]) for side in (0, 1)))
     samples, groups, _, outputs = pairs[0][0].shape
     length = max(1, CHUNK_ELEMENTS // (groups * outputs * pairs[0][1].shape[3]))
@@ -53,17 +75,34 @@ def by_group(rows: Tensor) -> Tensor:
     return rows.transpose(0, 1).flatten(1, 2)
 
 
-def _product(b: Rows, a: Rows) -> Tensor:
+def _product(b: Rows, a: Rows, out: Tensor | None = None) -> Tensor:
     if isinstance(a, OneHot):
-        return _product(a, dense(b)).mT
+        return _product(a, dense(b), None if out is None else out.mT).mT
     if isinstance(b, OneHot):
-        gradients = a.new_zeros(*a.shape[:2], b.size, a.shape[3])
+        gradients = a.new_zeros(*a.shape[:2], b.size, a.shape[3]) if out is None else out.zero_()
         return gradients.scatter_add_(
             2, b.ids.unsqueeze(-1).expand_as(a), a * b.values.unsqueeze(-1)
         )
-    if b.shape[3] == 1:  # a norm's many tiny products are slow as matrix products
-        return (b * a).sum(2, keepdim=True)
-    return b.mT @ a
+    # A norm's many tiny products, and outer products, are slow as matrix products.
+    if b.shape[2] == 1:
+        return torch.mul(b.mT, a, out=out)
+    if b.shape[3] == 1:
+        return torch.sum(b * a, 2, keepdim=True, out=out)
+    return torch.matmul(b.mT, a, out=out)
+
+
+def _between_positions(x: Rows, y: Rows) -> Tensor:
+    """`xₜ · yₛ`, `[N, G, T, S]`."""
+    if isinstance(y, OneHot):
+        ids, values = y.ids.unsqueeze(2), y.values.unsqueeze(2)
+        if isinstance(x, OneHot):
+            return (x.ids.unsqueeze(3) == ids) * x.values.unsqueeze(3) * values
+        return x.gather(3, ids.expand(-1, -1, x.shape[2], -1)) * values
+    if isinstance(x, OneHot):
+        return _between_positions(y, x).mT
+    if x is y and x.shape[2] == 1:
+        return torch.linalg.vector_norm(x, dim=3, keepdim=True).square_()
+    return x @ y.mT
 
 
 def _by_gram(b: Tensor, a: Tensor) -> Tensor:

@@ -13,11 +13,18 @@ def _seeded_and_in_float64(request):
     torch.manual_seed(0)
     single = request.node.get_closest_marker("float32")
     torch.set_default_dtype(torch.float32 if single else torch.float64)
+    if (device := request.config.getoption("--device")) != "cpu":
+        torch.set_default_device(device)
     yield
+    torch.set_default_device(None)
     torch.set_default_dtype(torch.float32)
     # An optimizer that a traceback still holds would keep the next test's code from compiling.
     for holder in list(eager._holders):
         eager.release(holder)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where tests put their models and data")
 
 
 def pytest_configure(config):

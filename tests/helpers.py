@@ -38,7 +38,7 @@ class Tagger(nn.Module):
 
 
 def tagger_batches(count, size=8):
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(1)
     ids = [torch.randint(7, (size, 5), generator=generator) for _ in range(count)]
     return [(x, (x + x.roll(1, 1)) % 7) for x in ids]
 

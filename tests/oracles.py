@@ -10,7 +10,7 @@ def jacobian(output, tensors):
         torch.autograd.grad(entry, tensors, retain_graph=True, materialize_grads=True)
         for entry in output.flatten()
     ]
-    return torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    return torch.stack([torch.cat([part.to_dense().flatten() for part in row]) for row in rows])
 
 
 def matrix_order(module):
@@ -58,3 +58,10 @@ def kronecker_factors(model, x, loss_of, module):
         a = torch.cat([a, torch.ones(len(a), 1)], dim=1)
     in_output = ggn(output, loss_of, [y])
     return sum(in_output[row][:, row] for row in index), a.T @ a / len(a)
+
+
+def sample_gradients(losses, model):
+    """`{name: [N, *shape]}`: the gradient of each entry of `losses`, one backward pass each."""
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    rows = jacobian(losses, list(named.values())).split([p.numel() for p in named.values()], dim=1)
+    return {name: x.view(-1, *p.shape) for (name, p), x in zip(named.items(), rows, strict=True)}

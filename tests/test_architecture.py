@@ -9,7 +9,19 @@ import pytest
 import kfacopt
 
 ROOT = Path(kfacopt.__file__).parent
-ORDER = ["layers", "precision", "contractions", "engine", "preconditioners", "distributed", "optim"]
+ORDER = [
+    "layers",
+    "precision",
+    "contractions",
+    "engine",
+    "preconditioners",
+    "distributed",
+    "samples",
+    "optim",
+    "stats",
+    "diagnostics",
+    "privacy",
+]
 SOURCES = sorted(path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py")
 
 

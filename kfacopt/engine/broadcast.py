@@ -41,7 +41,7 @@ def _keeps_alignment(node: Node) -> bool:
     """Whether the operation's result broadcasts just as its input would."""
     if node.name() == "UnsqueezeBackward0":
         return saved_argument(node, "dim") == 0
-    return node.name() in ("ToCopyBackward0", "ExpandBackward0")
+    return node.name() in ("ToCopyBackward0", "ExpandBackward0", "TapBackward")
 
 
 def _consumers(outputs: Iterable[Tensor]) -> dict[Node, list[Node]]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from kfacopt.layers.base import working_dtype
 
 MAX_EXACT_PASSES = 1024
+_SATURATED = 60.0  # a logit whose probability is 1, even in float64
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Hessian:
 
     def sampled(self, generator: torch.Generator) -> Iterator[Tensor]:
         """One vector v with `E[v vᵀ] = H`."""
-        yield self.root(self._signs(self.logits.shape, generator))
+        yield self.root(random_signs(self.logits, generator))
 
     def exact(self, generator: torch.Generator) -> Iterator[Tensor]:
         """A vector for each output of a sample, with `Σ v vᵀ = H` in every sample.
@@ -43,17 +44,25 @@ class Hessian:
         All samples go at once. Each gets a random sign, which changes nothing while samples stay
         apart, and cancels their cross terms in expectation where they mix, as under BatchNorm.
         """
-        samples, outputs = len(self.logits), math.prod(self.logits.shape[1:])
-        for index in range(outputs):
-            unit = self.logits.new_zeros(samples, outputs)
-            unit[:, index] = self._signs((samples,), generator)
-            yield self.root(unit.view(self.logits.shape))
-
-    def _signs(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        bits = torch.randint(
-            2, shape, generator=generator, dtype=torch.int8, device=generator.device
+        each = self.logits.new_empty(len(self.logits), *[1] * (self.logits.dim() - 1))
+        return (
+            self.root(unit * random_signs(each, generator)) for unit in unit_vectors(self.logits)
         )
-        return bits.to(self.logits).mul_(2).sub_(1)
+
+
+def random_signs(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = like.device if generator is None else generator.device
+    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device=device)
+    return bits.to(like).mul_(2).sub_(1)
+
+
+def unit_vectors(like: Tensor) -> Iterator[Tensor]:
+    """For each output of a sample, a tensor that is 1 there in every sample."""
+    outputs = math.prod(like.shape[1:])
+    for index in range(outputs):
+        unit = like.new_zeros(len(like), outputs)
+        unit[:, index] = 1
+        yield unit.view(like.shape)
 
 
 class Loss(ABC):
@@ -73,6 +82,27 @@ class Loss(ABC):
 
     @abstractmethod
     def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian: ...
+
+    @abstractmethod
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """Multiplies by R, with the reduction included, for a caller that has the target."""
+
+    def _rise(self, low: Tensor, high: Tensor, target: Tensor) -> Tensor:
+        """How the gradient, which is `w · prediction − constant`, changes between two logits.
+
+        Where the prediction goes from 0 to 1 this is w: torch's own account of the reduction,
+        weights, smoothing and ignored positions.
+        """
+        with torch.enable_grad():
+            ends = [x.clone().requires_grad_() for x in (low, high)]
+            below, above = (torch.autograd.grad(self.module(x, target).sum(), x)[0] for x in ends)
+        return (above - below).nan_to_num_(nan=0).clamp_min_(0)
+
+    def _needs_target(self, option: str, target: Tensor | None) -> None:
+        if target is None and getattr(self.module, option) is not None:
+            raise ValueError(
+                f"With the loss's {option}=, its Hessian depends on the labels. Pass target=."
+            )
 
     def _weights(self, name: str, logits: Tensor) -> Tensor | None:
         weights = getattr(self.module, name)
@@ -113,14 +143,27 @@ class CrossEntropy(Loss):
             weight, label_weight = (
                 w.movedim(-1, axis) for w in self._label_weights(classes, *last)
             )
-        sqrt_p, sqrt_weight = p.sqrt(), weight.sqrt()
-
-        def root(vector: Tensor) -> Tensor:
-            u = sqrt_p * vector
-            return u.addcmul_(p, u.sum(axis, keepdim=True), value=-1).mul_(sqrt_weight)
-
         divisor = label_weight.sum()
+        root = _softmax_root(p, weight, axis)
         return Hessian(logits, root, divisor, divisor, ~counted.squeeze(axis))
+
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        self._needs_target("weight", target)
+        axis, logits = self.class_dim, logits.to(working_dtype(logits))
+        if axis is None or not -logits.dim() < axis < logits.dim() or axis == 0:
+            raise ValueError(
+                f"class_dim={axis} is no axis of classes in logits of shape {list(logits.shape)}."
+            )
+        low = torch.zeros_like(logits.movedim(axis, 1))
+        if target is None:
+            target = torch.full_like(
+                low[:, 0], int(self.module.ignore_index == 0), dtype=torch.long
+            )
+        elif target.is_floating_point():
+            target = target.movedim(axis, 1)
+        low[:, 0] = -_SATURATED
+        weight = self._rise(low, -low, target)[:, :1].movedim(1, axis)
+        return _softmax_root(logits.softmax(axis), weight, axis)
 
     def _label_weights(
         self, classes: Tensor, p: Tensor, grad: Tensor, counted: Tensor
@@ -152,6 +195,16 @@ class CrossEntropy(Loss):
         return (hard[labels] + smoothing * classes.mean()) * counted, classes[labels] * counted
 
 
+def _softmax_root(p: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor], Tensor]:
+    sqrt_p, sqrt_weight = p.sqrt(), weight.sqrt()
+
+    def root(vector: Tensor) -> Tensor:
+        u = sqrt_p * vector
+        return u.addcmul_(p, u.sum(axis, keepdim=True), value=-1).mul_(sqrt_weight)
+
+    return root
+
+
 class _Elementwise(Loss):
     """A sum over single outputs, so H is diagonal. Positions run along all axes but the last."""
 
@@ -175,6 +228,10 @@ class SquaredError(_Elementwise):
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor:
         return logits.new_full((), 2.0)
 
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        zero = torch.zeros_like(logits, dtype=working_dtype(logits))
+        return self._rise(zero, zero + 1, zero).sqrt().mul
+
 
 class BinaryCrossEntropy(_Elementwise):
     """`H = w p (1 − p)`, where w takes in `pos_weight` at a positive label."""
@@ -190,12 +247,22 @@ class BinaryCrossEntropy(_Elementwise):
             )
         return weight * p * (1 - p)
 
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        self._needs_target("pos_weight", target)
+        logits = logits.to(working_dtype(logits))
+        high = torch.full_like(logits, _SATURATED)
+        weight = self._rise(
+            -high, high, torch.zeros_like(high) if target is None else target.to(high)
+        )
+        return (weight * logits.sigmoid() * (-logits).sigmoid()).sqrt().mul
+
 
 LOSSES: dict[str, tuple[type[nn.Module], type[Loss]]] = {
     "cross_entropy": (nn.CrossEntropyLoss, CrossEntropy),
     "mse": (nn.MSELoss, SquaredError),
     "bce_with_logits": (nn.BCEWithLogitsLoss, BinaryCrossEntropy),
 }
+KNOWN_LOSSES = f"{', '.join(map(repr, LOSSES))}, or torch's module for one of them"
 
 
 def describe(loss: object, class_dim: int | None = None, literal: bool = True) -> Loss | None:
@@ -206,6 +273,15 @@ def describe(loss: object, class_dim: int | None = None, literal: bool = True) -
         if isinstance(loss, module_type) and type(loss).forward is module_type.forward:
             return kind(loss, class_dim, literal)
     return None
+
+
+def known_loss(loss: object, class_dim: int) -> Loss:
+    if (described := describe(loss, class_dim)) is None:
+        raise ValueError(
+            f"The GGN needs a loss with a known Hessian: one of {KNOWN_LOSSES}; not {loss!r}. For "
+            "any other, loss.backward() gives the empirical Fisher."
+        )
+    return described
 
 
 def _class_axis(logits: Tensor, grad: Tensor) -> int | None:

@@ -20,7 +20,7 @@ class Tap(torch.autograd.Function):
     def forward(
         ctx: Any, y: Tensor, anchor: Tensor, report: Callable[..., None], *captured: Tensor
     ) -> Tensor:
-        ctx.report, ctx.unreduced = report, None
+        ctx.report, ctx.shape, ctx.unreduced = report, y.shape, None
         ctx.save_for_backward(*captured)
         ctx.set_materialize_grads(False)
         # Shares y's memory and version counter but is no view, so in-place operations stay legal.

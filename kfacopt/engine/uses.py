@@ -7,6 +7,7 @@ other edge is a stray use, whose gradient is in no `BᵀA`.
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,19 +40,20 @@ class Uses:
         self._parameters = set(parameters)
         self._edges, self._tap, self._checked = object(), object(), object()
         self._on_stray: Hook | None = None
+        self._sinks: dict[Node, Tensor] = {}
         self._seen: dict[Node, list[Tensor]] = {}
         self._backward_id: int | None = None
 
     def mark(self, tap: Node, layer: Layer, forward: Forward, inputs: Iterable[Tensor]) -> None:
         """Account for the uses of the layer's parameters between its inputs and its tap."""
-        tap.metadata[self._tap] = layer, forward
+        _marks(tap)[self._tap] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
         own = set(layer.parameters)
         for node in nodes_behind([tap], before):
             for index, sink, parameter in self._edges_into(node, own):
-                if sink in before or index in node.metadata.setdefault(self._edges, set()):
+                if sink in before or index in _marks(node).setdefault(self._edges, set()):
                     continue
-                node.metadata[self._edges].add(index)
+                _marks(node)[self._edges].add(index)
                 if self._on_stray is not None:
                     node.register_hook(Hook(self._note_seen, index, sink))
                     self._check_in_backward(sink, parameter)
@@ -60,10 +62,10 @@ class Uses:
         graph = Graph()
         for node in nodes_behind(x.grad_fn for x in tensors):
             graph.operations.append(node.name())
-            if self._tap in node.metadata:
-                graph.taps[node] = node.metadata[self._tap]
+            if self._tap in _marks(node):
+                graph.taps[node] = _marks(node)[self._tap]
             for index, _, parameter in self._edges_into(node, self._parameters):
-                if index not in node.metadata.get(self._edges, ()):
+                if index not in _marks(node).get(self._edges, ()):
                     graph.strays.append(parameter)
         return graph
 
@@ -73,6 +75,10 @@ class Uses:
         # A parameter's node lasts only while something holds it.
         self._sinks = {get_gradient_edge(p).node: p for p in self._parameters}
         return [sink.register_prehook(Hook(self._compare, p)) for sink, p in self._sinks.items()]
+
+    def release(self) -> None:
+        """Let go of the parameters' nodes, which are tied to the present dtype and stream."""
+        self._sinks, self._seen = {}, {}
 
     @staticmethod
     def _edges_into(node: Node, wanted: Collection[Tensor]) -> Iterator[tuple[int, Node, Tensor]]:
@@ -85,8 +91,8 @@ class Uses:
                     yield index, sink, leaf
 
     def _check_in_backward(self, sink: Node, parameter: Tensor) -> None:
-        if sink not in self._sinks and self._checked not in sink.metadata:
-            sink.metadata[self._checked] = sink.register_prehook(Hook(self._compare, parameter))
+        if sink not in self._sinks and self._checked not in _marks(sink):
+            _marks(sink)[self._checked] = sink.register_prehook(Hook(self._compare, parameter))
 
     def _this_pass(self) -> dict[Node, list[Tensor]]:
         if self._backward_id != internals.backward_id():
@@ -110,3 +116,8 @@ class Uses:
                 return
         assert self._on_stray is not None
         self._on_stray(parameter)
+
+
+def _marks(node: Any) -> dict[object, Any]:
+    """torch declares this attribute as a method."""
+    return node.metadata

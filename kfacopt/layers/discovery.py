@@ -1,7 +1,7 @@
 """Finds the layers in a model, and says why the other parameters are in none."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ from kfacopt.layers.normalization import (
 )
 
 LayerTypes = Mapping[type[nn.Module], type[Layer]]
+Selection = Iterable[str | nn.Module | Tensor]
+"""Modules, parameters, or the names of either."""
 
 # A class from a library that we do not import goes by its qualified name.
 _KNOWN: Mapping[type | str, type[Layer]] = {
@@ -75,6 +77,35 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     compiled = dict(model.named_children()).get("_orig_mod")
     return model if compiled is None else unwrap(compiled)
+
+
+def checked_types(layer_types: LayerTypes) -> LayerTypes:
+    for module_type, kind in layer_types.items():
+        pairs = (module_type, nn.Module), (kind, Layer)
+        if not all(isinstance(given, type) and issubclass(given, base) for given, base in pairs):
+            raise TypeError(
+                "layer_types must map subclasses of nn.Module to subclasses of "
+                f"kfacopt.layers.Layer, not {module_type!r} to {kind!r}."
+            )
+    return dict(layer_types)
+
+
+def selected(selection: Selection, models: Sequence[nn.Module], argument: str) -> set[Tensor]:
+    """The parameters that the user means by this value of an argument."""
+    named: dict[str, nn.Module | Tensor] = {}
+    for model in models:
+        named.update(model.named_modules(remove_duplicate=False))
+        named.update(model.named_parameters(remove_duplicate=False))
+    parameters: set[Tensor] = set()
+    for entry in [selection] if isinstance(selection, str | nn.Module | Tensor) else selection:
+        found = named.get(entry) if isinstance(entry, str) else entry
+        if not isinstance(found, nn.Module | Tensor):
+            raise ValueError(
+                f"{argument} takes modules, parameters and, if the model is given, their names in "
+                f"model.named_modules() or model.named_parameters(). {entry!r} is none of these."
+            )
+        parameters.update([found] if isinstance(found, Tensor) else found.parameters())
+    return parameters
 
 
 def survey(

@@ -5,7 +5,7 @@ a convolution's patches.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -105,6 +105,13 @@ def take(rows: LazyRows, samples: slice, positions: Tensor | None, dtype: torch.
         _, groups, _, features = rows.shape
         rows = rows.gather(2, positions[:, None, :, None].expand(-1, groups, -1, features))
     return rows.to(dtype)
+
+
+def of_samples(rows: LazyRows, index: Tensor) -> LazyRows:
+    """Some samples' rows, still lazy."""
+    if isinstance(rows, OneHot):
+        return OneHot(rows.ids[index], rows.values[index], rows.size)
+    return replace(rows, source=rows.source[index]) if isinstance(rows, Patches) else rows[index]
 
 
 def dense(rows: Rows) -> Tensor:

@@ -14,12 +14,12 @@ from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.uses import Uses
-from kfacopt.layers.discovery import LayerTypes
+from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.optim import checkpoint
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import Trial
 from kfacopt.optim.objective import Objective
-from kfacopt.optim.plan import Plan, Skip
+from kfacopt.optim.plan import Plan
 from kfacopt.optim.refresh import Refresh
 from kfacopt.optim.settings import MAX_PATCHES, Settings, check_group
 from kfacopt.optim.summary import Summary, summarize
@@ -116,7 +116,7 @@ class CurvatureOptimizer(Optimizer):
         sharing: Literal["expand", "reduce"] = "expand",
         class_dim: int | None = None,
         output: Callable[[Any], Tensor] | None = None,
-        skip: Skip = (),
+        skip: Selection = (),
         layer_types: LayerTypes | None = None,
         grad_scaler: GradScaler | None = None,
         process_group: ProcessGroup | None = None,

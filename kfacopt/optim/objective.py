@@ -7,11 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from kfacopt.engine.losses import LOSSES, describe
+from kfacopt.engine.losses import KNOWN_LOSSES, describe
 from kfacopt.engine.outputs import logits_in, tensors_in
 from kfacopt.optim.settings import Settings
-
-_KNOWN = f"{', '.join(map(repr, LOSSES))}, or torch's module for one of them"
 
 
 class Objective:
@@ -35,12 +33,12 @@ class Objective:
         self.loss = describe(loss, class_dim, literal=settings.natural)
         if self.loss is None:
             if loss is not None and not callable(loss):
-                raise ValueError(f"loss must be one of {_KNOWN}, not {loss!r}.")
+                raise ValueError(f"loss must be one of {KNOWN_LOSSES}, not {loss!r}.")
             if not self._empirical:
                 raise ValueError(
                     f'curvature="{settings.curvature}" needs a loss with a known Hessian, but loss '
-                    f'is {loss!r}. Pass loss= as one of {_KNOWN}, or use curvature="empirical", '
-                    "which works with any loss."
+                    f"is {loss!r}. Pass loss= as one of {KNOWN_LOSSES}, or use "
+                    'curvature="empirical", which works with any loss.'
                 )
         if settings.natural and self._reduction not in ("mean", "batchmean", "sum"):
             raise ValueError(

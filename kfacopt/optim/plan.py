@@ -10,11 +10,18 @@ from kfacopt.distributed import sharding
 from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group, unless_world
 from kfacopt.engine import internals
 from kfacopt.layers.base import Layer, working_dtype
-from kfacopt.layers.discovery import Block, LayerTypes, Survey, survey, unwrap
+from kfacopt.layers.discovery import (
+    Block,
+    LayerTypes,
+    Selection,
+    Survey,
+    checked_types,
+    selected,
+    survey,
+    unwrap,
+)
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.base import Preconditioner, Recipe, State
-
-Skip = Iterable[str | nn.Module | Tensor]
 
 _NEW_BLOCK = {
     "collections": 0,  # how many steps' statistics are in the averages
@@ -38,7 +45,7 @@ class Plan:
         kind: type[Preconditioner],
         recipe: Recipe,
         layer_types: LayerTypes,
-        skip: Skip,
+        skip: Selection,
         process_group: ProcessGroup | None,
     ) -> None:
         self.models = [] if model is None else [unwrap(model)]
@@ -46,8 +53,8 @@ class Plan:
         self._process_group = process_group
         for module in () if model is None else model.modules():
             self.note_wrapper(module)
-        self.kind, self.recipe, self.layer_types = kind, recipe, _checked(layer_types)
-        self.skipped = _skipped_parameters(skip, self.models)
+        self.kind, self.recipe, self.layer_types = kind, recipe, checked_types(layer_types)
+        self.skipped = selected(skip, self.models, "skip")
         self.trainable: list[Tensor] = []
         self.survey = Survey()
         self.changes = 0
@@ -188,31 +195,3 @@ def move_state(state: State, parameter: Tensor) -> None:
 def _drop_block(state: State) -> None:
     for key in state.keys() - {"momentum", "second_moment", "adam_steps"}:
         del state[key]
-
-
-def _checked(layer_types: LayerTypes) -> LayerTypes:
-    for module_type, kind in layer_types.items():
-        pairs = (module_type, nn.Module), (kind, Layer)
-        if not all(isinstance(given, type) and issubclass(given, base) for given, base in pairs):
-            raise TypeError(
-                "layer_types must map subclasses of nn.Module to subclasses of "
-                f"kfacopt.layers.Layer, not {module_type!r} to {kind!r}."
-            )
-    return dict(layer_types)
-
-
-def _skipped_parameters(skip: Skip, models: list[nn.Module]) -> set[Tensor]:
-    named: dict[str, nn.Module | Tensor] = {}
-    for model in models:
-        named.update(model.named_modules(remove_duplicate=False))
-        named.update(model.named_parameters(remove_duplicate=False))
-    parameters: set[Tensor] = set()
-    for entry in [skip] if isinstance(skip, str | nn.Module | Tensor) else skip:
-        found = named.get(entry) if isinstance(entry, str) else entry
-        if not isinstance(found, nn.Module | Tensor):
-            raise ValueError(
-                "skip takes modules, parameters and, if the model is given, their names in "
-                f"model.named_modules() or model.named_parameters(). {entry!r} is none of these."
-            )
-        parameters.update([found] if isinstance(found, Tensor) else found.parameters())
-    return parameters

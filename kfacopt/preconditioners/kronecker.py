@@ -93,15 +93,16 @@ class Kronecker(Preconditioner):
             for b in [join(rows).sum(2, keepdim=True)] if self._reduces(part) else rows:
                 side.add_outer(sums[f"{prefix}bb"], b)
 
-    def absorb_factors(self, sums: Sums, scale: float, decay: float) -> None:
+    def mean_factors(self, sums: Sums, scale: float) -> tuple[Tensor, Tensor]:
+        """BB times `scale`, and AA, from the sums."""
         bb, aa = sums["bb"] * scale, sums["aa"] / sums["rows"].clamp_min(1)
-        if "flipped_rows" in sums:
-            other = (
-                sums["flipped_aa"] / sums["flipped_rows"].clamp_min(1),
-                sums["flipped_bb"] * scale,
-            )
-            bb, aa = _one_product((bb, aa), other)
-        for name, factor in zip(self.sides, (bb, aa), strict=True):
+        if "flipped_rows" not in sums:
+            return bb, aa
+        other = sums["flipped_aa"] / sums["flipped_rows"].clamp_min(1), sums["flipped_bb"] * scale
+        return _one_product((bb, aa), other)
+
+    def absorb_factors(self, sums: Sums, scale: float, decay: float) -> None:
+        for name, factor in zip(self.sides, self.mean_factors(sums, scale), strict=True):
             if self.recipe.exponent is not None:
                 factor = divide(factor, self.over_units(_trace(factor)))
             self.state[f"{name}_factor"].lerp_(factor, 1 - decay)

@@ -1,0 +1,103 @@
+"""The cost of a step at GPT-2 small's and ResNet-50's shapes, on a GPU, with random data."""
+
+import argparse
+import gc
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import mean, median
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from benchmarks import models
+from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.optim.settings import EIGEN_EVERY
+
+WARM_UP, LR = 3, 3e-4
+Batch = Callable[[int], tuple[Tensor, Tensor]]
+
+
+def tokens(size: int) -> tuple[Tensor, Tensor]:
+    ids = torch.randint(50_257, (size, 1025))
+    return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
+
+
+def images(size: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(size, 3, 224, 224), torch.randint(1000, (size,))
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], Batch, int]] = {
+    "gpt2-small": (models.gpt2_small, tokens, 32),
+    "resnet-50": (models.resnet50, images, 256),
+}
+
+
+def muon(model: nn.Module) -> list[Optimizer]:
+    """Muon takes the hidden matrices, and AdamW the rest, convolutions included."""
+    hidden = [m.weight for m in model.modules() if isinstance(m, nn.Linear)][:-1]
+    rest = [p for p in model.parameters() if p not in set(hidden)]
+    return [torch.optim.AdamW(rest, LR, fused=True), torch.optim.Muon(hidden, LR)] if hidden else []
+
+
+def settled(kind: type[KFAC | EKFAC | DiagGGN], **options: str) -> Callable[..., list[Optimizer]]:
+    """On the intervals that the defaults settle at."""
+    intervals = {"factor_every": kind._factor_every, "eigen_every": EIGEN_EVERY}
+    return lambda model: [kind(model, LR, **intervals, **options)]
+
+
+CONTESTANTS: dict[str, Callable[[nn.Module], list[Optimizer]]] = {
+    "adamw": lambda model: [torch.optim.AdamW(model.parameters(), LR, fused=True)],
+    "muon": muon,
+    "kfac": settled(KFAC, loss="cross_entropy"),
+    "kfac-empirical": settled(KFAC),
+    "ekfac": settled(EKFAC, loss="cross_entropy"),
+    "diag-ggn": settled(DiagGGN, loss="cross_entropy"),
+}
+
+
+def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tensor) -> list[float]:
+    """Milliseconds for each step of one whole interval. The host never waits for the device."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + EIGEN_EVERY)]
+    for mark in marks:
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        mark.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(marks[WARM_UP - 1 :])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--batch-size", type=int, help="by default 32 sequences, or 256 images")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("This benchmark needs a CUDA GPU.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print("| model | optimizer | mean, ms | median, ms | slowest, ms | peak memory, GiB |")
+    print("|---" * 6 + "|")
+    for name in options.models:
+        build, batch, size = MODELS[name]
+        for contestant in options.contestants:
+            torch.manual_seed(0)
+            with torch.device("cuda"):
+                model, (x, y) = build(), batch(options.batch_size or size)
+            if optimizers := CONTESTANTS[contestant](model):
+                torch.cuda.reset_peak_memory_stats()
+                times = step_times(model, optimizers, x, y)
+                figures = " | ".join(f"{f(times):.0f}" for f in (mean, median, max))
+                memory = torch.cuda.max_memory_allocated() / 2**30
+                print(f"| {name} | {contestant} | {figures} | {memory:.1f} |", flush=True)
+            del model, optimizers
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()

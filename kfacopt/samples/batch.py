@@ -1,0 +1,66 @@
+"""What one backward pass brought to the layers, for one batch of samples."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from kfacopt.engine.replay import Replayed
+from kfacopt.layers.base import working_dtype
+from kfacopt.layers.call import Call
+from kfacopt.layers.rows import dense, take
+from kfacopt.samples.factored import Factored
+
+
+@dataclass(eq=False)
+class Batch:
+    """Row n of every call is sample n."""
+
+    calls: Sequence[Call]
+    samples: int
+    index: int = 0
+    """Which of the passes over these samples this is."""
+    passes: int = 1
+    of_jacobian: bool = False
+    """Whether pass c is the unit vector of output c."""
+
+    @cached_property
+    def by_matrix(self) -> dict[Tensor, list[Call]]:
+        """The calls of known layers, under their first parameter."""
+        calls: dict[Tensor, list[Call]] = {}
+        for call in self.calls:
+            if not isinstance(call.layer, Replayed):
+                calls.setdefault(call.layer.parameters[0], []).append(call)
+        return calls
+
+    @cached_property
+    def gradients(self) -> dict[Tensor, Factored]:
+        """The per-sample gradients of each parameter that was reached."""
+        return self.gradients_without(())
+
+    def gradients_without(self, left_out: Collection[Call]) -> dict[Tensor, Factored]:
+        terms: dict[Tensor, list[Factored]] = {}
+        for call in self.calls:
+            if call not in left_out and call.samples and call.positions:
+                for parameter, term in _terms(call):
+                    terms.setdefault(parameter, []).append(term)
+        return {parameter: Factored.sum(own) for parameter, own in terms.items()}
+
+
+def _terms(call: Call) -> Iterator[tuple[Tensor, Factored]]:
+    layer = call.layer
+    if isinstance(layer, Replayed):
+        gradients = layer.sample_gradients(call.captured, call.grad)
+        for parameter, rows in zip(layer.parameters, gradients, strict=True):
+            yield parameter, Factored.explicit(rows.to(working_dtype(parameter)))
+        return
+    if layer.weight is not None:
+        a, b = call.activations, call.backprops
+        yield (
+            layer.weight,
+            Factored([(a, b) if layer.transposed else (b, a)], working_dtype(layer.weight)),
+        )
+    if layer.bias is not None:
+        rows = dense(take(call.backprops, slice(None), None, working_dtype(layer.bias)))
+        yield layer.bias, Factored.explicit(rows.sum(2))

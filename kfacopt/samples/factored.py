@@ -1,0 +1,182 @@
+"""One parameter's per-sample gradients, kept as the factors that they are products of."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kfacopt import contractions
+from kfacopt.contractions import Pair
+from kfacopt.layers.rows import LazyRows, OneHot, Patches, of_samples, scaled, take
+
+_PART_ELEMENTS = 2**19
+"""About the most numbers to work on at once. More would fall out of a CPU's cache."""
+_ACCELERATOR_PART_ELEMENTS = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Factored:
+    """Sample n's gradient is the sum of `left[n]ᵀ right[n]` over the pairs, a matrix `[G, R, C]`.
+
+    Flattened, that matrix is the flattened parameter. Every method works through a few samples at
+    a time, and returns tensors of `dtype`.
+    """
+
+    pairs: Sequence[tuple[LazyRows, LazyRows]]
+    dtype: torch.dtype
+
+    @classmethod
+    def explicit(cls, gradients: Tensor) -> "Factored":
+        """From the gradients themselves, `[N, ...]`."""
+        rows = gradients.unsqueeze(-1).flatten(1)[:, None, None]
+        return cls([(rows.new_ones(len(rows), 1, 1, 1), rows)], gradients.dtype)
+
+    @classmethod
+    def sum(cls, terms: Sequence["Factored"]) -> "Factored":
+        """The gradients of a parameter with several uses."""
+        if len({term.shape for term in terms}) == 1:
+            return cls([pair for term in terms for pair in term.pairs], terms[0].dtype)
+        first, *others = (term.rows() for term in terms)
+        return cls.explicit(sum(others, first))
+
+    @property
+    def samples(self) -> int:
+        return self.pairs[0][0].shape[0]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        left, right = self.pairs[0]
+        return left.shape[1], left.shape[3], right.shape[3]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def _positions(self) -> int:
+        return sum(left.shape[2] for left, _ in self.pairs)
+
+    @cached_property
+    def _factor_size(self) -> int:
+        """How many numbers one sample's factors hold, once they are dense."""
+        return sum(_numbers(rows) for pair in self.pairs for rows in pair)
+
+    @cached_property
+    def _prefers_gram(self) -> bool:
+        """Whether products between positions cost less than forming the gradients."""
+        looks_up = any(isinstance(rows, OneHot) for rows in self.pairs[0])
+        forming = self.size * ((0 if looks_up else self._positions) + contractions.ENTRY_COST)
+        entries = self.shape[0] * self._positions**2
+        gram = self._positions * self._factor_size + 2 * contractions.ENTRY_COST * entries
+        return self._positions == 1 or gram < forming
+
+    def of_samples(self, index: Tensor) -> "Factored":
+        pairs = [(of_samples(left, index), of_samples(right, index)) for left, right in self.pairs]
+        return Factored(pairs, self.dtype)
+
+    def compact(self) -> "Factored":
+        """The same gradients; formed once and for all, if that takes no more memory."""
+        stored = sum(_numbers(rows, stored=True) for pair in self.pairs for rows in pair)
+        worthwhile = not self._prefers_gram and self.size <= stored
+        return Factored.explicit(self.rows()) if worthwhile else self
+
+    def parts(self, extra: int = 0) -> Iterator[tuple[slice, list[Pair]]]:
+        """Dense factors of a few samples, each of which needs `extra` more numbers to work on."""
+        on_cpu = _device(self.pairs[0][0]).type == "cpu"
+        budget = _PART_ELEMENTS if on_cpu else _ACCELERATOR_PART_ELEMENTS
+        # A part that adds to a whole matrix should be no smaller than that matrix.
+        length = max(1, max(budget, self.size) // max(1, self._factor_size + extra))
+        for start in range(0, max(1, self.samples), length):
+            part = slice(start, start + length)
+            yield (
+                part,
+                [
+                    (take(x, part, None, self.dtype), take(y, part, None, self.dtype))
+                    for x, y in self.pairs
+                ],
+            )
+
+    def row_parts(self) -> Iterator[tuple[slice, Tensor]]:
+        """A few samples' gradients at a time, `[n, P]`."""
+        for part, pairs in self.parts(self.size):
+            yield part, contractions.sample_gradients(pairs).flatten(1)
+
+    def rows(self, out: Tensor | None = None) -> Tensor:
+        """All the gradients, `[N, P]`."""
+        if out is None:
+            device = _device(self.pairs[0][0])
+            out = torch.empty(self.samples, self.size, dtype=self.dtype, device=device)
+        for part, pairs in self.parts():
+            contractions.sample_gradients(pairs, out[part].unflatten(1, self.shape))
+        return out
+
+    def squared_norms(self) -> Tensor:
+        """`‖g[n]‖²`, `[N]`."""
+        if not self._prefers_gram:
+            return torch.cat([rows.norm(dim=1).square() for _, rows in self.row_parts()])
+        parts = self.parts(2 * self.shape[0] * self._positions**2)
+        return torch.cat([contractions.inner_products(p, p) for _, p in parts]).clamp_min_(0)
+
+    def squared_norm_bounds(self) -> Tensor:
+        """`squared_norms`, plus the most that rounding is likely to have hidden or to add later.
+
+        Where positions cancel, the error of a sum follows its terms' sizes, not its own. A sum of
+        k terms is allowed `√k` roundings of their total.
+        """
+        squared, (_, rows, columns) = self.squared_norms(), self.shape
+        if self._positions == 1:  # nothing can cancel
+            return squared
+        terms = sum(_lengths(x, self.dtype) * _lengths(y, self.dtype) for x, y in self.pairs)
+        eps = torch.finfo(self.dtype).eps
+        if self._prefers_gram:
+            return squared + eps * (rows**0.5 + columns**0.5) * terms**2
+        return (squared.sqrt() + 2 * eps * self._positions**0.5 * terms).square()
+
+    def squared_sum(self, into: Tensor | None = None) -> Tensor:
+        """`Σₙ g[n]²`, `[P]`, added to `into` if that is given."""
+        for _, pairs in self.parts(0 if self._prefers_gram else self.size):
+            square = contractions.squared_gradient_sum(pairs).flatten()
+            into = square if into is None else into.add_(square)
+        assert into is not None
+        return into
+
+    def weighted_sum(self, weights: Tensor, into: Tensor | None = None) -> Tensor:
+        """`Σₙ weights[n] g[n]`, `[P]`, added to `into` if that is given."""
+        device = _device(self.pairs[0][0])
+        fresh = into is None
+        total = torch.empty(self.size, dtype=self.dtype, device=device) if into is None else into
+        weights = weights.to(total).view(-1, 1, 1)
+        for part, pairs in self.parts():
+            for left, right in pairs:
+                if _numbers(left) <= _numbers(right):
+                    left = scaled(left, weights[part])
+                else:
+                    right = scaled(right, weights[part])
+                contractions.add_gradient(total.view(self.shape), left, right, overwrite=fresh)
+                fresh = False
+        return total
+
+
+def _device(rows: LazyRows) -> torch.device:
+    if isinstance(rows, Tensor):
+        return rows.device
+    return (rows.ids if isinstance(rows, OneHot) else rows.source).device
+
+
+def _numbers(rows: LazyRows, stored: bool = False) -> int:
+    """How many numbers one sample's rows take when dense, or as they are stored."""
+    if isinstance(rows, OneHot):
+        return rows.shape[2]
+    return math.prod((rows.source if stored and isinstance(rows, Patches) else rows).shape[1:])
+
+
+def _lengths(rows: LazyRows, dtype: torch.dtype) -> Tensor:
+    """At least the Frobenius norm of each sample's rows, `[N]`."""
+    if isinstance(rows, Patches):
+        return _lengths(rows.source, dtype) * math.sqrt(math.prod(rows.kernel))
+    values = (rows.values if isinstance(rows, OneHot) else rows).to(dtype)
+    lengths: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.dim())))
+    return lengths

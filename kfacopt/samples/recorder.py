@@ -1,0 +1,157 @@
+"""Watches every trainable parameter of a model, and hands over whole backward passes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.distributed.sharding import is_sharded
+from kfacopt.engine.engine import Engine
+from kfacopt.engine.listener import Forward
+from kfacopt.engine.replay import Replayed, own_parameters
+from kfacopt.engine.uses import Graph, Uses
+from kfacopt.layers.call import Call
+from kfacopt.layers.discovery import LayerTypes, checked_types, survey, unwrap
+
+Reached = list[tuple[Forward, Call]]
+
+
+class Recorder:
+    """The engine's listener where gradients must be exact. `close` removes its hooks."""
+
+    sends, joins_calls, keeps_calls = True, False, False
+    refusal = (
+        "Per-sample gradients take backward passes of their own, which {} does not allow. Use "
+        "plain checkpointing with use_reentrant=False."
+    )
+
+    def __init__(
+        self, model: nn.Module, parameters: Iterable[Tensor], layer_types: LayerTypes | None
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
+        self.model, self._layer_types = unwrap(model), checked_types(layer_types or {})
+        self._sent: Reached = []
+        self.engine = Engine(self)
+        try:
+            self.watch(parameters)
+        except Exception:
+            self.close()
+            raise
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        """Follow these parameters from now on, and no others."""
+        wanted = set(parameters)
+        names = {p: name for name, p in self.model.named_parameters() if p in wanted}
+        _check(wanted, names)
+        self.names: dict[Tensor, str] = dict(names.items())
+        self.blocks = survey([self.model], wanted, self._layer_types).blocks
+        layers = [layer for block in self.blocks for layer in block.layers]
+        covered = {
+            (module, p)
+            for layer in layers
+            for module in layer.module.modules()
+            for p in layer.parameters
+        }
+        for name, module in self.model.named_modules():
+            own = {
+                k: p
+                for k, p in own_parameters(module)
+                if p in wanted and (module, p) not in covered
+            }
+            if (
+                own
+                and not name.endswith("parametrizations")
+                and ".parametrizations." not in f".{name}"
+            ):
+                layers.append(Replayed(name, module, own))
+        self.layers = layers
+        self.uses = self.engine.uses = Uses(wanted)
+        self.engine.forget()
+        self.engine.watch(self.model, layers)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def checked_graph(self, outputs: Iterable[Tensor]) -> Graph:
+        """What lies behind the outputs. Raises if part of a gradient would go unseen."""
+        graph = self.uses.behind(outputs)
+        if "CheckpointFunctionBackward" in graph.operations:
+            raise RuntimeError(self.refusal.format("reentrant checkpointing"))
+        if graph.strays:
+            raise self.stray_error(graph.strays[0])
+        return graph
+
+    def stray_error(self, parameter: Tensor) -> RuntimeError:
+        return RuntimeError(
+            f"{self.names[parameter]!r} is used outside a call of its module, or was used before "
+            "the hooks were on, so its per-sample gradients are not known. Tie it to a layer that "
+            "is called as a module, leave any penalty on it out of the loss, or freeze it."
+        )
+
+    def send(self, outputs: Sequence[Tensor], vectors: Sequence[Tensor]) -> Reached:
+        """One pass, which leaves the graph in place."""
+        return send([self], outputs, vectors, retain_graph=True)[0][0]
+
+    # The engine's side
+
+    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
+        return None
+
+    def logits_reached(
+        self, forward: Forward, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
+    ) -> None:
+        """Not called, since `logits` asks for nothing."""
+
+    def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
+        for call in calls:
+            if sent:
+                self._sent.append((forward, call))
+            else:
+                self.reached_by_user(forward, call)
+
+    def reached_by_user(self, forward: Forward, call: Call) -> None:
+        """The user's own backward pass has reached this call."""
+
+    def restart(self) -> None:
+        """No pass is held over, so clearing the gradients voids nothing."""
+
+
+def send(
+    recorders: Sequence[Recorder],
+    outputs: Sequence[Tensor],
+    vectors: Sequence[Tensor],
+    retain_graph: bool,
+    also: Sequence[Tensor] = (),
+) -> tuple[list[Reached], Sequence[Tensor | None]]:
+    """What one pass brings to each recorder and each tensor in `also`. It adds to no `.grad`."""
+    with ExitStack() as stack:
+        ends = [*also]
+        for recorder in recorders:
+            ends += stack.enter_context(recorder.engine.sending())
+            recorder._sent = []
+            stack.callback(setattr, recorder, "_sent", [])
+        grads = (
+            torch.autograd.grad(outputs, ends, vectors, retain_graph, allow_unused=True)
+            if ends
+            else ()
+        )
+        return [recorder._sent for recorder in recorders], grads[: len(also)]
+
+
+def _check(wanted: set[Tensor], names: dict[nn.Parameter, str]) -> None:
+    if len(names) < len(wanted):
+        raise ValueError(
+            "Some of the parameters do not belong to model. Pass the model they are in."
+        )
+    if not wanted:
+        raise ValueError("The model has no trainable parameter.")
+    for parameter, name in names.items():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name!r} is lazy. Run the model once first.")
+        if is_sharded(parameter) or hasattr(parameter, "_is_flat_param") or parameter.is_complex():
+            raise ValueError(
+                f"{name!r} is sharded or complex, and per-sample gradients need whole, real "
+                "parameters. DistributedDataParallel is supported."
+            )

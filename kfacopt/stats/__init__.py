@@ -1,0 +1,37 @@
+"""Per-sample gradients and curvature matrices of any model, from its ordinary backward pass.
+
+A statistic describes exactly what was sent backward, summed over every pass and batch in the
+`collect` block. Per-sample results are concatenated over the batches.
+"""
+
+from kfacopt.stats.backward import backward_ggn, backward_jacobian
+from kfacopt.stats.blocks import Blocks
+from kfacopt.stats.collection import collect
+from kfacopt.stats.dots import DotProducts
+from kfacopt.stats.factors import KroneckerFactors
+from kfacopt.stats.gradients import Jacobian, SampleGradients
+from kfacopt.stats.hessian import hessian_diagonal
+from kfacopt.stats.kfra import kfra
+from kfacopt.stats.mean import mean_gradient
+from kfacopt.stats.moments import Diagonal, SecondMoment, Variance
+from kfacopt.stats.norms import SampleNorms
+from kfacopt.stats.statistic import Statistic
+
+__all__ = [
+    "Blocks",
+    "Diagonal",
+    "DotProducts",
+    "Jacobian",
+    "KroneckerFactors",
+    "SampleGradients",
+    "SampleNorms",
+    "SecondMoment",
+    "Statistic",
+    "Variance",
+    "backward_ggn",
+    "backward_jacobian",
+    "collect",
+    "hessian_diagonal",
+    "kfra",
+    "mean_gradient",
+]

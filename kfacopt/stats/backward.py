@@ -1,0 +1,109 @@
+"""Backward passes whose per-sample gradients are rows of a square root of a curvature matrix."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.engine.losses import MAX_EXACT_PASSES, known_loss, random_signs, unit_vectors
+from kfacopt.layers.base import working_dtype
+from kfacopt.precision import full_precision
+from kfacopt.samples.recorder import send
+from kfacopt.stats.collection import open_collections
+
+
+def backward_ggn(
+    output: Tensor,
+    loss: str | nn.Module,
+    *,
+    target: Tensor | None = None,
+    class_dim: int = 1,
+    samples: int | None = None,
+    retain_graph: bool = False,
+) -> None:
+    """Send a root of the loss's Hessian backward, so that `Σ g gᵀ` is its GGN, `Jᵀ H J`.
+
+    No `.grad` changes.
+
+    Args:
+        output: The logits, with the samples along the first axis.
+        loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` (all means) or torch's module for one
+            of them. Its reduction sets the scale; `"none"` counts as a sum.
+        target: As the loss takes it. It matters only for class weights and ignored positions.
+        class_dim: The axis of cross-entropy's classes.
+        samples: How many random passes to estimate from, drawn from torch's random stream. None
+            is exact, and takes a pass for each of a sample's outputs, up to 1,024.
+        retain_graph: Whether the forward is needed again.
+    """
+    _check(output, samples)
+    with full_precision([output.device]):
+        root = known_loss(loss, class_dim).root(output.detach(), target)
+    _send(output, root, samples, retain_graph)
+
+
+def backward_jacobian(
+    output: Tensor, *, samples: int | None = None, retain_graph: bool = False
+) -> None:
+    """Send each output's unit vector backward, so that `Σ g gᵀ` is `JᵀJ`, summed over the batch.
+
+    The arguments are those of `backward_ggn`.
+    """
+    _check(output, samples)
+    _send(output, None, samples, retain_graph)
+
+
+def _check(output: Tensor, samples: int | None) -> None:
+    if not open_collections.get():
+        raise RuntimeError(
+            "Call this, and the forward before it, inside stats.collect(model, ...)."
+        )
+    if not (isinstance(output, Tensor) and output.dim() and output.requires_grad):
+        raise ValueError(
+            "output must be the model's logits: a tensor with the samples along its first axis, "
+            "computed with gradients enabled."
+        )
+    if samples is not None and not (isinstance(samples, int) and samples > 0):
+        raise ValueError(f"samples must be an integer of 1 or more, or None, not {samples!r}.")
+    if samples is None and (outputs := math.prod(output.shape[1:])) > MAX_EXACT_PASSES:
+        raise ValueError(
+            f"The exact matrix takes a backward pass for each of a sample's {outputs:,} outputs, "
+            f"and the limit is {MAX_EXACT_PASSES:,}. Pass samples= to estimate it."
+        )
+
+
+def _send(
+    output: Tensor, root: Callable[[Tensor], Tensor] | None, samples: int | None, retain_graph: bool
+) -> None:
+    collections, exact = open_collections.get(), samples is None
+    for collection in collections:
+        graph = collection.checked_graph([output])
+        # One pass serves all samples only if each row of the output is a sample of its own.
+        if (
+            exact
+            and collection.needs_samples
+            and (problem := collection.mixing_problem(graph, [output], 0))
+        ):
+            raise RuntimeError(f"The exact matrix would be wrong. {problem}")
+    passes = samples or math.prod(output.shape[1:])
+    for index, vector in enumerate(_vectors(output, samples)):
+        vector = (vector if root is None else root(vector)).to(output.dtype)
+        everyones, _ = send(collections, [output], [vector], retain_graph or index + 1 < passes)
+        for collection, reached in zip(collections, everyones, strict=True):
+            if exact and reached and all(call.samples != len(output) for _, call in reached):
+                raise RuntimeError(
+                    f"output has {len(output)} rows, and the layers have {reached[0][1].samples} "
+                    "samples. Pass it unflattened, with class_dim= if need be, or pass samples=."
+                )
+            batches = collection.batches(reached, len(output) if exact else None)
+            for batch in batches:
+                batch.index, batch.passes, batch.of_jacobian = index, passes, exact and root is None
+            collection.deliver(batches)
+
+
+def _vectors(output: Tensor, samples: int | None) -> Iterator[Tensor]:
+    """Vectors whose outer products add up to the identity in each sample, at least on average."""
+    like = torch.empty((), dtype=working_dtype(output), device=output.device).expand(output.shape)
+    if samples is None:
+        return unit_vectors(like)
+    return (random_signs(like, None).div_(math.sqrt(samples)) for _ in range(samples))

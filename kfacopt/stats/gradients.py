@@ -1,0 +1,107 @@
+"""The per-sample gradients themselves."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kfacopt.samples.batch import Batch
+from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, zeros
+
+
+class SampleGradients(GradientStatistic):
+    """Each sample's share of `.grad`. Under a mean loss it includes the 1/N.
+
+    Args:
+        rows: If given, only these samples are formed, in this order. They count on from one batch
+            to the next.
+    """
+
+    _one_pass = True
+
+    def __init__(
+        self, rows: Sequence[int] | Tensor | None = None, *, max_bytes: float = MAX_BYTES
+    ) -> None:
+        super().__init__(max_bytes=max_bytes)
+        self._rows = None if rows is None else torch.as_tensor(rows, device="cpu")
+        if (given := self._rows) is not None and (
+            given.dim() != 1 or given.dtype not in (torch.int32, torch.int64) or (given < 0).any()
+        ):
+            raise ValueError(f"rows must list the numbers of samples, from 0, not {rows!r}.")
+        self._samples = 0
+        self._parts: dict[Tensor, list[Tensor]] = {}
+
+    def result(self) -> dict[str, Tensor]:
+        """`[N, *shape]` under each parameter's name."""
+        named, order = list(self._named()), None
+        if self._rows is not None:
+            if self._rows.max() >= self._samples:
+                raise IndexError(
+                    f"rows names sample {self._rows.max()}, but there were {self._samples}."
+                )
+            order = self._rows.unique(return_inverse=True)[1]
+        result = {}
+        for name, parameter in named:
+            parts = self._parts[parameter]
+            parts[:] = [torch.cat(parts)] if len(parts) > 1 else parts
+            rows = parts[0] if order is None else parts[0][order]
+            result[name] = rows.view(len(rows), *parameter.shape)
+        return result
+
+    def flat(self) -> Tensor:
+        """`[N, P]`, with the parameters in the model's order."""
+        return torch.cat([rows.unsqueeze(-1).flatten(1) for rows in self.result().values()], dim=1)
+
+    def _bytes(self, batch: Batch) -> int:
+        rows = self._samples + batch.samples if self._rows is None else len(self._rows)
+        return rows * self._row_bytes
+
+    def _absorb(self, batch: Batch) -> None:
+        index, count = None, batch.samples
+        if self._rows is not None:
+            index = self._rows.unique() - self._samples
+            index = index[(index >= 0) & (index < batch.samples)]
+            count = len(index)
+        for parameter in self._names:
+            gradients = batch.gradients.get(parameter)
+            if gradients is None or not count:
+                rows = zeros(parameter, count, parameter.numel())
+            else:
+                rows = (gradients if index is None else gradients.of_samples(index)).rows()
+            self._parts.setdefault(parameter, []).append(rows)
+        self._samples += batch.samples
+
+
+class Jacobian(GradientStatistic):
+    """The derivative of each sample's outputs, under `backward_jacobian` without `samples=`."""
+
+    def __init__(self, *, max_bytes: float = MAX_BYTES) -> None:
+        super().__init__(max_bytes=max_bytes)
+        self._parts: list[Tensor] = []
+
+    def result(self) -> Tensor:
+        """`[N, C, P]`: samples, flattened outputs, and parameters in the model's order."""
+        self._named()
+        self._parts[:] = [torch.cat(self._parts)] if len(self._parts) > 1 else self._parts
+        return self._parts[0]
+
+    def _check(self, batch: Batch) -> None:
+        if not batch.of_jacobian:
+            raise ValueError("Jacobian needs stats.backward_jacobian(output), without samples=.")
+        super()._check(batch)
+
+    def _bytes(self, batch: Batch) -> int:
+        more = 0 if batch.index else batch.samples * batch.passes * self._row_bytes
+        return more + sum(part.nbytes for part in self._parts)
+
+    def _absorb(self, batch: Batch) -> None:
+        sizes = [parameter.numel() for parameter in self._names]
+        if batch.index == 0:
+            self._parts.append(
+                zeros(next(iter(self._names)), batch.samples, batch.passes, sum(sizes))
+            )
+        columns = self._parts[-1][:, batch.index].split(sizes, dim=1)
+        for parameter, out in zip(self._names, columns, strict=True):
+            if parameter in batch.gradients:
+                for part, rows in batch.gradients[parameter].row_parts():
+                    out[part] = rows

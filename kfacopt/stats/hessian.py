@@ -1,0 +1,178 @@
+"""The diagonal of the true Hessian, which unlike the GGN includes the activations' curvature."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kfacopt.engine.losses import random_signs
+from kfacopt.engine.replay import Replayed
+from kfacopt.layers.base import Layer
+from kfacopt.layers.call import Call, Chunk
+from kfacopt.layers.discovery import Selection, selected, unwrap
+from kfacopt.layers.rows import dense, take
+from kfacopt.samples.recorder import Recorder
+from kfacopt.stats.statistic import zeros
+
+MAX_PRODUCTS = 2**14
+
+
+def hessian_diagonal(
+    model: nn.Module,
+    inputs: Any,
+    loss: Callable[[Any], Tensor],
+    *,
+    samples: int | None = None,
+    only: Selection | None = None,
+) -> dict[str, Tensor]:
+    """`diag ∇² loss(model(inputs))` under each parameter's name. No `.grad` changes.
+
+    Args:
+        loss: Takes the model's output to a scalar.
+        samples: How many random sign vectors v to average `v ⊙ Hv` over (Hutchinson's estimate).
+            None is exact. That takes a Hessian-vector product for each of a layer's parameters or
+            for each of its outputs in a sample, whichever are fewer, up to 16,384 in all.
+        only: Modules, parameters or their names, if not all trainable parameters are wanted.
+    """
+    if samples is not None and not (isinstance(samples, int) and samples > 0):
+        raise ValueError(f"samples must be an integer of 1 or more, or None, not {samples!r}.")
+    model = unwrap(model)
+    chosen = model.parameters() if only is None else selected(only, [model], "only")
+    recorder = Recorder(model, [p for p in chosen if p.requires_grad], None)
+    try:
+        # The fused attention kernels have no second derivative.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            value = loss(model(inputs))
+            if samples is None:
+                found = _exact(recorder, value)
+            else:
+                found = _estimate(list(recorder.names), value, samples)
+    finally:
+        recorder.close()
+    return {name: found[parameter] for parameter, name in recorder.names.items()}
+
+
+def _gradient(value: Tensor, source: Any) -> Tensor | None:
+    """The gradient, if it has a derivative of its own."""
+    (grad,) = torch.autograd.grad(value, [source], create_graph=True, allow_unused=True)
+    return grad.to_dense() if grad is not None and grad.requires_grad else None
+
+
+def _times_hessian(grad: Tensor, source: Any, vector: Tensor) -> Tensor:
+    (product,) = torch.autograd.grad(grad, [source], vector, retain_graph=True, allow_unused=True)
+    return torch.zeros_like(vector) if product is None else product.to_dense()
+
+
+def _estimate(parameters: list[Tensor], value: Tensor, samples: int) -> dict[Tensor, Tensor]:
+    grads = torch.autograd.grad(value, parameters, create_graph=True, materialize_grads=True)
+    totals = {p: zeros(p, *p.shape) for p in parameters}
+    for _ in range(samples if any(grad.requires_grad for grad in grads) else 0):
+        signs = [random_signs(p, None) for p in parameters]
+        along = torch.stack(
+            [(g * v).sum().to(value) for g, v in zip(grads, signs, strict=True)]
+        ).sum()
+        products = torch.autograd.grad(along, parameters, retain_graph=True, materialize_grads=True)
+        for total, v, product in zip(totals.values(), signs, products, strict=True):
+            total.addcmul_(v, product, value=1 / samples)
+    return totals
+
+
+def _exact(recorder: Recorder, value: Tensor) -> dict[Tensor, Tensor]:
+    shortcuts = _shortcuts(recorder, value)
+    covered = {p for call in shortcuts.values() for p in call.layer.parameters}
+    others = [p for p in recorder.names if p not in covered]
+    products = sum(c.grad.numel() // c.samples for c in shortcuts.values()) + sum(
+        p.numel() for p in others
+    )
+    if products > MAX_PRODUCTS:
+        raise ValueError(
+            f"The exact diagonal takes {products:,} Hessian-vector products, and the limit is "
+            f"{MAX_PRODUCTS:,}. Pass samples= to estimate it, or choose parameters with only=."
+        )
+    found = {p: _entry_by_entry(value, p) for p in others}
+    for edge, call in shortcuts.items():
+        matrix = _output_by_output(value, edge, call)
+        found |= zip(call.layer.parameters, call.layer.unpack(matrix), strict=True)
+    return found
+
+
+def _entry_by_entry(value: Tensor, parameter: Tensor) -> Tensor:
+    diagonal = zeros(parameter, parameter.numel())
+    if (grad := _gradient(value, parameter)) is not None:
+        for index in range(len(diagonal)):
+            unit = grad.new_zeros(len(diagonal))
+            unit[index] = 1
+            diagonal[index] = _times_hessian(grad, parameter, unit.view_as(grad)).flatten()[index]
+    return diagonal.view(parameter.shape)
+
+
+def _shortcuts(recorder: Recorder, value: Tensor) -> dict[GradientEdge, Call]:
+    """The layers that it pays, and is right, to go through by their outputs."""
+    graph = recorder.uses.behind([value])
+    uses = Counter(
+        [*graph.strays, *(p for layer, _ in graph.taps.values() for p in layer.parameters)]
+    )
+    calls = {call.layer: call for _, call in recorder.send([value], [torch.ones_like(value)])}
+
+    def qualifies(call: Call, tap: Any) -> bool:
+        layer = call.layer
+        return (
+            not isinstance(layer, Replayed)
+            and all(uses[parameter] == 1 for parameter in layer.parameters)
+            and isinstance(call.backprops, Tensor)
+            and call.grad.shape == tap.shape  # not an embedding that the batch shares
+            and math.prod(call.backprops.shape[1:]) < math.prod(layer.shape)
+            and _keeps_samples_apart(value, GradientEdge(tap, 0), layer)
+        )
+
+    reached = ((tap, calls[layer]) for tap, (layer, _) in graph.taps.items() if layer in calls)
+    return {GradientEdge(tap, 0): call for tap, call in reached if qualifies(call, tap)}
+
+
+def _places(layer: Layer, grad: Tensor) -> Tensor:
+    """Where each entry of B lies in the flattened output."""
+    return dense(
+        take(
+            layer.backprops(torch.arange(grad.numel(), device=grad.device).view(grad.shape)),
+            slice(None),
+            None,
+            torch.long,
+        )
+    )
+
+
+def _keeps_samples_apart(value: Tensor, edge: GradientEdge, layer: Layer) -> bool:
+    """Whether the Hessian in the layer's output links no two samples. It is symmetric."""
+    if (grad := _gradient(value, edge)) is None:
+        return True
+    places = _places(layer, grad)
+    wave = torch.arange(1, grad.numel() + 1).to(grad).sin()
+    for bit in range(max(0, len(places) - 1).bit_length()):
+        silent = places[(torch.arange(len(places)) >> bit) % 2 == 0].flatten()
+        if (
+            _times_hessian(grad, edge, wave.index_fill(0, silent, 0).view_as(grad))
+            .flatten()[silent]
+            .any()
+        ):
+            return False
+    return True
+
+
+def _output_by_output(value: Tensor, edge: GradientEdge, call: Call) -> Tensor:
+    """`Σₙ Σₜₛ a[t, i] H[(t, o), (s, o)] a[s, i]`, where H is the Hessian in the layer's output."""
+    layer = call.layer
+    diagonal = zeros(layer.parameters[0], *layer.shape)
+    if (grad := _gradient(value, edge)) is None:
+        return diagonal
+    a = dense(Chunk(call, slice(None), None).a())
+    places = _places(layer, grad)
+    for g, t, o in torch.cartesian_prod(*map(torch.arange, places.shape[1:])).tolist():
+        unit = grad.new_zeros(grad.numel()).index_fill_(0, places[:, g, t, o], 1)
+        row = _times_hessian(grad, edge, unit.view_as(grad)).flatten()[places[:, g, :, o]]
+        diagonal[g, o] += (a[:, g, t] * (row.to(a).unsqueeze(-1) * a[:, g]).sum(1)).sum(0)
+    return diagonal

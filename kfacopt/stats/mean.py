@@ -1,0 +1,65 @@
+"""The loss and gradient of a whole data set."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group
+from kfacopt.engine.outputs import tensors_in
+from kfacopt.layers.discovery import unwrap
+from kfacopt.stats.statistic import zeros
+
+
+def mean_gradient(
+    model: nn.Module,
+    batches: Iterable[tuple[Any, Any]],
+    loss: Callable[[Any, Any], Tensor],
+    *,
+    process_group: ProcessGroup | None = None,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The mean loss over all ranks' samples, and its gradient by name. No `.grad` changes.
+
+    Args:
+        batches: This rank's `(input, target)` pairs, on the model's device. Ranks may have
+            different numbers of them.
+        loss: Called as `loss(model(input), target)`. It gives the batch's mean, or one loss for
+            each sample, or is a module whose reduction is `"sum"`. Batches count by their number
+            of samples; under `nn.CrossEntropyLoss`, by what its mean divides by.
+        process_group: By default that of a DDP wrapper, or else all ranks.
+    """
+    check_process_group(process_group)
+    ranks = Ranks(process_group or getattr(model, "process_group", None))
+    model = unwrap(model)
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not named:
+        raise ValueError("The model has no trainable parameter.")
+    sums = [zeros(p, *p.shape) for p in named.values()]
+    total, count = sums[0].new_zeros(()), sums[0].new_zeros(())
+    for inputs, target in batches:
+        with torch.enable_grad():
+            output = model(inputs)
+            if not (weight := _weight(loss, output, target)):
+                continue
+            value = loss(output, target).mean()
+        grads = torch.autograd.grad(value, list(named.values()), materialize_grads=True)
+        scale = 1 if getattr(loss, "reduction", None) == "sum" else weight
+        for own, grad in zip(sums, grads, strict=True):
+            own.add_(grad, alpha=scale)
+        total += scale * value.detach().to(total)
+        count += weight
+    ranks.add_up([total, count, *sums])
+    if not count:
+        raise ValueError("batches holds no sample that the loss counts.")
+    return total / count, {name: own / count.to(own) for name, own in zip(named, sums, strict=True)}
+
+
+def _weight(loss: object, output: object, target: Any) -> float:
+    """What this batch's mean divides by, up to a factor that all batches share."""
+    if isinstance(loss, nn.CrossEntropyLoss) and loss.reduction == "mean":
+        if target.is_floating_point():
+            return float(target[:, 0].numel())
+        labels = target[target != loss.ignore_index]
+        return float(len(labels) if loss.weight is None else loss.weight[labels].sum())
+    return float(len(next(x for x in tensors_in((target, output)) if x.dim())))
