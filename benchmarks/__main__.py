@@ -67,8 +67,10 @@ class Bench:
         lrs = {name: self.best_lr(name) for name in [BASELINE, *rivals]}
         # This also warms up every code path before anything is timed.
         device = torch.device(self.options.device)
+        # The first three steps all collect and decompose.
         memory = {
-            n: peak_bytes(partial(self.start, n, lr, budget), device) for n, lr in lrs.items()
+            name: peak_bytes(lambda n=name: self.start(n, lrs[n], budget).train(3), device)
+            for name in lrs
         }
         found: dict[str, list[search.Crossing]] = {name: [] for name in lrs}
         for seed in range(self.options.seeds):

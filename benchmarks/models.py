@@ -78,6 +78,21 @@ def autoencoder() -> nn.Module:
     return nn.Sequential(*half(widths), *half(widths[::-1]))
 
 
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    )
+
+
+def lenet() -> nn.Module:
+    """LeNet-5: images `[N, 1, 28, 28]` to 10 logits."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 20, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(20, 50, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10)),
+    )
+
+
 def gpt2_small() -> nn.Module:
     """GPT-2 small's shapes, with its head tied to the token embedding."""
     model = GPT(vocabulary=50_257, context=1024, width=768, depth=12, heads=12)

@@ -21,6 +21,13 @@ class Result:
     loss: float
 
 
+def clock(device: torch.device) -> float:
+    """Seconds, once the device has done all it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
 def schedule(step: int, steps: int) -> float:
     """The learning rate's factor: up over the first 5%, flat, then down over the last 60%."""
     return min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.6 * steps))
@@ -56,22 +63,17 @@ class Run:
             for rows in order[: len(order) // size * size].view(-1, size):
                 yield inputs[rows].to(self.device), targets[rows].to(self.device)
 
-    def _clock(self) -> float:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter()
-
     def train(self, steps: int) -> None:
         """Take `steps` steps and add their time to `seconds`."""
         self.model.train()
-        start = self._clock()
+        start = clock(self.device)
         for _ in range(steps):
             inputs, targets = next(self.batches)
             self.optimizer.zero_grad()
             self.workload.criterion(self.model(inputs), targets).backward()
             self.optimizer.step()
             self.scheduler.step()
-        self.seconds += self._clock() - start
+        self.seconds += clock(self.device) - start
 
     @torch.no_grad()
     def validate(self) -> float:

@@ -10,8 +10,11 @@ import kfacopt
 
 ROOT = Path(kfacopt.__file__).parent
 ORDER = [
+    "arguments",
     "layers",
     "precision",
+    "randomness",
+    "tables",
     "contractions",
     "engine",
     "preconditioners",

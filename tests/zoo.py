@@ -32,6 +32,14 @@ def ids(length=N, size=7):
     return torch.randint(size, (N, length))
 
 
+def integer_toy():
+    """Two linear maps with integer weights, and two samples."""
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[0].weight.data = torch.tensor([[-5.0, 0], [-2, -6]])
+    model[1].weight.data = torch.tensor([[-4.0, 2], [3, 6]])
+    return model, torch.tensor([[-1.0, 3], [4, 0]])
+
+
 def lenet(widths=(2, 3, 5)):
     first, second, hidden = widths
     return nn.Sequential(
@@ -244,4 +252,4 @@ INEXACT = {
 def losses_of(output):
     """One loss for each sample, whose gradient differs in every entry."""
     rows = output.flatten(1)
-    return (rows + torch.arange(rows.shape[1])).sin().sum(1)
+    return (rows + torch.arange(rows.shape[1], device=rows.device)).sin().sum(1)

@@ -70,6 +70,8 @@ class Ranks:
 
     def largest(self, value: int, device: torch.device) -> int:
         """The largest of the ranks' values."""
+        if self.size == 1:
+            return value
         values = torch.zeros(self.size, dtype=torch.long, device=device)
         values[self.rank] = value
         self.add_up([values])

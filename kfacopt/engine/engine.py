@@ -87,7 +87,7 @@ class Engine:
         for parameter in model.parameters() if self._listener.sends else ():
             if parameter.requires_grad and parameter not in self._guarded:
                 self._guarded.add(parameter)
-                self.keep(parameter.register_post_accumulate_grad_hook(Hook(self._guard)))
+                self.on_accumulate(parameter, self._guard)
 
     def forget(self) -> None:
         """Report no layer until it is watched again."""
@@ -102,6 +102,10 @@ class Engine:
     def before(self, module: nn.Module, method: Callable[..., Any]) -> None:
         """Call `method(module, args, kwargs)` ahead of each forward. It may return new ones."""
         self.keep(module.register_forward_pre_hook(Hook(method), with_kwargs=True))
+
+    def on_accumulate(self, parameter: Tensor, method: Callable[[Tensor], None]) -> None:
+        """Call `method(parameter)` whenever autograd adds to its `.grad`."""
+        self.keep(parameter.register_post_accumulate_grad_hook(Hook(method)))
 
     def keep(self, handle: torch.utils.hooks.RemovableHandle) -> None:
         """Remove this hook along with the engine's own."""
@@ -230,7 +234,7 @@ class Engine:
             self._anchors[key] = anchor = torch.zeros((), device=y.device, requires_grad=True)
             self.keep(anchor.register_hook(Hook(self._after_anchor, key)))
             # Under FSDP, only once the gradient has been reduced into the shard.
-            self.keep(key.register_post_accumulate_grad_hook(Hook(self._note_accumulated)))
+            self.on_accumulate(key, self._note_accumulated)
         if self._live.get(key) is not live:
             self._live[key] = live
             self.keep(live.register_post_accumulate_grad_hook(Hook(self._after_accumulate, key)))

@@ -66,6 +66,13 @@ def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     return wrapper._join_config.enable
 
 
+def fill_cpu_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) -> None:
+    """Replace all 624 words of the Mersenne Twister's state. A seed would set only 32 bits."""
+    state, header, size = generator.get_state(), 24, 624 * 8
+    state[header : header + size] = torch.frombuffer(bytearray(entropy(size)), dtype=torch.uint8)
+    generator.set_state(state)
+
+
 def flatten(value: object) -> tuple[list[Any], Any]:
     """The leaves of nested containers, and the layout that `unflatten` takes."""
     return _pytree.tree_flatten(value)

@@ -90,7 +90,7 @@ class CurvatureOptimizer(Optimizer):
     _engine: Engine | None = None
     _collector: Collector | None = None
     _agreed_on: tuple[int, int] | None = None
-    _searching = _saw_forward = False
+    _searching = _saw_forward = _blind = False
 
     def __init__(
         self,
@@ -291,6 +291,8 @@ class CurvatureOptimizer(Optimizer):
             return
         plan, settings, step = self._plan, self._settings, self._run["step"]
         plan.follow(self._parameters(), self.state)
+        if self._blind:
+            return
         unseen = any(not p.state["offered"] for p in plan.preconditioners.values())
         collects = settings.collects(step, self._factor_every) or unseen
         self._searching = bool(plan.unplaced) and (collects or changed)
@@ -305,6 +307,11 @@ class CurvatureOptimizer(Optimizer):
             self._engine.watch(model, plan.layers)
         if self._searching:
             self._engine.search(self._adopt)
+
+    def _never_collect(self) -> None:
+        """Take no statistics from now on. A layer without any takes AdamW steps."""
+        self._blind = True
+        self._prepare()
 
     def _adopt(self, module: nn.Module) -> None:
         self._saw_forward = True

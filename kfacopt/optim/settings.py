@@ -1,12 +1,12 @@
 """The options that hold for a whole optimizer, their defaults and their valid values."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor
+
+from kfacopt.arguments import check_choice, check_count, check_number
 
 EIGEN_EVERY = 38
 MAX_PATCHES = 1024
@@ -29,16 +29,15 @@ class Settings:
     adapts_damping: bool
 
     def __post_init__(self) -> None:
-        _choose("curvature", self.curvature, "empirical", "sampled", "exact")
-        _choose("update", self.update, "normalized", "natural")
-        _choose("sharing", self.sharing, "expand", "reduce")
-        _count("max_factor_dim", self.max_factor_dim)
+        check_choice("curvature", self.curvature, "empirical", "sampled", "exact")
+        check_choice("update", self.update, "normalized", "natural")
+        check_choice("sharing", self.sharing, "expand", "reduce")
+        check_count("max_factor_dim", self.max_factor_dim)
         for name in ("max_patches", "factor_every", "eigen_every"):
-            if getattr(self, name) is not None:
-                _count(name, getattr(self, name), ", or None")
-        _number("factor_decay", self.factor_decay, below=1)
+            check_count(name, getattr(self, name), optional=True)
+        check_number("factor_decay", self.factor_decay, below=1)
         if self.kl_clip is not None:
-            _number("kl_clip", self.kl_clip, positive=True)
+            check_number("kl_clip", self.kl_clip, positive=True)
         natural_only = {"kl_clip": self.kl_clip is not None, 'damping="auto"': self.adapts_damping}
         for option, given in natural_only.items():
             if given and not self.natural:
@@ -72,31 +71,13 @@ def _is_due(step: int, every: int | None, default: int) -> bool:
 def check_group(group: Mapping[str, Any]) -> None:
     """Raise unless these are valid options of one parameter group."""
     lr = group["lr"]
-    _number("lr", lr.item() if isinstance(lr, Tensor) else lr)
-    _number("momentum", group["momentum"], below=1)
-    _number("weight_decay", group["weight_decay"])
-    _number("damping", group["damping"], positive=True, note=', or "auto" in the constructor')
+    check_number("lr", lr.item() if isinstance(lr, Tensor) else lr)
+    check_number("momentum", group["momentum"], below=1)
+    check_number("weight_decay", group["weight_decay"])
+    check_number("damping", group["damping"], positive=True, note=', or "auto" in the constructor')
     for name in Settings.__dataclass_fields__.keys() - {"optimizer"} | {"loss"}:
         if name in group:
             raise ValueError(
                 f"{name} holds for the whole optimizer: pass it to the constructor. A parameter "
                 "group can set lr, momentum, weight_decay and damping."
             )
-
-
-def _choose(name: str, value: object, *valid: str) -> None:
-    if value not in valid:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}.")
-
-
-def _count(name: str, value: object, note: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be an integer of 1 or more{note}, not {value!r}.")
-
-
-def _number(
-    name: str, value: object, positive: bool = False, below: float = math.inf, note: str = ""
-) -> None:
-    if not (isinstance(value, Real) and 0 <= float(value) < below and (value or not positive)):
-        interval = f"{'(' if positive else '['}0, {below})"
-        raise ValueError(f"{name} must be a number in {interval}{note}, not {value!r}.")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kfacopt.optim.plan import Plan
 from kfacopt.preconditioners.base import Preconditioner, State
+from kfacopt.tables import aligned
 
 
 class Row(NamedTuple):
@@ -43,20 +44,13 @@ class Summary:
             )
             for row in self._rows
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(
-                f"{cell:{side}{width}}"
-                for cell, side, width in zip(line, "<<><><", widths, strict=True)
-            )
-            for line in table
-        ]
+        lines = aligned(table, "<<><><")
         parameters = sum(row.parameters for row in self._rows)
         lines.append(
             f"{self.coverage:.1%} of {parameters:,} trainable parameters are under curvature; "
             f"the optimizer holds {_size(sum(row.bytes for row in self._rows))}."
         )
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(lines)
 
 
 def summarize(plan: Plan, state: Mapping[Any, State]) -> Summary:

@@ -141,7 +141,7 @@ class Kronecker(Preconditioner):
 
     def solve(self, matrix: Tensor, damping: float) -> Tensor:
         if self.recipe.exponent is not None:
-            left, right = self._side_inverses(matrix, damping, self.recipe.exponent)
+            left, right = self.side_inverses(matrix, damping, self.recipe.exponent)
             return self.between(left, matrix, right)[:, : self.outputs, : self.inputs]
         damped = self.spectrum() + damping
         if any(side.width > 1 for side in self.sides.values()):
@@ -150,7 +150,7 @@ class Kronecker(Preconditioner):
             damped.clamp_min_(damped.amax((1, 2), keepdim=True) * torch.finfo(damped.dtype).eps)
         return self.scale_in_basis(matrix, damped.reciprocal_())
 
-    def _side_inverses(self, like: Tensor, damping: float, exponent: float) -> list[Tensor]:
+    def side_inverses(self, like: Tensor, damping: float, exponent: float) -> list[Tensor]:
         """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ` for each side: two products a step in place of four."""
         key = damping, like.device, like.dtype
         if self._inverses[0] != key:

@@ -27,16 +27,19 @@ class Factored:
 
     pairs: Sequence[tuple[LazyRows, LazyRows]]
     dtype: torch.dtype
+    is_explicit: bool = False
 
     @classmethod
     def explicit(cls, gradients: Tensor) -> "Factored":
         """From the gradients themselves, `[N, ...]`."""
         rows = gradients.unsqueeze(-1).flatten(1)[:, None, None]
-        return cls([(rows.new_ones(len(rows), 1, 1, 1), rows)], gradients.dtype)
+        return cls([(rows.new_ones(len(rows), 1, 1, 1), rows)], gradients.dtype, is_explicit=True)
 
     @classmethod
     def sum(cls, terms: Sequence["Factored"]) -> "Factored":
         """The gradients of a parameter with several uses."""
+        if len(terms) == 1:
+            return terms[0]
         if len({term.shape for term in terms}) == 1:
             return cls([pair for term in terms for pair in term.pairs], terms[0].dtype)
         first, *others = (term.rows() for term in terms)
@@ -127,9 +130,15 @@ class Factored:
         k terms is allowed `√k` roundings of their total.
         """
         squared, (_, rows, columns) = self.squared_norms(), self.shape
+        if self.is_explicit:
+            return squared
+        lengths = [(_lengths(x, self.dtype), _lengths(y, self.dtype)) for x, y in self.pairs]
+        # A factor's square may have underflowed, though its product with the other does not.
+        floor = torch.finfo(self.dtype).tiny * self._factor_size
+        squared = squared + sum(floor * x**2 + floor * y**2 for x, y in lengths) * len(lengths)
         if self._positions == 1:  # nothing can cancel
             return squared
-        terms = sum(_lengths(x, self.dtype) * _lengths(y, self.dtype) for x, y in self.pairs)
+        terms = sum(x * y for x, y in lengths)
         eps = torch.finfo(self.dtype).eps
         if self._prefers_gram:
             return squared + eps * (rows**0.5 + columns**0.5) * terms**2

@@ -16,8 +16,8 @@ _ADVICE = "Keep the samples apart and on the first axis of every layer's input."
 
 class Verdict(NamedTuple):
     problem: str | None
-    conclusive: bool = True
-    """False if some layer got no gradient at all, as below a layer that starts at zero."""
+    silent: frozenset[str] = frozenset()
+    """The layers that got no gradient at all, as below one that starts at zero."""
 
 
 def batch_norm_problem(model: nn.Module) -> str | None:
@@ -55,9 +55,9 @@ def probe(
     """
     samples, generator = outputs[0].shape[axis], torch.Generator().manual_seed(seed)
     order = torch.randperm(samples, generator=generator, device="cpu")
-    conclusive = samples > 1
+    silent: set[str] = set()
     for bit in range(max(1, samples - 1).bit_length() if every_pair else 1):
-        alive: dict[object, bool] = {}
+        alive: dict[str, bool] = {}
         at_source = []
         for chosen in _halves(order, bit):
             vectors = [_noise_in_rows(y, chosen, axis, generator) for y in outputs]
@@ -81,8 +81,8 @@ def probe(
                 "Several samples' losses depend on the same entry of the model's first input, so "
                 f"something ahead of its trainable layers mixes the samples. {_ADVICE}"
             )
-        conclusive &= all(alive.values())
-    return Verdict(None, conclusive)
+        silent |= {name for name, reached in alive.items() if not reached}
+    return Verdict(None, frozenset(silent))
 
 
 def _halves(order: Tensor, bit: int) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from kfacopt.engine.listener import Forward
 from kfacopt.engine.replay import Replayed, own_parameters
 from kfacopt.engine.uses import Graph, Uses
 from kfacopt.layers.call import Call
-from kfacopt.layers.discovery import LayerTypes, checked_types, survey, unwrap
+from kfacopt.layers.discovery import Block, LayerTypes, checked_types, survey, unwrap
 
 Reached = list[tuple[Forward, Call]]
 
@@ -71,6 +71,12 @@ class Recorder:
         self.engine.forget()
         self.engine.watch(self.model, layers)
 
+    @property
+    def whole_blocks(self) -> list[Block]:
+        """The blocks whose layers account for every use of their parameters."""
+        others = {p for one in self.layers if isinstance(one, Replayed) for p in one.parameters}
+        return [block for block in self.blocks if others.isdisjoint(block.layer.parameters)]
+
     def close(self) -> None:
         self.engine.close()
 
@@ -90,9 +96,12 @@ class Recorder:
             "is called as a module, leave any penalty on it out of the loss, or freeze it."
         )
 
-    def send(self, outputs: Sequence[Tensor], vectors: Sequence[Tensor]) -> Reached:
-        """One pass, which leaves the graph in place."""
-        return send([self], outputs, vectors, retain_graph=True)[0][0]
+    def send(
+        self, outputs: Sequence[Tensor], vectors: Sequence[Tensor], retain_graph: bool = True
+    ) -> list[Call]:
+        """The calls that one pass reaches."""
+        (reached,), _ = send([self], outputs, vectors, retain_graph)
+        return [call for _, call in reached]
 
     # The engine's side
 

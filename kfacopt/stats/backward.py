@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from kfacopt.arguments import check_count
 from kfacopt.engine.losses import MAX_EXACT_PASSES, known_loss, random_signs, unit_vectors
 from kfacopt.layers.base import working_dtype
 from kfacopt.precision import full_precision
@@ -63,8 +64,7 @@ def _check(output: Tensor, samples: int | None) -> None:
             "output must be the model's logits: a tensor with the samples along its first axis, "
             "computed with gradients enabled."
         )
-    if samples is not None and not (isinstance(samples, int) and samples > 0):
-        raise ValueError(f"samples must be an integer of 1 or more, or None, not {samples!r}.")
+    check_count("samples", samples, optional=True)
     if samples is None and (outputs := math.prod(output.shape[1:])) > MAX_EXACT_PASSES:
         raise ValueError(
             f"The exact matrix takes a backward pass for each of a sample's {outputs:,} outputs, "

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 
+import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
@@ -18,7 +19,7 @@ from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
 from kfacopt.precision import full_precision
 from kfacopt.samples import independence
 from kfacopt.samples.batch import Batch
-from kfacopt.samples.recorder import Reached, Recorder
+from kfacopt.samples.recorder import Reached, Recorder, send
 from kfacopt.stats.statistic import GradientStatistic, Statistic
 
 open_collections: ContextVar[tuple["Collection", ...]] = ContextVar("open_collections", default=())
@@ -69,6 +70,11 @@ def collect(
         open_collections.reset(token)
         if outer is None:
             collection.close()
+
+
+def collection_of(model: nn.Module) -> "Collection":
+    """That of the block which is open on this model."""
+    return next(one for one in open_collections.get() if one.model is unwrap(model))
 
 
 @dataclass
@@ -141,8 +147,8 @@ class Collection(Recorder):
         passed = _passed.setdefault(self.model, set())
         if key in passed:
             return None
-        problem, conclusive = independence.probe(self, outputs, axis)
-        if conclusive and problem is None:
+        problem, silent = independence.probe(self, outputs, axis)
+        if problem is None and not silent and outputs[0].shape[axis] > 1:
             passed.add(key)
         return problem
 
@@ -163,6 +169,12 @@ class Collection(Recorder):
         reached, self._reached = self._reached, []
         if self._strays and self.statistics:
             raise self.stray_error(self._strays[0])
+        self.deliver(self.batches(reached))
+
+    def send_loss(self, loss: Tensor) -> None:
+        """As `loss.backward()` would feed the statistics, but with no change to `.grad`."""
+        self.checked_graph([loss])
+        (reached,), _ = send([self], [loss], [torch.ones_like(loss)], retain_graph=False)
         self.deliver(self.batches(reached))
 
     @property

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from kfacopt.arguments import check_choice
 from kfacopt.layers.call import chunks
 from kfacopt.layers.embedding import Embedding
 from kfacopt.preconditioners.base import Recipe, Sums
@@ -30,8 +31,7 @@ class KroneckerFactors(Statistic):
     def __init__(
         self, sharing: Literal["expand", "reduce"] = "expand", *, max_bytes: float = MAX_BYTES
     ) -> None:
-        if sharing not in ("expand", "reduce"):
-            raise ValueError(f"sharing must be one of 'expand', 'reduce', not {sharing!r}.")
+        check_choice("sharing", sharing, "expand", "reduce")
         super().__init__(max_bytes=max_bytes)
         self._recipe = Recipe(None, max_factor_dim=sys.maxsize, reduce=sharing == "reduce")
         self._sums: dict[Tensor, Sums] = {}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kfacopt.arguments import check_count
 from kfacopt.engine.losses import random_signs
 from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
@@ -39,8 +40,7 @@ def hessian_diagonal(
             for each of its outputs in a sample, whichever are fewer, up to 16,384 in all.
         only: Modules, parameters or their names, if not all trainable parameters are wanted.
     """
-    if samples is not None and not (isinstance(samples, int) and samples > 0):
-        raise ValueError(f"samples must be an integer of 1 or more, or None, not {samples!r}.")
+    check_count("samples", samples, optional=True)
     model = unwrap(model)
     chosen = model.parameters() if only is None else selected(only, [model], "only")
     recorder = Recorder(model, [p for p in chosen if p.requires_grad], None)
@@ -117,7 +117,7 @@ def _shortcuts(recorder: Recorder, value: Tensor) -> dict[GradientEdge, Call]:
     uses = Counter(
         [*graph.strays, *(p for layer, _ in graph.taps.values() for p in layer.parameters)]
     )
-    calls = {call.layer: call for _, call in recorder.send([value], [torch.ones_like(value)])}
+    calls = {call.layer: call for call in recorder.send([value], [torch.ones_like(value)])}
 
     def qualifies(call: Call, tap: Any) -> bool:
         layer = call.layer

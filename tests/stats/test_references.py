@@ -16,16 +16,8 @@ from tests.helpers import mlp
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 
 
-def toy():
-    """Two linear maps with integer weights, and two samples."""
-    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
-    model[0].weight.data = torch.tensor([[-5.0, 0], [-2, -6]])
-    model[1].weight.data = torch.tensor([[-4.0, 2], [3, 6]])
-    return model, torch.tensor([[-1.0, 3], [4, 0]])
-
-
 def test_the_integer_toy():
-    model, x = toy()
+    model, x = zoo.integer_toy()
     grads, norms, fisher, dots = (
         stats.SampleGradients(),
         stats.SampleNorms(),

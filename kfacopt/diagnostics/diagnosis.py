@@ -1,0 +1,208 @@
+"""Runs the backward passes that a report needs, and puts it together."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt import stats
+from kfacopt.arguments import check_count, check_number
+from kfacopt.diagnostics import measures
+from kfacopt.diagnostics.measures import Measures
+from kfacopt.diagnostics.moments import MAX_SIDE, MetricNorms, Moments
+from kfacopt.diagnostics.report import Report
+from kfacopt.diagnostics.rows import Rows
+from kfacopt.engine.losses import CrossEntropy, Loss, known_loss
+from kfacopt.engine.outputs import logits_in
+from kfacopt.layers.base import Layer
+from kfacopt.layers.discovery import LayerTypes, Selection
+from kfacopt.precision import full_precision
+from kfacopt.randomness import own_stream
+from kfacopt.stats.collection import Collection, collection_of
+from kfacopt.stats.statistic import MAX_BYTES
+
+MATRICES = "ggn", "jacobian", "fisher"
+_EXACT_ROWS = 2048
+
+
+def diagnose(
+    model: nn.Module,
+    batches: Iterable[tuple[Any, Tensor]],
+    loss: str | nn.Module,
+    *,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    samples: int | None = None,
+    class_dim: int = 1,
+    only: Selection | None = None,
+    layer_types: LayerTypes | None = None,
+    max_bytes: float = MAX_BYTES,
+) -> Report:
+    """Describe the mean loss over these batches, layer by layer and as a whole.
+
+    The model, its `.grad` and torch's random stream are left as they were.
+
+    Args:
+        batches: A few `(input, target)` pairs on the model's device: some hundred samples in all.
+        loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
+        lr: The SGD step for the noise bands and the predicted decreases. By default half of the
+            model's stable step.
+        batch_size: The batch size for those and for the step sizes. By default the first batch's.
+        samples: How many random passes estimate the GGN and JᵀJ. By default they are exact if
+            samples times outputs is at most 2,048, or there is one output.
+        class_dim: The axis of cross-entropy's classes.
+        only: Modules, parameters or their names, if not all trainable parameters are wanted.
+        layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
+        max_bytes: The most memory that the rows or the factors of one matrix may take.
+    """
+    if lr is not None:
+        check_number("lr", lr, positive=True)
+    check_count("batch_size", batch_size, optional=True)
+    check_count("samples", samples, optional=True)
+    described, pairs = known_loss(loss, class_dim), [(x, y) for x, y in batches if len(y)]
+    if (count := sum(len(y) for _, y in pairs)) < 2:
+        raise ValueError("batches must hold at least two samples.")
+    batch_size = batch_size or len(pairs[0][1])
+
+    with stats.collect(model, only=only, layer_types=layer_types):
+        study = _Study(collection_of(model), described, count, max_bytes)
+        with own_stream(0, study.devices), torch.enable_grad():
+            study.run(pairs, samples)
+    with full_precision(study.devices):
+        return study.report(lr, batch_size)
+
+
+class _Study:
+    """Every vector is sent so that `Σ g gᵀ` is N times the matrix of the mean loss."""
+
+    def __init__(self, collection: Collection, loss: Loss, count: int, max_bytes: float) -> None:
+        self._collection, self._loss, self._count = collection, loss, count
+        self.devices = [parameter.device for parameter in collection.names]
+        blocks = collection.whole_blocks
+        owners: dict[Tensor, str] = {
+            p: block.layer.name for block in blocks for p in block.layer.parameters
+        }
+        self._layers: dict[str, list[Tensor]] = {}
+        for parameter, name in collection.names.items():
+            self._layers.setdefault(owners.get(parameter, name), []).append(parameter)
+        self._factored = [
+            block.layer
+            for block in blocks
+            if not any(map(block.flips, block.layers)) and max(block.layer.shape[1:]) <= MAX_SIDE
+        ]
+        self._rows = {matrix: Rows(self._layers, max_bytes) for matrix in MATRICES}
+        self._moments = {matrix: Moments(self._factored, max_bytes) for matrix in MATRICES}
+        self._total_loss = 0.0
+
+    def run(self, pairs: Sequence[tuple[Any, Tensor]], samples: int | None) -> None:
+        for x, y in pairs:
+            logits = self._forward(x, y)
+            rows = self._count * (outputs := math.prod(logits.shape[1:]))
+            passes = samples
+            if samples is None and rows > _EXACT_ROWS and outputs > 1:
+                passes = max(1, _EXACT_ROWS // self._count)
+            with self._collecting("ggn"):
+                stats.backward_ggn(
+                    _with_gradient_scaled(logits, math.sqrt(self._weight(y))),
+                    self._loss.module,
+                    target=y,
+                    class_dim=self._loss.class_dim or 1,
+                    samples=passes,
+                    retain_graph=True,
+                )
+            with self._collecting("jacobian"):
+                stats.backward_jacobian(logits, samples=passes, retain_graph=True)
+            with self._collecting("fisher"):
+                self._total_loss += self._send_loss(logits, y)
+        reached = self._moments["fisher"].rows
+        self._factored = [layer for layer in self._factored if layer.name in reached]
+        self._norms = MetricNorms(self._factored, self._moments["ggn"], self._moments["fisher"])
+        for x, y in pairs:
+            with stats.collect(self._collection.model, self._norms):
+                self._send_loss(self._forward(x, y), y)
+
+    def _collecting(self, matrix: str) -> Any:
+        return stats.collect(self._collection.model, self._rows[matrix], self._moments[matrix])
+
+    def _forward(self, x: Any, y: Tensor) -> Tensor:
+        logits = logits_in(self._collection.model(x))
+        if logits is None or len(logits) != len(y):
+            raise ValueError(
+                "diagnose needs the model to return its logits, with as many samples along the "
+                'first axis as the target has: a tensor, a .logits field or a "logits" key.'
+            )
+        return logits
+
+    def _weight(self, y: Tensor) -> int:
+        """What turns the batch's loss into a sum over its samples."""
+        return len(y) if self._loss.module.reduction == "mean" else 1
+
+    def _send_loss(self, logits: Tensor, y: Tensor) -> float:
+        z = logits
+        if isinstance(self._loss, CrossEntropy) and (axis := self._loss.class_dim) is not None:
+            z, y = z.movedim(axis, 1), y.movedim(axis, 1) if y.is_floating_point() else y
+        total = self._loss.module(z, y).sum() * self._weight(y)
+        if not total.isfinite():
+            raise ValueError(
+                f"The loss of a batch is {total.item()}, so there is nothing to report."
+            )
+        self._collection.send_loss(total)
+        return total.item()
+
+    def report(self, lr: float | None, batch_size: int) -> Report:
+        found: dict[str | None, Measures] = {name: {} for name in (*self._layers, None)}
+        roots: dict[str, dict[str | None, Tensor]] = {}
+        for matrix, rows in self._rows.items():
+            parts = [rows.pop(name).to(self.devices[0]) for name in self._layers]
+            whole = torch.cat(parts, dim=1).div_(math.sqrt(self._count))
+            views = (*whole.split([part.shape[1] for part in parts], dim=1), whole)
+            roots[matrix] = dict(zip(found, views, strict=True))
+            for name, root in roots[matrix].items():
+                found[name] |= {f"{matrix}/{k}": x for k, x in measures.of_matrix(root).items()}
+        steps = {
+            name: measures.stable_step(float(own["ggn/trace"]), float(own["ggn/top"]), batch_size)
+            for name, own in found.items()
+        }
+        lr = lr or steps[None] / 2
+        for name, own in found.items():
+            g = roots["fisher"][name] * math.sqrt(self._count)
+            own |= measures.of_gradients(
+                g, roots["ggn"][name], float(own["ggn/top"]), lr, batch_size
+            )
+            own["step/stable"] = steps[name]
+        for layer in self._factored:
+            found[layer.name] |= self._kronecker_measures(layer)
+        on_host = {
+            name: {key: x.cpu() if isinstance(x, Tensor) else x for key, x in own.items()}
+            for name, own in found.items()
+        }
+        total = on_host.pop(None) | {"loss": self._total_loss / self._count}
+        layers = {name: own for name, own in on_host.items() if name is not None}
+        return Report(layers, total, lr, batch_size, self._count)
+
+    def _kronecker_measures(self, layer: Layer) -> Measures:
+        means = {matrix: moments.means(layer) for matrix, moments in self._moments.items()}
+        per_sample = {m: own.rows[layer.name] / self._count for m, own in self._moments.items()}
+        found: Measures = {}
+        for matrix, own in means.items():
+            exact = layer.pack([self._rows[matrix].diagonal(p) for p in layer.parameters])
+            bb, aa = (own[key].diagonal(dim1=1, dim2=2) for key in ("bb", "aa"))
+            product = bb.unsqueeze(2) * aa.unsqueeze(1) * per_sample[matrix] * self._count
+            error, size = (float(x.double().norm()) for x in (product - exact, exact))
+            found[f"{matrix}/kronecker_error"] = measures.ratio(error, size)
+        for key, norms in self._norms.of(layer).items():
+            found[f"squared_norms/{key}"] = norms.double() * per_sample[key.partition("_")[0]]
+        fisher = means["fisher"]
+        inputs = slice(None, -1 if layer.bias is not None and layer.weight is not None else None)
+        for name, key, features in ("activations", "a", inputs), ("backprops", "b", slice(None)):
+            found[f"{name}/mean"] = float(fisher[key][:, features].mean())
+            found[f"{name}/sparsity"] = float(fisher[f"{key}_zeros"][:, features].mean())
+        found["mismatch"] = measures.lyapunov_mismatch(means["ggn"]["bb"], fisher["bb"])
+        return found
+
+
+def _with_gradient_scaled(x: Tensor, factor: float) -> Tensor:
+    """The same values, with `factor` times the derivative."""
+    return x.detach() + factor * (x - x.detach())

@@ -1,0 +1,94 @@
+"""What follows from rows of gradients G, `[N, d]`, and of a root R of the curvature, `H = RᵀR`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+Measures = dict[str, float | Tensor]
+
+QUANTILES = 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1
+
+
+def of_matrix(root: Tensor) -> Measures:
+    """The eigenvalues of `RᵀR`, which but for zeros are those of `R Rᵀ`, and their summaries."""
+    small = root.T @ root if root.shape[1] <= len(root) else root @ root.T
+    spectrum = torch.linalg.eigvalsh(small).flip(0).clamp_min(0).double()
+    trace, top = float(spectrum.sum()), float(spectrum[0])
+    return {
+        "trace": trace,
+        "top": top,
+        "frobenius": float(spectrum.norm()),
+        "effective_rank": ratio(trace, top),
+        "spectrum": spectrum,
+    }
+
+
+def stable_step(trace: float, top: float, batch_size: float) -> float:
+    """The longest step at which SGD's second moments stay bounded, about, for Gaussian inputs."""
+    return ratio(2, (trace + 2 * top) / batch_size + top * (batch_size - 1) / batch_size)
+
+
+def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int) -> Measures:
+    """A sample's "other" is the one before it. `top` is the largest eigenvalue of H."""
+    projected = (g @ root.T).double()
+    g = g.double()
+    squares, curvatures = g.square().sum(1), projected.square().sum(1)
+    dots, others = (g * g.roll(1, 0)).sum(1), curvatures.roll(1)
+    mean_square = float(g.mean(0).square().sum())
+    diversity = ratio(float(squares.mean()), mean_square)
+    along = ratio(float(projected.mean(0).square().sum()), mean_square)
+    variance = float(g.var(0).sum())
+    return {
+        "gradient/norm": math.sqrt(mean_square),
+        "gradient/norms": squares.sqrt(),
+        "gradient/norm_quantiles": squares.sqrt().quantile(squares.new_tensor(QUANTILES)),
+        "gradient/diversity": diversity,
+        "gradient/dots": dots,
+        "gradient/cosines": _or_zero(dots / (squares * squares.roll(1)).sqrt()),
+        "gradient/curvature": along,
+        "squared_norms/zero_order": squares,
+        "squared_norms/ggn_full": curvatures,
+        "squared_norms/fisher_full": torch.cat(
+            [(part @ g.T).square().mean(1) for part in g.split(256)]
+        ),
+        "decrease/same": lr * squares - lr**2 * curvatures / 2,
+        "decrease/other": lr * dots - lr**2 * others / 2,
+        "decrease/same_best": _or_zero(squares**2 / (2 * curvatures)),
+        "decrease/other_best": _or_zero(dots**2 / (2 * others)),
+        "noise/scale": _noise_scale(g),
+        "noise/weighted_scale": _noise_scale(projected),
+        "noise/band_yaida": lr * variance / (4 * batch_size),
+        "noise/band_bottou": ratio(lr * top * variance, 2 * along * batch_size),
+        "step/diversity": ratio(2, top * (1 + (diversity - 1) / batch_size)),
+    }
+
+
+def _noise_scale(rows: Tensor) -> float:
+    """`tr Σ / ‖G‖²`, with both estimated without bias. Infinite if noise may be all there is."""
+    variance = float(rows.var(0).sum())
+    return ratio(variance, max(0, float(rows.mean(0).square().sum()) - variance / len(rows)))
+
+
+def lyapunov_mismatch(h: Tensor, sigma: Tensor) -> float:
+    """`rank H / erank X`, where `H X + X H = 2Σ`, for block-diagonal matrices `[G, d, d]`.
+
+    X is the covariance at which SGD settles. The result is 1 where Σ is a multiple of H.
+    """
+    cutoff = (1e6 if h.dtype == torch.float64 else 1e3) * torch.finfo(h.dtype).eps
+    values, basis = torch.linalg.eigh(h.double())
+    values = values * (values > cutoff * values.max())
+    sums = values.unsqueeze(1) + values.unsqueeze(2)
+    x = torch.where(sums > 0, 2 * (basis.mT @ sigma.double() @ basis) / sums, 0)
+    spectrum = torch.linalg.eigvalsh(x)
+    return ratio(int(values.count_nonzero()) * float(spectrum.abs().max()), float(spectrum.sum()))
+
+
+def ratio(x: float, y: float) -> float:
+    """As floating point divides: infinite over zero, and NaN for zero over zero."""
+    return x / y if y else x * math.inf
+
+
+def _or_zero(x: Tensor) -> Tensor:
+    """A sample with no gradient has no direction, and gains nothing."""
+    return x.nan_to_num(nan=0, posinf=math.inf)

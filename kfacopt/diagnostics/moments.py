@@ -1,0 +1,102 @@
+"""Moments of each layer's A and B, and the Kronecker metrics that they define."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from kfacopt import contractions
+from kfacopt.contractions import by_group, join
+from kfacopt.layers.base import Layer
+from kfacopt.layers.call import chunks
+from kfacopt.layers.rows import dense
+from kfacopt.samples.batch import Batch
+from kfacopt.stats.statistic import GradientStatistic, entry_bytes
+
+MAX_SIDE = 4097
+"""The longest side of a layer whose factors are formed."""
+
+
+class Moments(GradientStatistic):
+    """Sums over rows, where a row is one position of one sample in one pass."""
+
+    def __init__(self, layers: Sequence[Layer], max_bytes: float) -> None:
+        super().__init__(max_bytes=max_bytes)
+        self._layers = layers
+        self._sums: dict[str, dict[str, Tensor]] = {}
+        self.rows: dict[str, int] = {}
+
+    def means(self, layer: Layer) -> dict[str, Tensor]:
+        """By group: `E[a]`, `E[b]`, `E[a aᵀ]`, `E[b bᵀ]`, `E[b aᵀ]`, and each feature's zeros."""
+        return {key: total / self.rows[layer.name] for key, total in self._sums[layer.name].items()}
+
+    def _bytes(self, batch: Batch) -> int:
+        return sum(
+            layer.groups * sum(layer.shape[1:]) ** 2 * entry_bytes(layer.parameters[0])
+            for layer in self._layers
+        )
+
+    def _absorb(self, batch: Batch) -> None:
+        for layer in self._layers:
+            for pair in _pairs(batch, layer):
+                b, a = map(by_group, pair)
+                terms = {"aa": a.mT @ a, "bb": b.mT @ b, "ba": b.mT @ a}
+                for key, x in ("a", a), ("b", b):
+                    terms |= {key: x.sum(1), f"{key}_zeros": (x == 0).sum(1).to(x)}
+                sums = self._sums.setdefault(layer.name, {})
+                sums.update({key: sums.get(key, 0) + term for key, term in terms.items()})
+                self.rows[layer.name] = self.rows.get(layer.name, 0) + a.shape[1]
+
+
+class MetricNorms(GradientStatistic):
+    """`vec(g)ᵀ M vec(g)` for each sample, where M stands in for `E[(b ⊗ a)(b ⊗ a)ᵀ]` over rows.
+
+    The "kfac" metric is `BB ⊗ AA`. The "isserlis" one is exact for jointly Gaussian a and b.
+    """
+
+    def __init__(self, layers: Sequence[Layer], ggn: Moments, fisher: Moments) -> None:
+        self._means = {layer: (ggn.means(layer), fisher.means(layer)) for layer in layers}
+        self._parts: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
+
+    def of(self, layer: Layer) -> dict[str, Tensor]:
+        names = "ggn_kfac", "fisher_kfac", "fisher_isserlis"
+        return dict(zip(names, torch.cat(self._parts[layer], dim=1), strict=True))
+
+    def _absorb(self, batch: Batch) -> None:
+        for layer, (ggn, fisher) in self._means.items():
+            parts = []
+            for b, a in map(_fewest_positions, _pairs(batch, layer)):
+                kfac = _kfac(b, a, fisher)
+                parts.append(torch.stack([_kfac(b, a, ggn), kfac, kfac + _isserlis(b, a, fisher)]))
+            self._parts[layer] += parts or [ggn["a"].new_zeros(3, batch.samples)]
+
+
+def _pairs(batch: Batch, layer: Layer) -> Iterator[tuple[Tensor, Tensor]]:
+    """Dense B and A of a few samples at a time, with all calls of the layer joined."""
+    for joined in chunks(batch.by_matrix.get(layer.parameters[0], ())):
+        yield join([c.b() for c in joined]), join([dense(c.a()) for c in joined])
+
+
+def _fewest_positions(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """A pair with the same `Bᵀ A`, and no more positions than B has features."""
+    b, a = pair
+    if b.shape[2] <= b.shape[3]:
+        return pair
+    identity = torch.eye(b.shape[3], dtype=b.dtype, device=b.device)
+    return identity.expand(*b.shape[:2], -1, -1), b.mT @ a
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    return torch.einsum("ngti,gij->ngtj", rows, matrix)
+
+
+def _kfac(b: Tensor, a: Tensor, means: Mapping[str, Tensor]) -> Tensor:
+    return contractions.inner_products([(_times(b, means["bb"]), _times(a, means["aa"]))], [(b, a)])
+
+
+def _isserlis(b: Tensor, a: Tensor, means: Mapping[str, Tensor]) -> Tensor:
+    """What the other two pairings of a and b add, less the means that they count twice."""
+    x = _times(b, means["ba"]) @ a.mT
+    along_b, along_a = (_times(r, means[key].unsqueeze(2)) for r, key in ((b, "b"), (a, "a")))
+    pairings = x.diagonal(dim1=2, dim2=3).sum(2).square() + (x * x.mT).sum((2, 3))
+    return (pairings - 2 * (along_b * along_a).sum((2, 3)).square()).sum(1)

@@ -1,0 +1,95 @@
+"""A diagnosis, as a table, a dict, TensorBoard entries or a figure."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kfacopt.arguments import check_number
+from kfacopt.diagnostics import measures
+from kfacopt.diagnostics.measures import Measures
+from kfacopt.tables import aligned
+
+_WHOLE = "whole model"
+_COLUMNS = {
+    "GGN trace": "ggn/trace",
+    "top": "ggn/top",
+    "rank": "ggn/effective_rank",
+    "stable step": "step/stable",
+    "gradient": "gradient/norm",
+    "diversity": "gradient/diversity",
+    "noise scale": "noise/scale",
+    "weighted": "noise/weighted_scale",
+    "K-FAC error": "ggn/kronecker_error",
+    "mismatch": "mismatch",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """Print it for the main figures. docs/diagnostics.md defines every key.
+
+    Attributes:
+        layers: Each layer's numbers and tensors, under keys such as `"ggn/trace"`.
+        total: The same for the whole model.
+    """
+
+    layers: dict[str, Measures]
+    total: Measures
+    lr: float
+    batch_size: int
+    samples: int
+
+    def stable_step(self, batch_size: float, layer: str | None = None) -> float:
+        """About the longest step that plain SGD can take on the mean loss, for Gaussian inputs."""
+        check_number("batch_size", batch_size, positive=True)
+        own = self.total if layer is None else self.layers[layer]
+        return measures.stable_step(float(own["ggn/trace"]), float(own["ggn/top"]), batch_size)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as plain numbers and lists."""
+
+        def plain(own: Measures) -> dict[str, Any]:
+            return {key: x.tolist() if isinstance(x, Tensor) else x for key, x in own.items()}
+
+        layers = {name: plain(own) for name, own in self.layers.items()}
+        return vars(self) | {"layers": layers, "total": plain(self.total)}
+
+    def log(self, writer: Any, step: int | None = None) -> None:
+        """Write what is finite to a TensorBoard `SummaryWriter`, as scalars and histograms."""
+        for name, own in self._named():
+            for key, x in own.items():
+                tag = f"{key.replace('/', '_')}/{name.replace(' ', '_')}"
+                if isinstance(x, Tensor) and x.isfinite().any():
+                    writer.add_histogram(tag, x[x.isfinite()], step)
+                elif not isinstance(x, Tensor) and math.isfinite(x):
+                    writer.add_scalar(tag, x, step)
+
+    def plot(self, *layers: str) -> Any:
+        """A matplotlib figure of spectra and gradient norms: the whole model's, and these layers'.
+
+        By default it shows the three layers with the shortest stable step.
+        """
+        from kfacopt.diagnostics.plots import figure_of
+
+        stiffest = sorted(self.layers, key=lambda name: float(self.layers[name]["step/stable"]))
+        chosen = {name: self.layers[name] for name in layers or stiffest[:3]}
+        return figure_of({_WHOLE: self.total} | chosen)
+
+    def __repr__(self) -> str:
+        table = [["layer", *_COLUMNS]] + [
+            [name, *(f"{own[key]:.3g}" if key in own else "" for key in _COLUMNS.values())]
+            for name, own in self._named()
+        ]
+        total = self.total
+        return "\n".join([
+            *aligned(table, "<" + ">" * len(_COLUMNS)),
+            f"Over {self.samples:,} samples the loss is {total['loss']:.4g}. At batch size "
+            f"{self.batch_size:,}, plain SGD is stable up to about lr={total['step/stable']:.3g}.",
+        ])  # fmt: skip
+
+    def _named(self) -> Iterator[tuple[str, Measures]]:
+        yield from ((name or "root", own) for name, own in self.layers.items())
+        yield _WHOLE, self.total

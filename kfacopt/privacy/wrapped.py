@@ -1,0 +1,58 @@
+"""Keeps the wrapped optimizer, and DDP, away from anything that has not been clipped and noised."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from kfacopt.optim.base import CurvatureOptimizer
+
+
+def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
+    if isinstance(optimizer, LBFGS):
+        raise ValueError("LBFGS looks at the private loss itself. Use SGD or Adam.")
+    if not isinstance(optimizer, CurvatureOptimizer):
+        return
+    check_state(optimizer.state)
+    if not whitens or optimizer._settings.natural:
+        raise ValueError(
+            f"Curvature from private batches would void the guarantee, so {optimizer._family()} "
+            "may collect none here. For private K-FAC pass whiten= with public or synthetic "
+            'inputs, and wrap SGD, Adam, or this optimizer with update="normalized".'
+        )
+
+
+def check_state(state: Mapping[Any, Any]) -> None:
+    if any(isinstance(own, Mapping) and own.get("collections") for own in state.values()):
+        raise ValueError(
+            "The optimizer's state holds curvature from earlier batches, which no noise protects. "
+            "Wrap a new optimizer."
+        )
+
+
+def stop_collecting(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, CurvatureOptimizer):
+        optimizer._never_collect()
+
+
+@contextmanager
+def without_reduction(
+    model: nn.Module, wrapper: nn.parallel.DistributedDataParallel | None
+) -> Iterator[None]:
+    """DDP makes no collective within this, so a rank with no examples may skip its forward."""
+    if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in model.modules()):
+        raise ValueError("DataParallel runs copies of the model. Use DistributedDataParallel.")
+    if wrapper is None:
+        yield
+        return
+    if wrapper.static_graph:
+        raise ValueError("static_graph=True makes DDP reduce gradients by itself. Leave it out.")
+    wrapper.require_forward_param_sync = False
+    with wrapper.no_sync():
+        yield

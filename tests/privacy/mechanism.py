@@ -1,0 +1,38 @@
+"""What the privacy tests share: the optimizer's sum, and the same sum by a loop."""
+
+import torch
+
+from kfacopt.privacy import PrivateOptimizer
+from tests import oracles, zoo
+
+
+def private(model, inner=None, **options):
+    """By default it only clips, divides by 1, and leaves the weights where they are."""
+    defaults = {"max_norm": 0.1, "noise_multiplier": 0, "expected_batch_size": 1}
+    inner = inner or torch.optim.SGD(model.parameters(), lr=0)
+    return PrivateOptimizer(inner, model, **defaults | options)
+
+
+def released(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+
+def step_on(optimizer, model, *batches, losses_of=zoo.losses_of):
+    for x in batches:
+        if len(x):
+            optimizer.backward(losses_of(model(x)))
+    optimizer.step()
+    gradient = released(model)
+    optimizer.zero_grad()
+    return gradient
+
+
+def gradient_rows(model, x):
+    """`{name: [N, P]}`, with each example run on its own."""
+    each = [oracles.sample_gradients(zoo.losses_of(model(one)), model) for one in x.split(1)]
+    return {name: torch.stack([own[name].flatten() for own in each]) for name in each[0]}
+
+
+def clipped(rows, bound):
+    rows = torch.cat(list(rows), dim=1)
+    return (bound / rows.norm(dim=1)).clamp_max(1) @ rows
