@@ -1,5 +1,6 @@
 """The most memory that tensors take."""
 
+import gc
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -8,6 +9,7 @@ import torch
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     """The allocator's high-water mark during the action, above what was held before it."""
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -24,7 +24,7 @@ class GPTWithBatchedPositions(models.GPT):
     """The peers need position ids for each sample."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
         return self.head(self.norm(self.blocks(self.tokens(ids) + self.positions(positions))))
 
 

@@ -30,6 +30,12 @@ def plain(model: nn.Module, x: Tensor, y: Tensor) -> None:
 
 def first_order(kind: type[stats.Statistic], model: nn.Module, x: Tensor, y: Tensor) -> object:
     with stats.collect(model, statistic := kind()):
+        stats.backward_loss(losses(model(x), y).mean())
+    return statistic.result()
+
+
+def with_grad(kind: type[stats.Statistic], model: nn.Module, x: Tensor, y: Tensor) -> object:
+    with stats.collect(model, statistic := kind()):
         plain(model, x, y)
     return statistic.result()
 
@@ -70,6 +76,7 @@ def diagonal_by_vmap(model: nn.Module, x: Tensor, y: Tensor) -> list[Tensor]:
 TASKS = {
     "forward and backward": each_time(plain),
     "norms: kfacopt": each_time(first_order, stats.SampleNorms),
+    "norms: kfacopt, with .grad": each_time(with_grad, stats.SampleNorms),
     "norms: BackPACK": by_backpack(extensions.BatchL2Grad),
     "norms: vmap": each_time(norms_by_vmap),
     "gradients: kfacopt": each_time(first_order, stats.SampleGradients),

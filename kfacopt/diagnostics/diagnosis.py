@@ -148,7 +148,7 @@ class _Study:
             raise ValueError(
                 f"The loss of a batch is {total.item()}, so there is nothing to report."
             )
-        self._collection.send_loss(total)
+        stats.backward_loss(total)
         return total.item()
 
     def report(self, lr: float | None, batch_size: int) -> Report:

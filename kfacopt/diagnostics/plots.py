@@ -28,5 +28,5 @@ def figure_of(layers: Mapping[str, Measures]) -> Figure:
         below.set(xlabel="log₁₀ of a sample's gradient norm")
     columns[0, 0].set_ylabel("eigenvalue")
     columns[0, 1].set_ylabel("samples")
-    columns[0, 0].legend()
+    figure.legend(handles=columns[0, 0].lines, loc="outside upper center", ncols=len(_LABELS))
     return figure

@@ -50,7 +50,6 @@ def clipped_sums(
 
     An example whose loss or gradient is not finite counts as zero.
     """
-    gradients = {key: own.compact() for key, own in gradients.items()}
     squares: dict[str, Tensor] = {}
     for key, own in gradients.items():
         owner, square = bounds.owner(key), own.squared_norm_bounds().to(losses.device)

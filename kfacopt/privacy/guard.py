@@ -1,6 +1,6 @@
 """Takes one loss for each example to per-example gradients, or raises if it cannot be sure."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
+from kfacopt.engine.listener import Forward
+from kfacopt.engine.replay import Replayed
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes
+from kfacopt.precision import full_precision
 from kfacopt.samples import independence
-from kfacopt.samples.batch import Batch
-from kfacopt.samples.recorder import Recorder
+from kfacopt.samples.batch import Batch, terms_of
+from kfacopt.samples.factored import Factored
+from kfacopt.samples.recorder import Recorder, send
 
 
 class Guard(Recorder):
@@ -62,9 +66,11 @@ class Guard(Recorder):
         finally:
             self._is_public = False
 
-    def examples(self, losses: Tensor) -> Batch:
-        """The calls behind the losses, with row n of each for loss n. The graph is freed."""
-        self.follow()
+    def examples(self, losses: Tensor, whole: Collection[Tensor]) -> Batch:
+        """What lies behind the losses, with row n for loss n. The graph is freed.
+
+        The calls of the matrices in `whole` are kept as calls.
+        """
         self._check_modules()
         self._check_buffers()
         source, self._source = self._source, None
@@ -77,27 +83,32 @@ class Guard(Recorder):
             )
         proven = self._proven.setdefault(hash((*graph.operations, *names)), set())
         may_probe = len(losses) > 1 and (self._probe_is_due or not proven.issuperset(names))
-        calls = self.send([losses], [torch.ones_like(losses)], retain_graph=may_probe)
-        _refuse(independence.row_count_problem(calls, len(losses)))
-        if may_probe:
-            self._probe(losses, calls, proven, source)
+        calls: list[Call] = []
+        formed: list[tuple[Tensor, Factored]] = []
+        new: set[str] = set()
+
+        def receive(forward: Forward, call: Call) -> None:
+            _refuse(independence.row_count_problem([call], len(losses)))
+            if may_probe and call.layer.name not in proven and call.grad.any():
+                new.add(call.layer.name)
+            if isinstance(call.layer, Replayed) or call.layer.parameters[0] in whole:
+                calls.append(call)
+            else:
+                with full_precision([call.grad.device]):
+                    formed.extend((p, term.compact()) for p, term in terms_of(call))
+
+        send({self: receive}, [losses], [torch.ones_like(losses)], retain_graph=may_probe)
+        if may_probe and (new or self._probe_is_due):
+            every_pair = bool(new) or self._batches == 1
+            verdict = independence.probe(self, [losses], 0, every_pair, self._batches, source)
+            _refuse(verdict.problem)
+            proven |= new - verdict.silent
         self._batches += len(losses) > 1
-        return Batch(calls, len(losses))
+        return Batch(calls, len(losses), formed=formed)
 
     @property
     def _probe_is_due(self) -> bool:
         return (self._batches + 1).bit_count() == 1
-
-    def _probe(
-        self, losses: Tensor, calls: list[Call], proven: set[str], source: Tensor | None
-    ) -> None:
-        new = any(call.layer.name not in proven and call.grad.any() for call in calls)
-        if new or self._probe_is_due:
-            every_pair = new or self._batches == 1
-            verdict = independence.probe(self, [losses], 0, every_pair, self._batches, source)
-            _refuse(verdict.problem)
-            if every_pair:
-                proven |= {call.layer.name for call in calls} - verdict.silent
 
     def _trainable(self) -> set[Tensor]:
         return {parameter for parameter in self._parameters() if parameter.requires_grad}

@@ -164,8 +164,8 @@ class PrivateOptimizer(Optimizer):
                 f"{self._drawn[0]} examples. Give each example one loss, and each of the loader's "
                 "batches its own step(), even if it is empty."
             )
-        batch = self._guard.examples(losses)
         self._synchronize()
+        batch = self._guard.examples(losses, self._whitening.whiteners if self._whitening else ())
         with full_precision(parameter.device for parameter in self._guard.names):
             gradients, blocks = (
                 (batch.gradients, {}) if self._whitening is None else self._whitening.apply(batch)
@@ -196,7 +196,6 @@ class PrivateOptimizer(Optimizer):
                 "An ordinary backward() has put gradients in .grad that were not clipped. Call "
                 "zero_grad(), and use optimizer.backward(losses) in its place."
             )
-        self._guard.follow()
         ranks = self._synchronize()
         with torch.no_grad():
             totals = self._noised_sums(ranks)
@@ -283,6 +282,7 @@ class PrivateOptimizer(Optimizer):
 
     def _synchronize(self) -> Ranks:
         """What all ranks do once before a step's sum, whether or not they have examples."""
+        self._guard.follow()
         ranks, whitening = Ranks(self._group), self._whitening
         trainable = [(name, list(p.shape)) for p, name in self._guard.names.items()]
         if self._agreed_on != (ranks.size, trainable):

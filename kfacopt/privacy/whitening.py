@@ -113,7 +113,7 @@ class Whitening:
         self._remaining: Iterator[Any] = iter(())
         self._batch: Any = None
         self._period: int | None = None
-        self._whiteners: dict[Tensor, Whitener] = {}
+        self.whiteners: dict[Tensor, Whitener] = {}
 
     def expire(self) -> None:
         self._period = None
@@ -128,7 +128,7 @@ class Whitening:
             with full_precision(devices):
                 sums = _sums(guard, batch)
                 ranks.add_up([x for own in sums.values() for x in own.values()])
-                self._whiteners = _whiteners(sums, self.damping, ranks)
+                self.whiteners = _whiteners(sums, self.damping, ranks)
         self._period = step // self.interval
 
     def apply(self, batch: Batch) -> tuple[dict[Tensor, Factored], dict[Tensor, Whitener]]:
@@ -136,7 +136,7 @@ class Whitening:
         used = {
             key: whitener
             for key, calls in batch.by_matrix.items()
-            if (whitener := self._whiteners.get(key)) is not None
+            if (whitener := self.whiteners.get(key)) is not None
             and any(call.positions for call in calls)
         }
         gradients = batch.gradients_without({c for key in used for c in batch.by_matrix[key]})

@@ -24,6 +24,8 @@ class Batch:
     passes: int = 1
     of_jacobian: bool = False
     """Whether pass c is the unit vector of output c."""
+    formed: Sequence[tuple[Tensor, Factored]] = ()
+    """The terms of further calls, which were let go of as they came."""
 
     @cached_property
     def by_matrix(self) -> dict[Tensor, list[Call]]:
@@ -41,15 +43,17 @@ class Batch:
 
     def gradients_without(self, left_out: Collection[Call]) -> dict[Tensor, Factored]:
         terms: dict[Tensor, list[Factored]] = {}
-        for call in self.calls:
-            if call not in left_out and call.samples and call.positions:
-                for parameter, term in _terms(call):
-                    terms.setdefault(parameter, []).append(term)
+        kept = (term for call in self.calls if call not in left_out for term in terms_of(call))
+        for parameter, term in (*self.formed, *kept):
+            terms.setdefault(parameter, []).append(term)
         return {parameter: Factored.sum(own) for parameter, own in terms.items()}
 
 
-def _terms(call: Call) -> Iterator[tuple[Tensor, Factored]]:
+def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
+    """What the call adds to each of its parameters' per-sample gradients."""
     layer = call.layer
+    if not (call.samples and call.positions):
+        return
     if isinstance(layer, Replayed):
         gradients = layer.sample_gradients(call.captured, call.grad)
         for parameter, rows in zip(layer.parameters, gradients, strict=True):

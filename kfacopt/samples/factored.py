@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -68,22 +68,29 @@ class Factored:
         return sum(_numbers(rows) for pair in self.pairs for rows in pair)
 
     @cached_property
+    def _gram_cost(self) -> int:
+        """Of one sample's norm from products between its positions, in multiply-adds."""
+        entries = self.shape[0] * self._positions**2
+        return self._positions * self._factor_size + 2 * contractions.ENTRY_COST * entries
+
+    @cached_property
     def _prefers_gram(self) -> bool:
-        """Whether products between positions cost less than forming the gradients."""
         looks_up = any(isinstance(rows, OneHot) for rows in self.pairs[0])
         forming = self.size * ((0 if looks_up else self._positions) + contractions.ENTRY_COST)
-        entries = self.shape[0] * self._positions**2
-        gram = self._positions * self._factor_size + 2 * contractions.ENTRY_COST * entries
-        return self._positions == 1 or gram < forming
+        return self._positions == 1 or self._gram_cost < forming
 
     def of_samples(self, index: Tensor) -> "Factored":
         pairs = [(of_samples(left, index), of_samples(right, index)) for left, right in self.pairs]
-        return Factored(pairs, self.dtype)
+        return replace(self, pairs=pairs)
 
     def compact(self) -> "Factored":
-        """The same gradients; formed once and for all, if that takes no more memory."""
+        """The same gradients, formed if that saves time and at most doubles their memory.
+
+        It is for a caller that wants both norms and a sum. Forming then replaces the sum's product.
+        """
         stored = sum(_numbers(rows, stored=True) for pair in self.pairs for rows in pair)
-        worthwhile = not self._prefers_gram and self.size <= stored
+        is_quicker = 2 * contractions.ENTRY_COST * self.size < self._gram_cost
+        worthwhile = self._positions > 1 and is_quicker and self.size <= 2 * stored
         return Factored.explicit(self.rows()) if worthwhile else self
 
     def parts(self, extra: int = 0) -> Iterator[tuple[slice, list[Pair]]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kfacopt.engine.listener import Forward
 from kfacopt.layers.call import Call
 from kfacopt.layers.rows import Patches, dense
 from kfacopt.samples.recorder import Recorder, send
@@ -31,13 +32,15 @@ def batch_norm_problem(model: nn.Module) -> str | None:
 
 
 def row_count_problem(calls: Iterable[Call], samples: int) -> str | None:
-    for call in calls:
-        if call.samples != samples:
-            return (
-                f"The first axis of {call.layer.name or 'the model'!r} has length {call.samples}, "
-                f"but there are {samples} samples. {_ADVICE}"
-            )
-    return None
+    wrong = (call for call in calls if call.samples != samples)
+    return next((_wrong_length(call.layer.name, call.samples, samples) for call in wrong), None)
+
+
+def _wrong_length(name: str, length: int, samples: int) -> str:
+    return (
+        f"The first axis of {name or 'the model'!r} has length {length}, but there are {samples} "
+        f"samples. {_ADVICE}"
+    )
 
 
 def probe(
@@ -61,20 +64,18 @@ def probe(
         at_source = []
         for chosen in _halves(order, bit):
             vectors = [_noise_in_rows(y, chosen, axis, generator) for y in outputs]
-            (reached,), grads = send(
-                [recorder], outputs, vectors, True, [] if source is None else [source]
-            )
-            if problem := row_count_problem((call for _, call in reached), samples):
-                return Verdict(problem)
-            for _, call in reached:
-                rows = _rows_reached(call).cpu()
+            reached, grads = _send(recorder, outputs, vectors, source)
+            for name, rows in reached:
+                if len(rows) != samples:
+                    return Verdict(_wrong_length(name, len(rows), samples))
+            for name, rows in reached:
                 if (rows & ~chosen).any():
                     return Verdict(
-                        f"At {call.layer.name or 'the model'!r}, one sample's gradient reaches "
-                        "another's row: its first axis is not the sample, or something after it "
-                        f"mixes the samples. {_ADVICE}"
+                        f"At {name or 'the model'!r}, one sample's gradient reaches another's row: "
+                        "its first axis is not the sample, or something after it mixes the "
+                        f"samples. {_ADVICE}"
                     )
-                alive[call.layer.name] = alive.get(call.layer.name, False) or bool(rows.any())
+                alive[name] = alive.get(name, False) or bool(rows.any())
             at_source += [_nonzero(grad) for grad in grads if grad is not None]
         if len(at_source) == 2 and (at_source[0] & at_source[1]).any():
             return Verdict(
@@ -83,6 +84,19 @@ def probe(
             )
         silent |= {name for name, reached in alive.items() if not reached}
     return Verdict(None, frozenset(silent))
+
+
+def _send(
+    recorder: Recorder, outputs: Sequence[Tensor], vectors: Sequence[Tensor], source: Tensor | None
+) -> tuple[list[tuple[str, Tensor]], Sequence[Tensor | None]]:
+    """Which rows of each call get a gradient. No B is kept, so this takes no extra memory."""
+    reached = []
+
+    def receive(forward: Forward, call: Call) -> None:
+        reached.append((call.layer.name, _rows_reached(call)))
+
+    grads = send({recorder: receive}, outputs, vectors, True, [] if source is None else [source])
+    return [(name, rows.cpu()) for name, rows in reached], grads
 
 
 def _halves(order: Tensor, bit: int) -> Iterator[Tensor]:
@@ -104,4 +118,7 @@ def _nonzero(x: Tensor) -> Tensor:
 
 def _rows_reached(call: Call) -> Tensor:
     rows = call.backprops
-    return _nonzero(rows.source if isinstance(rows, Patches) else dense(rows)).flatten(1).any(1)
+    rows = rows.source if isinstance(rows, Patches) else dense(rows)
+    if not rows.numel():
+        return rows.new_zeros(len(rows), dtype=torch.bool)
+    return _nonzero(torch.linalg.vector_norm(rows, torch.inf, dim=tuple(range(1, rows.dim()))))

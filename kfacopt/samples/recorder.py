@@ -1,6 +1,6 @@
 """Watches every trainable parameter of a model, and hands over whole backward passes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -15,6 +15,7 @@ from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import Block, LayerTypes, checked_types, survey, unwrap
 
 Reached = list[tuple[Forward, Call]]
+Receiver = Callable[[Forward, Call], None]
 
 
 class Recorder:
@@ -32,7 +33,7 @@ class Recorder:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
         self.model, self._layer_types = unwrap(model), checked_types(layer_types or {})
-        self._sent: Reached = []
+        self._receive: Receiver | None = None
         self.engine = Engine(self)
         try:
             self.watch(parameters)
@@ -100,8 +101,9 @@ class Recorder:
         self, outputs: Sequence[Tensor], vectors: Sequence[Tensor], retain_graph: bool = True
     ) -> list[Call]:
         """The calls that one pass reaches."""
-        (reached,), _ = send([self], outputs, vectors, retain_graph)
-        return [call for _, call in reached]
+        calls: list[Call] = []
+        send({self: lambda _, call: calls.append(call)}, outputs, vectors, retain_graph)
+        return calls
 
     # The engine's side
 
@@ -115,8 +117,8 @@ class Recorder:
 
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         for call in calls:
-            if sent:
-                self._sent.append((forward, call))
+            if sent and self._receive is not None:
+                self._receive(forward, call)
             else:
                 self.reached_by_user(forward, call)
 
@@ -128,25 +130,26 @@ class Recorder:
 
 
 def send(
-    recorders: Sequence[Recorder],
+    receivers: Mapping[Recorder, Receiver],
     outputs: Sequence[Tensor],
     vectors: Sequence[Tensor],
     retain_graph: bool,
     also: Sequence[Tensor] = (),
-) -> tuple[list[Reached], Sequence[Tensor | None]]:
-    """What one pass brings to each recorder and each tensor in `also`. It adds to no `.grad`."""
+) -> Sequence[Tensor | None]:
+    """One pass, which adds to no `.grad`, and returns the gradients of the tensors in `also`.
+
+    Each recorder's calls go to its receiver as they are reached.
+    """
     with ExitStack() as stack:
         ends = [*also]
-        for recorder in recorders:
+        for recorder, receive in receivers.items():
             ends += stack.enter_context(recorder.engine.sending())
-            recorder._sent = []
-            stack.callback(setattr, recorder, "_sent", [])
-        grads = (
-            torch.autograd.grad(outputs, ends, vectors, retain_graph, allow_unused=True)
-            if ends
-            else ()
-        )
-        return [recorder._sent for recorder in recorders], grads[: len(also)]
+            recorder._receive = receive
+            stack.callback(setattr, recorder, "_receive", None)
+        if not ends:
+            return ()
+        grads = torch.autograd.grad(outputs, ends, vectors, retain_graph, allow_unused=True)
+        return grads[: len(also)]
 
 
 def _check(wanted: set[Tensor], names: dict[nn.Parameter, str]) -> None:

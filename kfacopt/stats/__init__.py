@@ -4,7 +4,7 @@ A statistic describes exactly what was sent backward, summed over every pass and
 `collect` block. Per-sample results are concatenated over the batches.
 """
 
-from kfacopt.stats.backward import backward_ggn, backward_jacobian
+from kfacopt.stats.backward import backward_ggn, backward_jacobian, backward_loss
 from kfacopt.stats.blocks import Blocks
 from kfacopt.stats.collection import collect
 from kfacopt.stats.dots import DotProducts
@@ -30,6 +30,7 @@ __all__ = [
     "Variance",
     "backward_ggn",
     "backward_jacobian",
+    "backward_loss",
     "collect",
     "hessian_diagonal",
     "kfra",

@@ -1,7 +1,7 @@
-"""Backward passes whose per-sample gradients are rows of a square root of a curvature matrix."""
+"""Backward passes whose per-sample gradients are the rows of a root of a curvature matrix."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,19 @@ from kfacopt.arguments import check_count
 from kfacopt.engine.losses import MAX_EXACT_PASSES, known_loss, random_signs, unit_vectors
 from kfacopt.layers.base import working_dtype
 from kfacopt.precision import full_precision
-from kfacopt.samples.recorder import send
-from kfacopt.stats.collection import open_collections
+from kfacopt.samples.recorder import Reached, Receiver, send
+from kfacopt.stats.collection import Collection, open_collections
+
+
+def backward_loss(loss: Tensor, *, retain_graph: bool = False) -> None:
+    """Feed the statistics as `loss.backward()` does, but compute no `.grad`, which is faster."""
+    collections = _open()
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise ValueError("loss must be a single number, computed with gradients enabled.")
+    for collection in collections:
+        collection.checked_graph([loss])
+    for collection, reached in _one_pass(loss, torch.ones_like(loss), retain_graph).items():
+        collection.deliver(collection.batches(reached))
 
 
 def backward_ggn(
@@ -54,11 +65,26 @@ def backward_jacobian(
     _send(output, None, samples, retain_graph)
 
 
-def _check(output: Tensor, samples: int | None) -> None:
-    if not open_collections.get():
+def _open() -> Sequence[Collection]:
+    if not (collections := open_collections.get()):
         raise RuntimeError(
             "Call this, and the forward before it, inside stats.collect(model, ...)."
         )
+    return collections
+
+
+def _one_pass(output: Tensor, vector: Tensor, retain_graph: bool) -> dict[Collection, Reached]:
+    everyones: dict[Collection, Reached] = {collection: [] for collection in _open()}
+
+    def receiver(reached: Reached) -> Receiver:
+        return lambda forward, call: reached.append((forward, call))
+
+    send({key: receiver(own) for key, own in everyones.items()}, [output], [vector], retain_graph)
+    return everyones
+
+
+def _check(output: Tensor, samples: int | None) -> None:
+    _open()
     if not (isinstance(output, Tensor) and output.dim() and output.requires_grad):
         raise ValueError(
             "output must be the model's logits: a tensor with the samples along its first axis, "
@@ -88,8 +114,8 @@ def _send(
     passes = samples or math.prod(output.shape[1:])
     for index, vector in enumerate(_vectors(output, samples)):
         vector = (vector if root is None else root(vector)).to(output.dtype)
-        everyones, _ = send(collections, [output], [vector], retain_graph or index + 1 < passes)
-        for collection, reached in zip(collections, everyones, strict=True):
+        retains = retain_graph or index + 1 < passes
+        for collection, reached in _one_pass(output, vector, retains).items():
             if exact and reached and all(call.samples != len(output) for _, call in reached):
                 raise RuntimeError(
                     f"output has {len(output)} rows, and the layers have {reached[0][1].samples} "

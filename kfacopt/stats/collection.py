@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 
-import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
@@ -19,7 +18,7 @@ from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
 from kfacopt.precision import full_precision
 from kfacopt.samples import independence
 from kfacopt.samples.batch import Batch
-from kfacopt.samples.recorder import Reached, Recorder, send
+from kfacopt.samples.recorder import Reached, Recorder
 from kfacopt.stats.statistic import GradientStatistic, Statistic
 
 open_collections: ContextVar[tuple["Collection", ...]] = ContextVar("open_collections", default=())
@@ -169,12 +168,6 @@ class Collection(Recorder):
         reached, self._reached = self._reached, []
         if self._strays and self.statistics:
             raise self.stray_error(self._strays[0])
-        self.deliver(self.batches(reached))
-
-    def send_loss(self, loss: Tensor) -> None:
-        """As `loss.backward()` would feed the statistics, but with no change to `.grad`."""
-        self.checked_graph([loss])
-        (reached,), _ = send([self], [loss], [torch.ones_like(loss)], retain_graph=False)
         self.deliver(self.batches(reached))
 
     @property

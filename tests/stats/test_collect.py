@@ -193,3 +193,14 @@ def test_the_mean_over_uneven_batches(loss):
     (expected := loss(model(x), y)).backward()
     assert_close(value, expected.detach())
     assert_close(grads, {name: p.grad for name, p in model.named_parameters()})
+
+
+def test_backward_loss_feeds_the_statistics_and_not_grad():
+    model, x = zoo.EXACT["tied"]()
+    with stats.collect(model, norms := stats.SampleNorms()):
+        stats.backward_loss(loss := zoo.losses_of(model(x)).mean(), retain_graph=True)
+        assert all(p.grad is None for p in model.parameters())
+        loss.backward()
+        with pytest.raises(RuntimeError, match="is used outside"):
+            stats.backward_loss(model(x).sum() + model.tokens.weight.sum())
+    assert_close(*norms.result().view(2, -1))
