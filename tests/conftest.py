@@ -1,3 +1,7 @@
+import gzip
+import struct
+from itertools import product
+
 import pytest
 import torch
 
@@ -34,3 +38,17 @@ def pytest_configure(config):
 @pytest.fixture(params=[KFAC, EKFAC, DiagGGN], ids=lambda kind: kind.__name__)
 def kind(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def stripes(tmp_path_factory):
+    """A folder like Fashion-MNIST's, in which an image's class is the height of a bright stripe."""
+    folder, labels = tmp_path_factory.mktemp("stripes"), [index % 10 for index in range(600)]
+    images = bytes(255 * (pixel // 56 == label) for label in labels for pixel in range(784))
+    files = {
+        "images-idx3": struct.pack(">4I", 0x803, 600, 28, 28) + images,
+        "labels-idx1": struct.pack(">2I", 0x801, 600) + bytes(labels),
+    }
+    for split, (kind, content) in product(["train", "t10k"], files.items()):
+        (folder / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
+    return folder

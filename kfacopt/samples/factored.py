@@ -84,13 +84,13 @@ class Factored:
         return replace(self, pairs=pairs)
 
     def compact(self) -> "Factored":
-        """The same gradients, formed if that saves time and at most doubles their memory.
+        """The same gradients, formed if that saves time and takes no more memory.
 
         It is for a caller that wants both norms and a sum. Forming then replaces the sum's product.
         """
         stored = sum(_numbers(rows, stored=True) for pair in self.pairs for rows in pair)
         is_quicker = 2 * contractions.ENTRY_COST * self.size < self._gram_cost
-        worthwhile = self._positions > 1 and is_quicker and self.size <= 2 * stored
+        worthwhile = self._positions > 1 and is_quicker and self.size <= stored
         return Factored.explicit(self.rows()) if worthwhile else self
 
     def parts(self, extra: int = 0) -> Iterator[tuple[slice, list[Pair]]]:

@@ -1,0 +1,79 @@
+"""The manual's snippets and the examples run, and do what they say."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+
+pytestmark = pytest.mark.float32
+
+
+def snippets(path):
+    return "".join(re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL))
+
+
+def output_of(example, monkeypatch, capsys, *arguments):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def number(pattern, text):
+    return float(re.findall(pattern.replace("#", r"([\d.]+)"), text)[-1])
+
+
+@pytest.mark.parametrize("page", [name for name, path in PAGES.items() if snippets(path)])
+def test_snippets(page):
+    exec(compile(snippets(PAGES[page]), page, "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths(page):
+    text = PAGES[page].read_text(encoding="utf-8")
+    assert all((PAGES[page].parent / x).exists() for x in re.findall(r"\]\(([\w./]+)[#)]", text))
+    assert all((ROOT / x).exists() for x in re.findall(r"(?:examples|tests)/\w+\.py", text))
+
+
+@pytest.mark.parametrize(
+    ("example", "pattern", "low", "high"),
+    [
+        ("mixed_precision.py", "loss #", 0, 0.5),
+        ("with_lightning.py", "loss #", 0, 0.5),
+        ("sample_norms.py", "# of the 20", 12, 20),
+        ("hessian_blocks.py", "error #%", 1, 50),
+    ],
+)
+def test_examples(example, pattern, low, high, monkeypatch, capsys):
+    assert low <= number(pattern, output_of(example, monkeypatch, capsys)) <= high
+
+
+@pytest.mark.parametrize("whiten", [[], ["--whiten", "noise"]])
+def test_the_private_example(whiten, stripes, monkeypatch, capsys):
+    options = "--steps", 12, "--noise", 0.5, "--batch-size", 12_000, "--lr", 100, *whiten  # 120 are drawn
+    with pytest.warns(RuntimeWarning, match="far from dataset_size"):
+        text = output_of("private_training.py", monkeypatch, capsys, "--data", stripes, *options)
+    assert number("accuracy #%", text) > 60
+
+
+def test_the_diagnosed_example(stripes, tmp_path, monkeypatch, capsys):
+    options = "--data", stripes, "--out", tmp_path, "--rounds", 1
+    text = output_of("diagnosed_run.py", monkeypatch, capsys, *options)
+    assert number("the loss is #\\.", text) == pytest.approx(2.3, abs=0.1)
+    assert (tmp_path / "report.png").stat().st_size > 10_000
+
+
+def test_the_torchrun_example():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    command += ["--local-addr", "127.0.0.1", "examples/distributed.py"]
+    text = subprocess.check_output(command, cwd=ROOT, text=True, timeout=200)
+    first, second = re.findall(r"held-out loss (\S+)", text)
+    assert first == second
+    assert float(first) < 0.5
