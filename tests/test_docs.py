@@ -56,7 +56,17 @@ def test_examples(example, pattern, low, high, monkeypatch, capsys):
 
 @pytest.mark.parametrize("whiten", [[], ["--whiten", "noise"]])
 def test_the_private_example(whiten, stripes, monkeypatch, capsys):
-    options = "--steps", 12, "--noise", 0.5, "--batch-size", 12_000, "--lr", 100, *whiten  # 120 are drawn
+    options = (
+        "--steps",
+        12,
+        "--noise",
+        0.5,
+        "--batch-size",
+        12_000,
+        "--lr",
+        100,
+        *whiten,
+    )  # 120 are drawn
     with pytest.warns(RuntimeWarning, match="far from dataset_size"):
         text = output_of("private_training.py", monkeypatch, capsys, "--data", stripes, *options)
     assert number("accuracy #%", text) > 60

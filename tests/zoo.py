@@ -228,6 +228,25 @@ INEXACT = {
         ),
         "'f.weight' is used outside",
     ),
+    "a value from the middle of an unknown module": (
+        lambda: (
+            Net(
+                lambda m, x: m.part(x) + m.part.inner.pop(),
+                part=Net(
+                    lambda m, x: (m.inner.append(h := m.f(x + m.shift)), h.tanh())[1],
+                    f=nn.Linear(3, 2),
+                    shift=nn.Parameter(torch.ones(3)),
+                    inner=[],
+                ),
+            ),
+            noise(3),
+        ),
+        "'part.shift' is used outside",
+    ),
+    "mixed with the batch reversed": (
+        lambda: (Net(lambda m, x: (h := m.f(x)) + h.flip(0), f=nn.Linear(3, 2)), noise(3)),
+        "At 'f', one sample's gradient reaches another",
+    ),
     "random and unknown": (
         lambda: (
             Net(lambda m, x: F.dropout(x * m.gain), gain=nn.Parameter(torch.ones(3))),

@@ -1,7 +1,8 @@
 """Runs the backward passes that a report needs, and puts it together."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.precision import full_precision
 from kfacopt.randomness import own_stream
 from kfacopt.stats.collection import Collection, collection_of
+from kfacopt.stats.mean import batch_weight
 from kfacopt.stats.statistic import MAX_BYTES
 
 MATRICES = "ggn", "jacobian", "fisher"
@@ -66,12 +68,22 @@ def diagnose(
         raise ValueError("batches must hold at least two samples.")
     batch_size = batch_size or len(pairs[0][1])
 
-    with stats.collect(model, only=only, layer_types=layer_types):
+    with stats.collect(model, only=only, layer_types=layer_types), _buffers_kept(model):
         study = _Study(collection_of(model), described, count, max_bytes)
-        with own_stream(0, study.devices), torch.enable_grad():
+        with torch.enable_grad():
             study.run(pairs, samples)
     with full_precision(study.devices):
         return study.report(lr, batch_size)
+
+
+@contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    before = {buffer: buffer.clone() for buffer in model.buffers()}
+    try:
+        yield
+    finally:
+        for buffer, value in before.items():
+            buffer.data.copy_(value)
 
 
 class _Study:
@@ -95,33 +107,60 @@ class _Study:
         self._rows = {matrix: Rows(self._layers, max_bytes) for matrix in MATRICES}
         self._moments = {matrix: Moments(self._factored, max_bytes) for matrix in MATRICES}
         self._total_loss = 0.0
+        self._passes: int | None = None
 
     def run(self, pairs: Sequence[tuple[Any, Tensor]], samples: int | None) -> None:
-        for x, y in pairs:
-            logits = self._forward(x, y)
-            rows = self._count * (outputs := math.prod(logits.shape[1:]))
-            passes = samples
-            if samples is None and rows > _EXACT_ROWS and outputs > 1:
-                passes = max(1, _EXACT_ROWS // self._count)
-            with self._collecting("ggn"):
-                stats.backward_ggn(
-                    _with_gradient_scaled(logits, math.sqrt(self._weight(y))),
-                    self._loss.module,
-                    target=y,
-                    class_dim=self._loss.class_dim or 1,
-                    samples=passes,
-                    retain_graph=True,
-                )
-            with self._collecting("jacobian"):
-                stats.backward_jacobian(logits, samples=passes, retain_graph=True)
-            with self._collecting("fisher"):
-                self._total_loss += self._send_loss(logits, y)
+        """The metrics need all the moments, and so a second round, with the same dropout masks."""
+        weighted = [
+            (x, y, weight) for (x, y), weight in zip(pairs, self._weights(pairs), strict=True)
+        ]
+        for index, (x, y, weight) in enumerate(weighted):
+            with own_stream(index, self.devices):
+                self._send_all(self._forward(x, y), y, weight, samples)
         reached = self._moments["fisher"].rows
-        self._factored = [layer for layer in self._factored if layer.name in reached]
+        self._factored = [layer for layer in self._factored if reached.get(layer.name)]
         self._norms = MetricNorms(self._factored, self._moments["ggn"], self._moments["fisher"])
-        for x, y in pairs:
-            with stats.collect(self._collection.model, self._norms):
-                self._send_loss(self._forward(x, y), y)
+        for index, (x, y, weight) in enumerate(weighted):
+            with (
+                own_stream(index, self.devices),
+                stats.collect(self._collection.model, self._norms),
+            ):
+                self._send_loss(self._forward(x, y), y, weight)
+
+    def _weights(self, pairs: Sequence[tuple[Any, Tensor]]) -> list[float]:
+        """What turns each batch's loss into its share of N times the loss of all of them."""
+        if self._loss.module.reduction != "mean":
+            return [1.0] * len(pairs)
+        if self._has_labels(pairs[0][1]):
+            divisors = [batch_weight(self._loss.module, None, y) for _, y in pairs]
+        else:
+            divisors = [y.numel() for _, y in pairs]
+        if not any(divisors):
+            raise ValueError("batches holds no sample that the loss counts.")
+        return [self._count * divisor / sum(divisors) for divisor in divisors]
+
+    def _has_labels(self, y: Tensor) -> bool:
+        return isinstance(self._loss, CrossEntropy) and not y.is_floating_point()
+
+    def _send_all(self, logits: Tensor, y: Tensor, weight: float, samples: int | None) -> None:
+        rows = self._count * (outputs := math.prod(logits.shape[1:]))
+        if samples is None and rows > _EXACT_ROWS and outputs > 1:
+            samples = max(1, _EXACT_ROWS // self._count)
+        self._passes = self._passes or samples
+        axis, counted = self._loss.class_dim or 1, logits.new_ones(())
+        if self._has_labels(y):
+            ignored = y == self._loss.module.ignore_index
+            counted = (~ignored).unsqueeze(axis).to(logits)
+            for moments in self._moments.values():
+                moments.ignored = ignored if ignored.any() else None
+        options: dict[str, Any] = {"samples": samples, "retain_graph": True}
+        with self._collecting("ggn"):
+            scaled = _with_gradient_scaled(logits, math.sqrt(weight))
+            stats.backward_ggn(scaled, self._loss.module, target=y, class_dim=axis, **options)
+        with self._collecting("jacobian"):
+            stats.backward_jacobian(_with_gradient_scaled(logits, counted), **options)
+        with self._collecting("fisher"):
+            self._total_loss += self._send_loss(logits, y, weight)
 
     def _collecting(self, matrix: str) -> Any:
         return stats.collect(self._collection.model, self._rows[matrix], self._moments[matrix])
@@ -135,15 +174,12 @@ class _Study:
             )
         return logits
 
-    def _weight(self, y: Tensor) -> int:
-        """What turns the batch's loss into a sum over its samples."""
-        return len(y) if self._loss.module.reduction == "mean" else 1
-
-    def _send_loss(self, logits: Tensor, y: Tensor) -> float:
+    def _send_loss(self, logits: Tensor, y: Tensor, weight: float) -> float:
         z = logits
         if isinstance(self._loss, CrossEntropy) and (axis := self._loss.class_dim) is not None:
             z, y = z.movedim(axis, 1), y.movedim(axis, 1) if y.is_floating_point() else y
-        total = self._loss.module(z, y).sum() * self._weight(y)
+        # The mean of a batch whose labels are all ignored is NaN. Its samples count, as zeros.
+        total = (self._loss.module(z, y) if weight else z.nan_to_num().tanh()).sum() * weight
         if not total.isfinite():
             raise ValueError(
                 f"The loss of a batch is {total.item()}, so there is nothing to report."
@@ -180,7 +216,7 @@ class _Study:
         }
         total = on_host.pop(None) | {"loss": self._total_loss / self._count}
         layers = {name: own for name, own in on_host.items() if name is not None}
-        return Report(layers, total, lr, batch_size, self._count)
+        return Report(layers, total, lr, batch_size, self._count, self._passes)
 
     def _kronecker_measures(self, layer: Layer) -> Measures:
         means = {matrix: moments.means(layer) for matrix, moments in self._moments.items()}
@@ -203,6 +239,6 @@ class _Study:
         return found
 
 
-def _with_gradient_scaled(x: Tensor, factor: float) -> Tensor:
+def _with_gradient_scaled(x: Tensor, factor: float | Tensor) -> Tensor:
     """The same values, with `factor` times the derivative."""
-    return x.detach() + factor * (x - x.detach())
+    return x.detach() + factor * (x - x.detach()).nan_to_num()  # masked logits are infinite

@@ -8,8 +8,9 @@ from torch import Tensor
 from kfacopt import contractions
 from kfacopt.contractions import by_group, join
 from kfacopt.layers.base import Layer
-from kfacopt.layers.call import chunks
+from kfacopt.layers.call import Call, chunks
 from kfacopt.layers.rows import dense
+from kfacopt.preconditioners.kronecker import counted_rows
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, entry_bytes
 
@@ -24,7 +25,9 @@ class Moments(GradientStatistic):
         super().__init__(max_bytes=max_bytes)
         self._layers = layers
         self._sums: dict[str, dict[str, Tensor]] = {}
-        self.rows: dict[str, int] = {}
+        self.rows: dict[str, float] = {}
+        self.ignored: Tensor | None = None
+        """The positions that the loss leaves out of the present batch."""
 
     def means(self, layer: Layer) -> dict[str, Tensor]:
         """By group: `E[a]`, `E[b]`, `E[a aᵀ]`, `E[b bᵀ]`, `E[b aᵀ]`, and each feature's zeros."""
@@ -38,14 +41,18 @@ class Moments(GradientStatistic):
 
     def _absorb(self, batch: Batch) -> None:
         for layer in self._layers:
-            for pair in _pairs(batch, layer):
-                b, a = map(by_group, pair)
+            for (chunk,) in (one for call in _calls(batch, layer) for one in chunks([call])):
+                b, a = chunk.b(), dense(chunk.a())
+                counted = counted_rows(chunk, self.ignored)
+                counted = torch.ones_like(b[:, :1, :, 0]) if counted is None else counted
+                b, a, counted = map(by_group, (b, a, counted.unsqueeze(-1)))
+                a = a * counted
                 terms = {"aa": a.mT @ a, "bb": b.mT @ b, "ba": b.mT @ a}
                 for key, x in ("a", a), ("b", b):
-                    terms |= {key: x.sum(1), f"{key}_zeros": (x == 0).sum(1).to(x)}
+                    terms |= {key: x.sum(1), f"{key}_zeros": ((x == 0) * counted).sum(1)}
                 sums = self._sums.setdefault(layer.name, {})
                 sums.update({key: sums.get(key, 0) + term for key, term in terms.items()})
-                self.rows[layer.name] = self.rows.get(layer.name, 0) + a.shape[1]
+                self.rows[layer.name] = self.rows.get(layer.name, 0) + float(counted.sum())
 
 
 class MetricNorms(GradientStatistic):
@@ -71,9 +78,13 @@ class MetricNorms(GradientStatistic):
             self._parts[layer] += parts or [ggn["a"].new_zeros(3, batch.samples)]
 
 
+def _calls(batch: Batch, layer: Layer) -> Sequence[Call]:
+    return batch.by_matrix.get(layer.parameters[0], ())
+
+
 def _pairs(batch: Batch, layer: Layer) -> Iterator[tuple[Tensor, Tensor]]:
     """Dense B and A of a few samples at a time, with all calls of the layer joined."""
-    for joined in chunks(batch.by_matrix.get(layer.parameters[0], ())):
+    for joined in chunks(_calls(batch, layer)):
         yield join([c.b() for c in joined]), join([dense(c.a()) for c in joined])
 
 

@@ -34,6 +34,7 @@ class Report:
     Attributes:
         layers: Each layer's numbers and tensors, under keys such as `"ggn/trace"`.
         total: The same for the whole model.
+        passes: How many random passes estimated the GGN and JᵀJ; None if they are exact.
     """
 
     layers: dict[str, Measures]
@@ -41,6 +42,7 @@ class Report:
     lr: float
     batch_size: int
     samples: int
+    passes: int | None
 
     def stable_step(self, batch_size: float, layer: str | None = None) -> float:
         """About the longest step that plain SGD can take on the mean loss, for Gaussian inputs."""
@@ -84,11 +86,17 @@ class Report:
             for name, own in self._named()
         ]
         total = self.total
-        return "\n".join([
-            *aligned(table, "<" + ">" * len(_COLUMNS)),
+        lines = aligned(table, "<" + ">" * len(_COLUMNS))
+        lines.append(
             f"Over {self.samples:,} samples the loss is {total['loss']:.4g}. At batch size "
-            f"{self.batch_size:,}, plain SGD is stable up to about lr={total['step/stable']:.3g}.",
-        ])  # fmt: skip
+            f"{self.batch_size:,}, plain SGD is stable up to about lr={total['step/stable']:.3g}."
+        )
+        if self.passes is not None:
+            lines.append(
+                f"The GGN is estimated from samples={self.passes} passes, so top is too high and "
+                "the rank too low: far so if the spectrum is flat."
+            )
+        return "\n".join(lines)
 
     def _named(self) -> Iterator[tuple[str, Measures]]:
         yield from ((name or "root", own) for name, own in self.layers.items())

@@ -4,7 +4,6 @@ Position ids of shape `[T]` or `[1, T]` give an output that the batch shares, an
 its gradient over the samples before the layer's node sees it. The addition still has it whole.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from kfacopt.engine.internals import saved_argument
-from kfacopt.engine.outputs import nodes_behind
+from kfacopt.engine.outputs import consumers_among, nodes_behind
 
 
 def may_be_broadcast(ids: Tensor) -> bool:
@@ -22,7 +21,7 @@ def may_be_broadcast(ids: Tensor) -> bool:
 
 def keep_unreduced(taps: Iterable[Any], outputs: Iterable[Tensor]) -> None:
     """Set `tap.unreduced` in each backward pass, for those taps that feed one addition alone."""
-    consumers = _consumers(outputs)
+    consumers = consumers_among(nodes_behind(output.grad_fn for output in outputs))
     for tap in taps:
         node = tap
         while len(consumers[node]) == 1:
@@ -42,12 +41,3 @@ def _keeps_alignment(node: Node) -> bool:
     if node.name() == "UnsqueezeBackward0":
         return saved_argument(node, "dim") == 0
     return node.name() in ("ToCopyBackward0", "ExpandBackward0", "TapBackward")
-
-
-def _consumers(outputs: Iterable[Tensor]) -> dict[Node, list[Node]]:
-    consumers: dict[Node, list[Node]] = defaultdict(list)
-    for node in nodes_behind(output.grad_fn for output in outputs):
-        for source, _ in node.next_functions:
-            if source is not None:
-                consumers[source].append(node)
-    return consumers

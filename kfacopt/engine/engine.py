@@ -99,9 +99,19 @@ class Engine:
         hook = Hook(self._before_any_module, Hook(offer))
         self.keep(nn.modules.module.register_module_forward_pre_hook(hook))
 
-    def before(self, module: nn.Module, method: Callable[..., Any]) -> None:
-        """Call `method(module, args, kwargs)` ahead of each forward. It may return new ones."""
-        self.keep(module.register_forward_pre_hook(Hook(method), with_kwargs=True))
+    def around(
+        self,
+        module: nn.Module,
+        enter: Callable[..., None],
+        leave: Callable[..., None] | None = None,
+    ) -> None:
+        """Call `enter(module, args)` and `leave(module, args, output)`, even after an error."""
+        self.keep(module.register_forward_pre_hook(Hook(enter)))
+        self.keep(module.register_forward_hook(Hook(leave), always_call=True))
+
+    def before_step(self, optimizer: torch.optim.Optimizer, method: Callable[..., None]) -> None:
+        """Call `method(optimizer, args, kwargs)` ahead of each of its steps."""
+        self.keep(optimizer.register_step_pre_hook(Hook(method)))
 
     def on_accumulate(self, parameter: Tensor, method: Callable[[Tensor], None]) -> None:
         """Call `method(parameter)` whenever autograd adds to its `.grad`."""

@@ -66,6 +66,11 @@ def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     return wrapper._join_config.enable
 
 
+def finish_setup(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Make now the collective that DDP would put off until the forward after its first backward."""
+    wrapper.reducer._rebuild_buckets()
+
+
 def fill_cpu_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) -> None:
     """Replace all 624 words of the Mersenne Twister's state. A seed would set only 32 bits."""
     state, header, size = generator.get_state(), 24, 624 * 8

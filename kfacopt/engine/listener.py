@@ -15,6 +15,8 @@ class Forward:
 
     module: nn.Module | None = None
     logits: Tensor | None = None
+    returns_loss: bool = False
+    """Whether it returned only scalars."""
     handled: bool = False
     """Whether the listener has had its turn at the logits since the gradients were cleared."""
     samples: int = 0

@@ -5,6 +5,7 @@ With `H = R Rᵀ`, sending `R e` backward for every unit vector e gives the GGN 
 needs of them, the ignored positions and each position's weight, is read off the loss's gradient.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -93,9 +94,11 @@ class Loss(ABC):
         Where the prediction goes from 0 to 1 this is w: torch's own account of the reduction,
         weights, smoothing and ignored positions.
         """
+        module = copy.deepcopy(self.module).to(low.dtype)
+        target = target.to(low.dtype) if target.is_floating_point() else target
         with torch.enable_grad():
             ends = [x.clone().requires_grad_() for x in (low, high)]
-            below, above = (torch.autograd.grad(self.module(x, target).sum(), x)[0] for x in ends)
+            below, above = (torch.autograd.grad(module(x, target).sum(), x)[0] for x in ends)
         return (above - below).nan_to_num_(nan=0).clamp_min_(0)
 
     def _needs_target(self, option: str, target: Tensor | None) -> None:

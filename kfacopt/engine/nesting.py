@@ -40,6 +40,7 @@ class Nesting:
         if self.stack:
             return None
         result = output if self._last_output is None else self._last_output
+        self.forward.returns_loss = result is not output
         ended = Ended(self.forward, result, self.broadcast_taps)
         self.forward, self.broadcast_taps, self._last_output = Forward(), [], None
         return ended

@@ -1,5 +1,6 @@
 """Finds tensors in whatever a model takes and returns, and the graph behind them."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 
@@ -50,3 +51,13 @@ def nodes_behind(starts: Iterable[Node | None], ends: Collection[Node] = ()) -> 
             if source is not None and source not in seen:
                 seen.add(source)
                 pending.append(source)
+
+
+def consumers_among(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """For each node, those of `nodes` that take its result."""
+    consumers: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if source is not None:
+                consumers[source].append(node)
+    return consumers

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,18 @@ def own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, n
                 yield from child.named_parameters(path)
             elif isinstance(child, _UNCALLED):
                 yield from own_parameters(child, path)
+
+
+@contextmanager
+def _plain_kernels(module: nn.Module) -> Iterator[None]:
+    """The fused kernels of recurrent layers do not work under torch.func."""
+    is_recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] if is_recurrent else []
+    with ExitStack() as stack:
+        for backend in backends:
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
+        yield
 
 
 class Replayed(Layer):
@@ -54,6 +67,7 @@ class Replayed(Layer):
         self._constants = [None if isinstance(x, Tensor) else x for x in given]
         self._slots = [index for index, x in enumerate(given) if isinstance(x, Tensor)]
         results, layout = internals.flatten(output)
+        self.call_id = object()
         for index, y in enumerate(results):
             if isinstance(y, Tensor):
                 use = copy.copy(self)
@@ -90,7 +104,8 @@ class Replayed(Layer):
         )
         for guess in guesses:
             try:
-                gradients, again = self._each_sample(inputs, guess, grad)
+                with _plain_kernels(self.module):
+                    gradients, again = self._each_sample(inputs, guess, grad)
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 cause = f"that fails ({str(error).partition('. ')[0]})"
                 continue

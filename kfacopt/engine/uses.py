@@ -4,7 +4,7 @@ The graph's edges into a parameter are marked if they lie between a layer's inpu
 other edge is a stray use, whose gradient is in no `BᵀA`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -17,7 +17,8 @@ from torch.utils.hooks import RemovableHandle
 from kfacopt.engine import internals
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import nodes_behind
+from kfacopt.engine.outputs import consumers_among, nodes_behind
+from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
 
 
@@ -38,8 +39,10 @@ class Uses:
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = set(parameters)
-        self._edges, self._tap, self._checked = object(), object(), object()
+        self._edges, self._tap, self._checked, self._inside = (object() for _ in range(4))
         self._on_stray: Hook | None = None
+        self.arrivals: dict[Tensor, Tensor | None] = {}
+        """For each parameter that is put here, its gradient in the user's latest pass."""
         self._sinks: dict[Node, Tensor] = {}
         self._seen: dict[Node, list[Tensor]] = {}
         self._backward_id: int | None = None
@@ -49,7 +52,10 @@ class Uses:
         _marks(tap)[self._tap] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
         own = set(layer.parameters)
-        for node in nodes_behind([tap], before):
+        nodes = list(nodes_behind([tap], before))
+        if isinstance(layer, Replayed):
+            self._mark_inside(nodes, layer)
+        for node in nodes:
             for index, sink, parameter in self._edges_into(node, own):
                 if sink in before or index in _marks(node).setdefault(self._edges, set()):
                     continue
@@ -58,16 +64,50 @@ class Uses:
                     node.register_hook(Hook(self._note_seen, index, sink))
                     self._check_in_backward(sink, parameter)
 
+    def _mark_inside(self, nodes: Sequence[Node], layer: Replayed) -> None:
+        """Mark what depends on the parameters within a call. Only its taps may lead out of that.
+
+        A module with children can hand out a value from its middle, which no replay accounts for.
+        """
+        consumers, own = consumers_among(nodes), set(layer.parameters)
+        pending = [
+            (node, parameter)
+            for node in nodes
+            for _, _, parameter in self._edges_into(node, own)
+            if node.name() != "ToCopyBackward0"
+        ]
+        reached = set()
+        while pending:
+            node, parameter = pending.pop()
+            if node not in reached:
+                reached.add(node)
+                _marks(node).setdefault(self._inside, {})[layer.call_id] = parameter
+                pending += [(consumer, parameter) for consumer in consumers[node]]
+
     def behind(self, tensors: Iterable[Tensor]) -> Graph:
-        graph = Graph()
-        for node in nodes_behind(x.grad_fn for x in tensors):
+        graph, starts = Graph(), [x.grad_fn for x in tensors]
+        graph.strays += self._bypassed(starts, ())
+        for node in nodes_behind(starts):
+            marks = _marks(node)
             graph.operations.append(node.name())
-            if self._tap in _marks(node):
-                graph.taps[node] = _marks(node)[self._tap]
+            if self._tap in marks:
+                graph.taps[node] = marks[self._tap]
+            sources = (source for source, _ in node.next_functions)
+            graph.strays += self._bypassed(sources, marks.get(self._inside, ()))
             for index, _, parameter in self._edges_into(node, self._parameters):
-                if index not in _marks(node).get(self._edges, ()):
+                if index not in marks.get(self._edges, ()):
                     graph.strays.append(parameter)
         return graph
+
+    def _bypassed(self, sources: Iterable[Node | None], within: Container[object]) -> list[Tensor]:
+        """The parameters of the calls that these nodes lie inside, other than those `within`."""
+        found = []
+        for marks in (_marks(source) for source in sources if source is not None):
+            if self._inside in marks:
+                exit_of = getattr(marks.get(self._tap, [None])[0], "call_id", None)
+                calls = marks[self._inside].items()
+                found += [p for call, p in calls if call not in within and call is not exit_of]
+        return found
 
     def watch_backward(self, on_stray: Callable[[Tensor], None]) -> list[RemovableHandle]:
         """Also report stray uses when the user's backward meets them: a loss is behind nothing."""
@@ -108,6 +148,8 @@ class Uses:
     def _compare(self, parameter: Tensor, grads: tuple[Tensor | None, ...]) -> None:
         """With no stray use, what arrives is what the marked edges sent, added in that order."""
         (total,), seen = grads, self._this_pass().pop(internals.running_node(), [])
+        if parameter in self.arrivals and internals.running_node() in self._sinks:
+            self.arrivals[parameter] = total
         if total is None or (len(seen) == 1 and seen[0] is total):
             return
         if seen:

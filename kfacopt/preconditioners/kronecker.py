@@ -77,7 +77,7 @@ class Kronecker(Preconditioner):
 
     def add_activations(self, sums: Sums, chunks: Sequence[Chunk], ignored: Tensor | None) -> None:
         for prefix, side, _, part in self._by_orientation(chunks):
-            entries = [(c.a(), _counted_rows(c, ignored), c.weight) for c in part]
+            entries = [(c.a(), counted_rows(c, ignored), c.weight) for c in part]
             if self._reduces(part):
                 entries = [_mean_over_positions(entries, side.size)]
             for a, counted, weight in entries:
@@ -189,7 +189,7 @@ def _mean_over_positions(entries: Sequence[_Entry], size: int) -> _Entry:
     return (counted / total.clamp_min(1)).unsqueeze(2) @ rows, total.clamp_max(1), 1.0
 
 
-def _counted_rows(chunk: Chunk, ignored: Tensor | None) -> Tensor | None:
+def counted_rows(chunk: Chunk, ignored: Tensor | None) -> Tensor | None:
     """`[n, 1, t]`, zero for padding, which must not shape AA, and otherwise one. None is all ones.
 
     A row is padding if the loss ignores its position, or its whole sample, and no gradient reached

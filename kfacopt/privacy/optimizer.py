@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -88,21 +87,23 @@ class PrivateOptimizer(Optimizer):
         self._optimizer, self._dataset_size = optimizer, dataset_size
         self._noise_multiplier, self._divisor = float(noise_multiplier), float(expected_batch_size)
 
-        with ExitStack() as stack:
-            self._guard = Guard(model, partial(wrapped.parameters, optimizer), layer_types)
-            stack.callback(self._guard.close)
-            self._bounds = Bounds(max_norm, self._guard.model)
-            for parameter in self._guard.names:
-                self._bounds.owner(parameter)
-            stack.enter_context(wrapped.without_reduction(model, self._guard.wrapper))
-            self._finalizer = weakref.finalize(self, stack.pop_all().close)
-        wrapped.stop_collecting(optimizer)
-        self._group = process_group or getattr(self._guard.wrapper, "process_group", None)
         self._run, self._steps, self._ledger = secrets.randbits(62), 0, Ledger()
         self._agreed_on: object = None
         self._sums: dict[Tensor, Tensor] = {}
         self._examples = 0
         self._drawn: deque[int] = deque()
+
+        with ExitStack() as stack:
+            self._guard = Guard(model, optimizer, layer_types)
+            stack.callback(self._guard.close)
+            self._bounds = Bounds(max_norm, self._guard.model)
+            for parameter in self._guard.names:
+                self._bounds.owner(parameter)
+            stack.enter_context(wrapped.without_reduction(model, self._guard.wrapper))
+            self._group = process_group or getattr(self._guard.wrapper, "process_group", None)
+            self._synchronize()
+            self._finalizer = weakref.finalize(self, stack.pop_all().close)
+        wrapped.stop_collecting(optimizer)
         super().__setstate__({})  # torch's bookkeeping of hooks, without groups of our own
 
     @property
@@ -156,6 +157,7 @@ class PrivateOptimizer(Optimizer):
                 f"backward needs one loss for each example, [N], not {given}. Use "
                 'reduction="none", and sum or average over all axes but the first.'
             )
+        self._synchronize()
         if not len(losses):
             return
         if self._drawn and self._examples + len(losses) > self._drawn[0]:
@@ -164,7 +166,6 @@ class PrivateOptimizer(Optimizer):
                 f"{self._drawn[0]} examples. Give each example one loss, and each of the loader's "
                 "batches its own step(), even if it is empty."
             )
-        self._synchronize()
         batch = self._guard.examples(losses, self._whitening.whiteners if self._whitening else ())
         with full_precision(parameter.device for parameter in self._guard.names):
             gradients, blocks = (
@@ -197,6 +198,8 @@ class PrivateOptimizer(Optimizer):
                 "zero_grad(), and use optimizer.backward(losses) in its place."
             )
         ranks = self._synchronize()
+        if self._whitening is not None and (self._steps + 1) % self._whitening.interval == 0:
+            self._whitening.renew(self._guard, self._steps + 1, ranks)
         with torch.no_grad():
             totals = self._noised_sums(ranks)
             unsampled = int(not self._drawn or self._drawn.popleft() != self._examples)
@@ -204,10 +207,12 @@ class PrivateOptimizer(Optimizer):
             ranks.add_up(list(totals.values()))
             sampled = not ranks.largest(unsampled, next(iter(totals)).device)
             self._ledger.steps[Entry(self._run, self._rate, self._noise_multiplier, sampled)] += 1
+            self._whole_ledger()
             self._steps += 1
             for p in wrapped.parameters(self._optimizer):
                 p.grad = _laid_out_as(totals[p], p) if p in totals else None
-        self._optimizer.step()
+        with self._guard.releasing():
+            self._optimizer.step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -238,9 +243,8 @@ class PrivateOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """That of `optimizer`, with the ledger. It holds no random state and nothing un-noised."""
-        ledger, state_dict = self._whole_ledger(), self._optimizer.state_dict()
-        state_dict["param_groups"][0][_LEDGER] = ledger.dump()
-        return state_dict
+        self._whole_ledger()
+        return self._optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume. Steps that this optimizer has taken since the checkpoint still count."""
@@ -256,7 +260,7 @@ class PrivateOptimizer(Optimizer):
         self._whole_ledger()
         self._discard()
         if self._whitening is not None:
-            self._whitening.expire()
+            self._whitening.renew(self._guard, self._steps, Ranks(self._group))
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The ledger stays."""
@@ -274,17 +278,17 @@ class PrivateOptimizer(Optimizer):
         self._sums, self._examples = {}, 0
 
     def _whole_ledger(self) -> Ledger:
-        """A checkpoint may have been loaded into the wrapped optimizer, and its ledger with it."""
+        """A copy lives in the wrapped optimizer, which may be saved, loaded or wrapped again."""
         if _LEDGER in self.param_groups[0]:
             self._ledger.merge(Ledger.parse(self.param_groups[0][_LEDGER]))
-            del self.param_groups[0][_LEDGER]
+        self.param_groups[0][_LEDGER] = self._ledger.dump()
         return self._ledger
 
     def _synchronize(self) -> Ranks:
-        """What all ranks do once before a step's sum, whether or not they have examples."""
+        """Check that the ranks are alike, and renew the factors, if the parameters have changed."""
         self._guard.follow()
-        ranks, whitening = Ranks(self._group), self._whitening
-        trainable = [(name, list(p.shape)) for p, name in self._guard.names.items()]
+        ranks, whitening, names = Ranks(self._group), self._whitening, self._guard.names
+        trainable = [(name, list(p.shape), p.dtype, p.device.type) for p, name in names.items()]
         if self._agreed_on != (ranks.size, trainable):
             facts = {
                 "max_norm": self._bounds.of_module,
@@ -294,12 +298,10 @@ class PrivateOptimizer(Optimizer):
                 "(damping, whiten_every)": whitening and (whitening.damping, whitening.interval),
                 "the list of trainable parameters": trainable,
             }
-            self._run = ranks.agree(facts, self._run, next(iter(self._guard.names)).device)
-            self._agreed_on = ranks.size, trainable
+            self._run = ranks.agree(facts, self._run, next(iter(names)).device)
             if whitening is not None:
-                whitening.expire()
-        if whitening is not None:
-            whitening.renew(self._guard, self._steps, ranks)
+                whitening.renew(self._guard, self._steps, ranks)
+            self._agreed_on = ranks.size, trainable
         return ranks
 
     def _noised_sums(self, ranks: Ranks) -> dict[Tensor, Tensor]:

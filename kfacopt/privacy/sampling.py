@@ -1,12 +1,11 @@
 """Poisson sampling, and a record of whether each step used the batch that was drawn for it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kfacopt.privacy.entropy import secret_generator
 
@@ -43,15 +42,22 @@ class Collate:
     dataset: Any
 
     def __call__(self, examples: list[Any]) -> Any:
-        return self.collate(examples) if examples else _emptied(self.collate([self.dataset[0]]))
+        if examples:
+            return self.collate(examples)
+        return _emptied(*(self.collate([self.dataset[0] for _ in range(n)]) for n in (1, 2)))
 
 
-def _emptied(batch: Any) -> Any:
-    if isinstance(batch, Tensor):
-        return batch[:0].clone() if batch.dim() else torch.zeros_like(batch)
-    if isinstance(batch, Mapping):
-        return {key: _emptied(value) for key, value in batch.items()}
-    if isinstance(batch, list | tuple) and not all(isinstance(x, str | bytes) for x in batch):
-        fields = [_emptied(value) for value in batch]
-        return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
-    return [] if isinstance(batch, list | tuple) else None
+def _emptied(one: Any, two: Any) -> Any:
+    """Whatever is longer in a batch of two than in a batch of one is cut to nothing."""
+    if isinstance(one, Mapping):
+        fields = {key: _emptied(value, two[key]) for key, value in one.items()}
+        if not isinstance(one, MutableMapping):
+            return fields
+        one.update(fields)
+    elif hasattr(one, "shape"):
+        sizes = zip(one.shape, two.shape, strict=False)
+        return one[tuple(slice(None if size == other else 0) for size, other in sizes)]
+    elif isinstance(one, list | tuple):
+        items = [] if len(one) != len(two) else list(map(_emptied, one, two))
+        return type(one)(*items) if hasattr(one, "_fields") else type(one)(items)
+    return one

@@ -112,16 +112,10 @@ class Whitening:
         self.damping, self.interval, self._seed = damping, interval, torch.initial_seed()
         self._remaining: Iterator[Any] = iter(())
         self._batch: Any = None
-        self._period: int | None = None
         self.whiteners: dict[Tensor, Whitener] = {}
 
-    def expire(self) -> None:
-        self._period = None
-
     def renew(self, guard: Guard, step: int, ranks: Ranks) -> None:
-        """Bring the factors up to this step. It is a collective, the first time for each step."""
-        if self._period == step // self.interval:
-            return
+        """A collective."""
         devices = [parameter.device for parameter in guard.names]
         with own_stream(hash((self._seed, step, ranks.rank)) % 2**63, devices):
             batch = self._public_pass(guard, devices[0])
@@ -129,7 +123,6 @@ class Whitening:
                 sums = _sums(guard, batch)
                 ranks.add_up([x for own in sums.values() for x in own.values()])
                 self.whiteners = _whiteners(sums, self.damping, ranks)
-        self._period = step // self.interval
 
     def apply(self, batch: Batch) -> tuple[dict[Tensor, Factored], dict[Tensor, Whitener]]:
         """The batch's gradients, and the whiteners of those that stand for a whole block."""
@@ -153,7 +146,8 @@ class Whitening:
         def moved(x: Any) -> Any:
             return x.to(device, copy=True) if isinstance(x, Tensor) else x
 
-        with guard.public(), torch.enable_grad():
+        # Whether autocast is on at this point could depend on the private batch.
+        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             if isinstance(batch, Mapping):
                 output = guard.model(**{key: moved(x) for key, x in batch.items()})
             else:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from kfacopt.engine import internals
 from kfacopt.optim.base import CurvatureOptimizer
 
 
@@ -53,6 +54,7 @@ def without_reduction(
         return
     if wrapper.static_graph:
         raise ValueError("static_graph=True makes DDP reduce gradients by itself. Leave it out.")
+    internals.finish_setup(wrapper)
     wrapper.require_forward_param_sync = False
     with wrapper.no_sync():
         yield

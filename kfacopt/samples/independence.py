@@ -11,8 +11,11 @@ from kfacopt.layers.call import Call
 from kfacopt.layers.rows import Patches, dense
 from kfacopt.samples.recorder import Recorder, send
 
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _ADVICE = "Keep the samples apart and on the first axis of every layer's input."
+
+Outputs = Sequence[tuple[Tensor, int]]
+"""Tensors, each with the axis that its samples lie along, in one row or several each."""
 
 
 class Verdict(NamedTuple):
@@ -23,7 +26,7 @@ class Verdict(NamedTuple):
 
 def batch_norm_problem(model: nn.Module) -> str | None:
     for name, module in model.named_modules():
-        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
+        if isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None):
             return (
                 f"{name!r} ({type(module).__name__}) normalizes by the batch's statistics, which "
                 "mixes the samples. Put it in eval mode, or use GroupNorm or LayerNorm."
@@ -44,27 +47,20 @@ def _wrong_length(name: str, length: int, samples: int) -> str:
 
 
 def probe(
-    recorder: Recorder,
-    outputs: Sequence[Tensor],
-    axis: int = 0,
-    every_pair: bool = False,
-    seed: int = 0,
-    source: Tensor | None = None,
+    recorder: Recorder, outputs: Outputs, samples: int, splits: int | None, seed: int = 0
 ) -> Verdict:
     """Send back some samples' outputs alone, then the others'. No gradient may cross over.
 
-    One split, at random, parts half of the pairs of samples; `every_pair` takes `log₂ N` splits.
-    The gradient at `source`, an input of the model, shows mixing that comes before any layer.
+    Each of the `splits` parts half of the pairs of samples. None takes `log₂ N`, and parts all.
     """
-    samples, generator = outputs[0].shape[axis], torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(samples, generator=generator, device="cpu")
     silent: set[str] = set()
-    for bit in range(max(1, samples - 1).bit_length() if every_pair else 1):
+    for bit in range(max(1, samples - 1).bit_length())[:splits]:
         alive: dict[str, bool] = {}
-        at_source = []
         for chosen in _halves(order, bit):
-            vectors = [_noise_in_rows(y, chosen, axis, generator) for y in outputs]
-            reached, grads = _send(recorder, outputs, vectors, source)
+            vectors = [_noise_in_rows(y, chosen, axis, generator) for y, axis in outputs]
+            reached = _send(recorder, [y for y, _ in outputs], vectors)
             for name, rows in reached:
                 if len(rows) != samples:
                     return Verdict(_wrong_length(name, len(rows), samples))
@@ -76,27 +72,21 @@ def probe(
                         f"samples. {_ADVICE}"
                     )
                 alive[name] = alive.get(name, False) or bool(rows.any())
-            at_source += [_nonzero(grad) for grad in grads if grad is not None]
-        if len(at_source) == 2 and (at_source[0] & at_source[1]).any():
-            return Verdict(
-                "Several samples' losses depend on the same entry of the model's first input, so "
-                f"something ahead of its trainable layers mixes the samples. {_ADVICE}"
-            )
         silent |= {name for name, reached in alive.items() if not reached}
     return Verdict(None, frozenset(silent))
 
 
 def _send(
-    recorder: Recorder, outputs: Sequence[Tensor], vectors: Sequence[Tensor], source: Tensor | None
-) -> tuple[list[tuple[str, Tensor]], Sequence[Tensor | None]]:
+    recorder: Recorder, outputs: Sequence[Tensor], vectors: Sequence[Tensor]
+) -> list[tuple[str, Tensor]]:
     """Which rows of each call get a gradient. No B is kept, so this takes no extra memory."""
     reached = []
 
     def receive(forward: Forward, call: Call) -> None:
         reached.append((call.layer.name, _rows_reached(call)))
 
-    grads = send({recorder: receive}, outputs, vectors, True, [] if source is None else [source])
-    return [(name, rows.cpu()) for name, rows in reached], grads
+    send({recorder: receive}, outputs, vectors, retain_graph=True)
+    return [(name, rows.cpu()) for name, rows in reached]
 
 
 def _halves(order: Tensor, bit: int) -> Iterator[Tensor]:
@@ -107,13 +97,8 @@ def _halves(order: Tensor, bit: int) -> Iterator[Tensor]:
 def _noise_in_rows(y: Tensor, chosen: Tensor, axis: int, generator: torch.Generator) -> Tensor:
     shape = y.movedim(axis, 0).shape
     # Random, so that no invariance hides it; one sample's worth, as the logits may be huge.
-    noise = torch.randn(shape[1:], generator=generator, device="cpu").to(y)
-    return (chosen.to(y).view(-1, *[1] * noise.dim()) * noise).movedim(0, axis)
-
-
-def _nonzero(x: Tensor) -> Tensor:
-    """A sample that is not finite turns its own zeros to NaN, which is no sign of mixing."""
-    return (x != 0) & x.isfinite()
+    noise = torch.randn(y.numel() // len(chosen), generator=generator, device="cpu").to(y)
+    return torch.outer(chosen.to(y), noise).view(shape).movedim(0, axis)
 
 
 def _rows_reached(call: Call) -> Tensor:
@@ -121,4 +106,6 @@ def _rows_reached(call: Call) -> Tensor:
     rows = rows.source if isinstance(rows, Patches) else dense(rows)
     if not rows.numel():
         return rows.new_zeros(len(rows), dtype=torch.bool)
-    return _nonzero(torch.linalg.vector_norm(rows, torch.inf, dim=tuple(range(1, rows.dim()))))
+    largest: Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=tuple(range(1, rows.dim())))
+    # A sample that is not finite turns its own zeros to NaN, which is no sign of mixing.
+    return (largest != 0) & largest.isfinite()

@@ -68,6 +68,9 @@ class Recorder:
             ):
                 layers.append(Replayed(name, module, own))
         self.layers = layers
+        self.replayed: set[Tensor] = {
+            p for layer in layers if isinstance(layer, Replayed) for p in layer.parameters
+        }
         self.uses = self.engine.uses = Uses(wanted)
         self.engine.forget()
         self.engine.watch(self.model, layers)
@@ -75,8 +78,7 @@ class Recorder:
     @property
     def whole_blocks(self) -> list[Block]:
         """The blocks whose layers account for every use of their parameters."""
-        others = {p for one in self.layers if isinstance(one, Replayed) for p in one.parameters}
-        return [block for block in self.blocks if others.isdisjoint(block.layer.parameters)]
+        return [block for block in self.blocks if self.replayed.isdisjoint(block.layer.parameters)]
 
     def close(self) -> None:
         self.engine.close()
@@ -92,9 +94,10 @@ class Recorder:
 
     def stray_error(self, parameter: Tensor) -> RuntimeError:
         return RuntimeError(
-            f"{self.names[parameter]!r} is used outside a call of its module, or was used before "
-            "the hooks were on, so its per-sample gradients are not known. Tie it to a layer that "
-            "is called as a module, leave any penalty on it out of the loss, or freeze it."
+            f"{self.names[parameter]!r} is used outside a call of its module, reaches the loss by "
+            "a value that the module does not return, or was used before the hooks were on, so "
+            "its per-sample gradients are not known. Tie it to a layer that is called as a module, "
+            "leave any penalty on it out of the loss, or freeze it."
         )
 
     def send(
@@ -134,22 +137,16 @@ def send(
     outputs: Sequence[Tensor],
     vectors: Sequence[Tensor],
     retain_graph: bool,
-    also: Sequence[Tensor] = (),
-) -> Sequence[Tensor | None]:
-    """One pass, which adds to no `.grad`, and returns the gradients of the tensors in `also`.
-
-    Each recorder's calls go to its receiver as they are reached.
-    """
+) -> None:
+    """One pass, which adds to no `.grad`. Each recorder's calls go to its receiver as they come."""
     with ExitStack() as stack:
-        ends = [*also]
+        ends = []
         for recorder, receive in receivers.items():
             ends += stack.enter_context(recorder.engine.sending())
             recorder._receive = receive
             stack.callback(setattr, recorder, "_receive", None)
-        if not ends:
-            return ()
-        grads = torch.autograd.grad(outputs, ends, vectors, retain_graph, allow_unused=True)
-        return grads[: len(also)]
+        if ends:
+            torch.autograd.grad(outputs, ends, vectors, retain_graph, allow_unused=True)
 
 
 def _check(wanted: set[Tensor], names: dict[nn.Parameter, str]) -> None:

@@ -10,8 +10,10 @@ from kfacopt.arguments import check_count
 from kfacopt.engine.losses import MAX_EXACT_PASSES, known_loss, random_signs, unit_vectors
 from kfacopt.layers.base import working_dtype
 from kfacopt.precision import full_precision
+from kfacopt.samples.independence import batch_norm_problem
 from kfacopt.samples.recorder import Reached, Receiver, send
 from kfacopt.stats.collection import Collection, open_collections
+from kfacopt.stats.mixing import problem_behind
 
 
 def backward_loss(loss: Tensor, *, retain_graph: bool = False) -> None:
@@ -102,17 +104,11 @@ def _send(
     output: Tensor, root: Callable[[Tensor], Tensor] | None, samples: int | None, retain_graph: bool
 ) -> None:
     collections, exact = open_collections.get(), samples is None
-    for collection in collections:
-        graph = collection.checked_graph([output])
-        # One pass serves all samples only if each row of the output is a sample of its own.
-        if (
-            exact
-            and collection.needs_samples
-            and (problem := collection.mixing_problem(graph, [output], 0))
-        ):
-            raise RuntimeError(f"The exact matrix would be wrong. {problem}")
+    shared = {one: _shared_samples(one, output, exact) for one in collections}
     passes = samples or math.prod(output.shape[1:])
-    for index, vector in enumerate(_vectors(output, samples)):
+    # Where rows need not be samples none were probed. Signs cancel any cross terms on average.
+    signed = exact and not any(collection.needs_samples for collection in collections)
+    for index, vector in enumerate(_vectors(output, samples, signed)):
         vector = (vector if root is None else root(vector)).to(output.dtype)
         retains = retain_graph or index + 1 < passes
         for collection, reached in _one_pass(output, vector, retains).items():
@@ -121,15 +117,34 @@ def _send(
                     f"output has {len(output)} rows, and the layers have {reached[0][1].samples} "
                     "samples. Pass it unflattened, with class_dim= if need be, or pass samples=."
                 )
-            batches = collection.batches(reached, len(output) if exact else None)
+            batches = collection.batches(reached, shared[collection])
             for batch in batches:
                 batch.index, batch.passes, batch.of_jacobian = index, passes, exact and root is None
             collection.deliver(batches)
 
 
-def _vectors(output: Tensor, samples: int | None) -> Iterator[Tensor]:
+def _shared_samples(collection: Collection, output: Tensor, exact: bool) -> int | None:
+    """The number of the output's rows, if each is one sample in every forward behind it."""
+    graph = collection.checked_graph([output])
+    if exact:
+        # One pass serves all samples only if each row of the output is a sample of its own.
+        if collection.needs_samples:
+            problem = problem_behind(collection, graph, [(output, 0)], len(output))
+        elif problem := batch_norm_problem(collection.model):
+            problem += " Or pass samples=."
+        if problem:
+            raise RuntimeError(f"The exact matrix would be wrong. {problem}")
+        return len(output)
+    several = len({forward for _, forward in graph.taps.values()}) > 1
+    joins = several and not problem_behind(collection, graph, [(output, 0)], len(output))
+    return len(output) if joins else None
+
+
+def _vectors(output: Tensor, samples: int | None, signed: bool) -> Iterator[Tensor]:
     """Vectors whose outer products add up to the identity in each sample, at least on average."""
     like = torch.empty((), dtype=working_dtype(output), device=output.device).expand(output.shape)
     if samples is None:
-        return unit_vectors(like)
+        each = like.new_ones(len(like), *[1] * (like.dim() - 1))
+        generator = torch.Generator().manual_seed(0)
+        return (x * random_signs(each, generator) if signed else x for x in unit_vectors(like))
     return (random_signs(like, None).div_(math.sqrt(samples)) for _ in range(samples))

@@ -7,24 +7,22 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 
+import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.outputs import logits_in, tensors_in
-from kfacopt.engine.uses import Graph
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
 from kfacopt.precision import full_precision
 from kfacopt.samples import independence
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Reached, Recorder
+from kfacopt.stats import mixing
 from kfacopt.stats.statistic import GradientStatistic, Statistic
 
 open_collections: ContextVar[tuple["Collection", ...]] = ContextVar("open_collections", default=())
-
-# Probing takes two backward passes, so each model's graphs that have passed are remembered.
-_passed: weakref.WeakKeyDictionary[nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -100,6 +98,7 @@ class Collection(Recorder):
         self._backward_id: int | None = None
         self._reached: Reached = []
         self._strays: list[Tensor] = []
+        self.uses.arrivals = dict.fromkeys(self.replayed)
         for handle in self.uses.watch_backward(self._met_stray):
             self.engine.keep(handle)
 
@@ -118,38 +117,8 @@ class Collection(Recorder):
         graph = self.uses.behind(outputs)
         fed = any(source is not forward for _, source in graph.taps.values())
         note.stands_alone = forward.module is self.model and not fed
-        for axis in self._sample_axes(outputs[0]):
-            samples = outputs[0].shape[axis]
-            alike = [y for y in dict.fromkeys(outputs) if y.shape[axis : axis + 1] == (samples,)]
-            problem = self.mixing_problem(graph, alike, axis)
-            if problem is None or note.samples is None:
-                note.samples, note.problem = samples, problem
-            if problem is None:
-                break
+        note.samples, note.problem = mixing.examine(self, graph, forward, inputs, outputs)
         return None
-
-    def _sample_axes(self, output: Tensor) -> list[int]:
-        """The first; but a model that holds torch's sequence-first layers may return the second."""
-        kinds = nn.MultiheadAttention, nn.RNNBase
-        declared = any(isinstance(m, kinds) and not m.batch_first for m in self.model.modules())
-        return [0, 1] if declared and output.dim() > 2 else [0]
-
-    def mixing_problem(self, graph: Graph, outputs: Sequence[Tensor], axis: int) -> str | None:
-        """Why rows of the layers are not the samples along this axis of the outputs, if so."""
-        if problem := independence.batch_norm_problem(self.model):
-            return problem
-        if outputs[0].shape[axis] == 0 or not graph.taps:
-            return None
-        modes = (module.training for module in self.model.modules())
-        names = (layer.name for layer, _ in graph.taps.values())
-        key = hash((*graph.operations, *names, *modes, axis))
-        passed = _passed.setdefault(self.model, set())
-        if key in passed:
-            return None
-        problem, silent = independence.probe(self, outputs, axis)
-        if problem is None and not silent and outputs[0].shape[axis] > 1:
-            passed.add(key)
-        return problem
 
     def reached_by_user(self, forward: Forward, call: Call) -> None:
         self._join_backward()
@@ -166,9 +135,26 @@ class Collection(Recorder):
 
     def _end_backward(self) -> None:
         reached, self._reached = self._reached, []
+        arrivals, self.uses.arrivals = self.uses.arrivals, dict.fromkeys(self.replayed)
         if self._strays and self.statistics:
             raise self.stray_error(self._strays[0])
-        self.deliver(self.batches(reached))
+        batches = self.batches(reached)
+        if any(isinstance(statistic, GradientStatistic) for statistic in self.statistics):
+            self._check_replays(batches, arrivals)
+        self.deliver(batches)
+
+    def _check_replays(
+        self, batches: Sequence[Batch], arrivals: dict[Tensor, Tensor | None]
+    ) -> None:
+        """A replay misses what reaches the loss from the middle of a module, and falls short."""
+        eps = max((torch.finfo(c.grad.dtype).eps for b in batches for c in b.calls), default=0)
+        with full_precision(parameter.device for parameter in arrivals):
+            for p, arrived in arrivals.items():
+                if arrived is not None:
+                    rows = [b.gradients[p].rows() for b in batches if p in b.gradients]
+                    missing = arrived.to_dense().flatten() - sum(own.sum(0) for own in rows)
+                    if missing.norm() > eps ** (1 / 3) * sum(own.norm(dim=1).sum() for own in rows):
+                        raise self.stray_error(p)
 
     @property
     def needs_samples(self) -> bool:
@@ -206,6 +192,7 @@ class Collection(Recorder):
                     statistic._check(batch)
                 if any(isinstance(s, GradientStatistic) for s in self.statistics):
                     _ = batch.gradients  # a module may refuse, and none may have changed by then
+            for batch in batches:
                 for statistic in self.statistics:
                     statistic._absorb(batch)
                     statistic._passes += 1

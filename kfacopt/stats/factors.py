@@ -19,7 +19,7 @@ class KroneckerFactors(Statistic):
     """AA, the mean of `a aᵀ` over rows, and BB, the sum of `b bᵀ` over rows and passes.
 
     `kron(BB, AA)` approximates the block of `[weight | bias]`. Only known layers have factors.
-    Rows need not be samples, so BatchNorm may be in training mode.
+    Rows need not be samples, so BatchNorm may be in training mode, except under exact passes.
 
     Args:
         sharing: `"expand"` makes a row of each position; `"reduce"` averages a sample's A and sums

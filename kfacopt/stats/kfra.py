@@ -22,7 +22,11 @@ def kfra(
     described, x = known_loss(loss, 1), inputs.detach()
     steps: list[tuple[str, nn.Module, Tensor]] = []
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Sequential):
+        kind = next((k for k in (nn.Sequential, nn.Linear) if isinstance(module, k)), None)
+        is_altered = kind is not None and type(module).forward is not kind.forward
+        if is_altered or (kind is None and module.training and list(module.buffers())):
+            raise _refusal(name or "the model", module)
+        if kind is nn.Sequential:
             continue
         if isinstance(module, nn.Linear):
             if x.dim() != 2 or any(module is other for _, other, _ in steps):

@@ -26,7 +26,7 @@ def mean_gradient(
             different numbers of them.
         loss: Called as `loss(model(input), target)`. It gives the batch's mean, or one loss for
             each sample, or is a module whose reduction is `"sum"`. Batches count by their number
-            of samples; under `nn.CrossEntropyLoss`, by what its mean divides by.
+            of samples; under `nn.CrossEntropyLoss` or `nn.NLLLoss`, by what its mean divides by.
         process_group: By default that of a DDP wrapper, or else all ranks.
     """
     check_process_group(process_group)
@@ -40,7 +40,7 @@ def mean_gradient(
     for inputs, target in batches:
         with torch.enable_grad():
             output = model(inputs)
-            if not (weight := _weight(loss, output, target)):
+            if not (weight := batch_weight(loss, output, target)):
                 continue
             value = loss(output, target).mean()
         grads = torch.autograd.grad(value, list(named.values()), materialize_grads=True)
@@ -55,9 +55,9 @@ def mean_gradient(
     return total / count, {name: own / count.to(own) for name, own in zip(named, sums, strict=True)}
 
 
-def _weight(loss: object, output: object, target: Any) -> float:
+def batch_weight(loss: object, output: object, target: Any) -> float:
     """What this batch's mean divides by, up to a factor that all batches share."""
-    if isinstance(loss, nn.CrossEntropyLoss) and loss.reduction == "mean":
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.reduction == "mean":
         if target.is_floating_point():
             return float(target[:, 0].numel())
         labels = target[target != loss.ignore_index]

@@ -1,8 +1,11 @@
 """Sums of squared per-sample gradients, entry by entry. Each result has its parameter's shape."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from kfacopt.layers.base import working_dtype
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, zeros
 
@@ -28,7 +31,10 @@ class SecondMoment(Diagonal):
 
 
 class Variance(SecondMoment):
-    """The variance of `g[n]` over the samples, dividing by N, as in BackPACK."""
+    """The variance of `g[n]` over the samples, dividing by N, as in BackPACK.
+
+    Its sums are in float64, since it is the difference of two that may be nearly equal.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,19 +42,18 @@ class Variance(SecondMoment):
         self._samples = 0
 
     def result(self) -> dict[str, Tensor]:
-        count = max(1, self._samples)
-        return {
-            name: (
-                _total(self._squares, p) / count - (_total(self._sums, p) / count) ** 2
-            ).clamp_min(0)
-            for name, p in self._named()
-        }
+        result, count = {}, max(1, self._samples)
+        for name, p in self._named():
+            variance = _total(self._squares, p) / count - (_total(self._sums, p) / count) ** 2
+            result[name] = variance.clamp_min(0).to(working_dtype(p))
+        return result
 
     def _absorb(self, batch: Batch) -> None:
-        super()._absorb(batch)
-        for parameter, gradients in batch.gradients.items():
-            ones = torch.ones(batch.samples, device=parameter.device)
-            self._sums[parameter] = gradients.weighted_sum(ones, self._sums.get(parameter))
+        for p, gradients in batch.gradients.items():
+            wide = gradients if p.is_mps else replace(gradients, dtype=torch.float64)
+            self._squares[p] = wide.squared_sum(self._squares.get(p))
+            ones = torch.ones(batch.samples, device=p.device)
+            self._sums[p] = wide.weighted_sum(ones, self._sums.get(p))
         self._samples += batch.samples
 
 

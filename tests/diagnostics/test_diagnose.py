@@ -81,6 +81,37 @@ def test_every_figure_against_dense_matrices(loss):
         )
 
 
+def numbers(own):
+    return {key: x for key, x in own.items() if not torch.is_tensor(x)}
+
+
+def test_batching_and_padding_change_nothing():
+    model, x, y = mlp(3, 4, 3), torch.randn(6, 4, 3), torch.randint(3, (6, 4))
+    y[0], y[1, 2:] = -100, -100
+    options = {
+        "class_dim": -1,
+        "batch_size": 4,
+        "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 9])),
+    }
+    whole = diagnose(model, [(x, y)], **options)
+    x, y = torch.cat([x, x], dim=1), F.pad(y, (0, 4), value=-100)
+    split = diagnose(model, zip(x.split([1, 2, 3]), y.split([1, 2, 3]), strict=True), **options)
+    assert whole.total["loss"] == pytest.approx(options["loss"](model(x).mT, y).item())
+    assert numbers(split.layers["0"]) == pytest.approx(numbers(whole.layers["0"]))
+
+
+@pytest.mark.float32
+def test_dropout_masked_logits_and_buffers():
+    norm = nn.InstanceNorm1d(1, track_running_stats=True)
+    model = zoo.stack(norm, nn.Flatten(), nn.Dropout(), nn.Linear(5, 3))
+    x, y = torch.randn(8, 1, 5), torch.randint(2, (8,))
+    own = diagnose(model, [(x, torch.randn(8, 3))], "mse").layers["3"]
+    assert_close(own["squared_norms/ggn_kfac"], own["squared_norms/ggn_full"], rtol=1e-4, atol=0)
+    assert not norm.running_mean.any()
+    masked = zoo.Net(lambda m, x: m.f(x) + torch.tensor([0, 0, -math.inf]), f=model)
+    assert 0 < diagnose(masked, [(x, y)], "cross_entropy").total["ggn/top"] < math.inf
+
+
 def test_the_predicted_decrease_is_exact_for_one_quadratic_sample():
     model, x, y = nn.Linear(3, 1), torch.randn(1, 3).expand(2, 3), torch.ones(2, 1)
     predicted = diagnose(model, [(x, y)], "mse", lr=0.05).total
@@ -148,7 +179,9 @@ def test_sgd_converges_below_the_stable_step_and_diverges_above_it(batch_size):
 
 def test_large_layers_are_sketched_and_many_outputs_sampled():
     model, x, y = nn.Linear(300, 40, bias=False), torch.randn(100, 300) + 1, torch.randn(100, 40)
-    own = diagnose(model, [(x, y)], "mse").total
+    report = diagnose(model, [(x, y)], "mse")
+    own = report.total
+    assert "samples=20 passes, so top is too high" in str(report)
     g = torch.einsum("no,ni->noi", (model(x) - y).detach() / 20, x).flatten(1)
     assert_close(own["gradient/norms"], g.norm(dim=1), check_device=False)
     cosines = F.cosine_similarity(g, g.roll(1, 0)).cpu()

@@ -26,7 +26,8 @@ def tagger_and_batch():
 def sums(rank, **options):
     """For each split of the batch: the sum over all of it, and with each example left out."""
     model, x = (part.to(device()) for part in tagger_and_batch())
-    model = DDP(model, find_unused_parameters=True)
+    model = DDP(model)
+    model(x).sum().backward()  # a public warm-up leaves DDP with a collective still to make
     optimizer, index = private(model, **options), torch.arange(6)
     return torch.stack([
         torch.stack([step_on(optimizer, model, x[own[own != out]]) for out in range(-1, 6)])
@@ -57,7 +58,7 @@ def everything(rank, size, folder):
     found["ledger"] = optimizer.state_dict()["param_groups"][0]["privacy_ledger"]
 
     model, x = mlp(3, 2).to(device()), zoo.noise(3).to(device())
-    found["unlike"] = error_of(lambda: step_on(private(model, max_norm=1 + rank), model, x))
+    found["unlike"] = error_of(lambda: private(model, max_norm=1 + rank))
     found["static"] = error_of(lambda: private(DDP(mlp(3, 2).to(device()), static_graph=True)))
     wrapper = DDP(model := mlp(3, 2).to(device()))
     found["inner"] = error_of(lambda: step_on(private(model), wrapper, x))

@@ -43,6 +43,25 @@ def test_one_example_moves_the_sum_by_the_bound_and_no_more(case, whitens):
     assert 1e-3 * (1 - 1e-6) <= max(moves) <= 1e-3 * (1 + 1e-9)
 
 
+@pytest.mark.parametrize("length", [zoo.N, 5])
+def test_dropout_and_a_shared_mask_are_not_taken_for_mixing(length):
+    parts = nn.Embedding(7, 4), nn.TransformerEncoderLayer(4, 2, 6, 0.5, batch_first=True)
+    model, mask = zoo.stack(*parts), nn.Transformer.generate_square_subsequent_mask(length)
+    model.forward = lambda ids, mask: model[1](model[0](ids), mask)
+    optimizer = private(model, max_norm=1e9)
+    losses = zoo.losses_of(model(zoo.ids(length), mask))
+    expected = oracles.jacobian(losses.sum(), list(model.parameters()))[0]
+    optimizer.backward(losses)
+    assert_close(step_on(optimizer, model), expected)
+
+
+@pytest.mark.float32
+def test_a_fused_recurrent_layer():
+    model, x = zoo.EXACT["lstm"]()
+    expected = clipped(gradient_rows(model, x).values(), 0.1)
+    assert_close(step_on(private(model), model, x), expected, atol=1e-3, rtol=0)
+
+
 def test_a_bound_for_each_module():
     model, x = nn.Sequential(mlp(3, 4, 4), nn.Linear(4, 2)), zoo.noise(3)
     rows = list(gradient_rows(model, x).values())

@@ -92,7 +92,8 @@ def test_an_empty_batch_has_the_structure_of_a_full_one():
     optimizer = private(mlp(3, 2), expected_batch_size=1e-12, dataset_size=2)
     dataset = [{"pair": Pair(torch.ones(3), "name"), "label": 1}] * 2
     (batch,) = optimizer.loader(dataset, steps=1)
-    assert (batch["pair"].x.shape, batch["pair"].name, batch["label"].shape) == ((0, 3), [], (0,))
+    assert (batch["pair"].x.shape, batch["pair"].name, batch["label"].shape) == ((0, 3), (), (0,))
+    assert list(optimizer.loader(dataset, steps=1, collate_fn=list)) == [[]]
     with pytest.warns(RuntimeWarning, match="far from dataset_size"):
         optimizer.loader(dataset[:1])
 
@@ -136,8 +137,12 @@ def test_the_ledger_counts_every_step_once_across_resumes_and_rollbacks():
     resumed.load_state_dict(checkpoint)
     assert resumed.epsilon(1e-5) == pytest.approx(epsilon_of((0.1, 2, 20), (0.1, 3, 5)))
 
+    resumed.close()
+    resumed = private(model, inner, **SIZES)
+    assert resumed.epsilon(1e-5) == pytest.approx(epsilon_of((0.1, 2, 20), (0.1, 3, 5)))
+
     with pytest.raises(ValueError, match="no privacy ledger"):
-        resumed.load_state_dict(inner.state_dict())
+        resumed.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
     group = checkpoint["param_groups"][0]
     group["privacy_ledger"] = group["privacy_ledger"].replace('version": 1', 'version": 2')
     with pytest.raises(ValueError, match="Upgrade"):
@@ -155,6 +160,15 @@ def test_batches_that_were_not_drawn_for_their_step():
         step_on(optimizer, model, batch)
     with pytest.warns(RuntimeWarning, match="batches of 1 steps did not come whole"):
         optimizer.epsilon(1e-5)
+
+
+def test_workers_may_draw_ahead():
+    torch.set_default_device(None)
+    model, dataset = mlp(3, 2), TensorDataset(torch.randn(20, 3))
+    optimizer = private(model, **SIZES)
+    for (x,) in optimizer.loader(dataset, 30, num_workers=1):
+        step_on(optimizer, model, x)
+    assert optimizer.epsilon(1e-5) == epsilon_of((0.1, 2, 30))
 
 
 def test_clipping_alone_protects_nothing():

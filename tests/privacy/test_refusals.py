@@ -19,7 +19,32 @@ def mixing(run, shape=(3,)):
 
 
 REFUSED = zoo.INEXACT | {
-    "input centred": (mixing(lambda m, x: m.f(x - x.mean(0))), "same entry of the model's first"),
+    "input centred": (mixing(lambda m, x: m.f(x - x.mean(0))), "at 'f' changes when other samples"),
+    "centred behind a detach": (
+        mixing(lambda m, x: (h := m.f(x)) - h.mean(0).detach()),
+        "at the output changes when other samples",
+    ),
+    "frozen, with the wrong axis": (
+        lambda: (
+            zoo.stack(
+                nn.Embedding(7, 4).requires_grad_(False),
+                nn.TransformerEncoderLayer(4, 2, 6).requires_grad_(False),
+                nn.Linear(4, 2),
+            ),
+            zoo.ids(),
+        ),
+        "at '2' changes when other samples",
+    ),
+    "initialized from the data": (
+        lambda: (
+            zoo.Net(
+                lambda m, x: x + (m.shift.data.copy_(x[0]), m.shift)[1],
+                shift=nn.Parameter(torch.zeros(3)),
+            ),
+            zoo.noise(3),
+        ),
+        "The forward changed 'shift'",
+    ),
     "one pair mixed": (
         mixing(lambda m, x: (h := m.f(x)) + h[[0, 1, 2, 0]]),
         "one sample's gradient reaches another",
@@ -29,7 +54,7 @@ REFUSED = zoo.INEXACT | {
             zoo.stack(nn.InstanceNorm1d(2, track_running_stats=True), nn.Linear(3, 2)),
             zoo.noise(2, 3),
         ),
-        "changed the buffer '0.running_mean'",
+        "changed '0.running_mean'",
     ),
     "renormalized embedding": (lambda: (nn.Embedding(7, 3, max_norm=0.1), zoo.ids()), "max_norm"),
 }
@@ -39,12 +64,13 @@ REFUSED = zoo.INEXACT | {
 def test_models(case):
     build, message = REFUSED[case]
     model, x = build()
-    before, optimizer = copy.deepcopy(model.state_dict()), private(model)
+    before = copy.deepcopy(model.state_dict())
+    optimizer = private(model, torch.optim.SGD(model.parameters(), lr=1))
     for _ in range(2):
         with pytest.raises(RuntimeError, match=message):
             optimizer.backward(zoo.losses_of(model(x)))
+    optimizer.step()
     assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not step_on(optimizer, model).any()
 
 
 LOSSES = {
@@ -68,6 +94,27 @@ def test_losses(case):
     assert not step_on(optimizer, model).any()
 
 
+def test_a_part_that_starts_to_track_statistics_later():
+    norm = nn.InstanceNorm1d(2, track_running_stats=True).eval()
+    parts, x = nn.ModuleList([norm, nn.Linear(3, 2)]), zoo.noise(2, 3)
+    optimizer = private(parts)
+    for _ in range(5):
+        optimizer.backward(zoo.losses_of(parts[1](parts[0](x))))
+    with pytest.raises(RuntimeError, match=r"changed '0\.running_mean'"):
+        norm.train()(x)
+    assert not norm.running_mean.any()
+
+
+def test_the_wrapped_optimizer_cannot_be_stepped_directly():
+    model = mlp(3, 2)
+    optimizer = private(model, inner := torch.optim.SGD(model.parameters(), lr=1))
+    model(zoo.noise(3)).sum().backward()
+    with pytest.raises(RuntimeError, match="stepped directly"):
+        inner.step()
+    optimizer.close()
+    inner.step()
+
+
 def test_mixing_that_begins_later():
     model, x = mixing(lambda m, x: (h := m.f(x)) + h.mean(0) if m.mixes else m.f(x))()
     model.mixes, optimizer = False, private(model)
@@ -80,7 +127,8 @@ def test_mixing_that_begins_later():
 
 def test_a_layer_is_probed_when_its_first_gradient_comes():
     parts = {"f": nn.Embedding(7, 3), "g": nn.Linear(3, 2)}
-    model = zoo.Net(lambda m, x: m.g((h := m.f(x)) - h.mean(0)), **parts)
+    # This mixes gradients and not values.
+    model = zoo.Net(lambda m, x: m.g((h := m.f(x)) + (h - h.detach()).mean(0)), **parts)
     nn.init.zeros_(model.g.weight)
     optimizer = private(model)
     for _ in range(5):
@@ -169,7 +217,7 @@ def test_arguments(options, message):
 def test_the_class_axis_of_sequences_is_not_guessed():
     model, x = nn.Linear(3, 3), zoo.noise(3, 3)
     with pytest.raises(ValueError, match="class_dim="):
-        step_on(private(model, whiten=[x], loss="cross_entropy"), model, x)
+        private(model, whiten=[x], loss="cross_entropy")
 
 
 def test_hooks_go_with_the_optimizer():

@@ -1,5 +1,6 @@
 """Which passes count, what is refused, and what is left behind."""
 
+import contextlib
 import copy
 import gc
 
@@ -204,3 +205,59 @@ def test_backward_loss_feeds_the_statistics_and_not_grad():
         with pytest.raises(RuntimeError, match="is used outside"):
             stats.backward_loss(model(x).sum() + model.tokens.weight.sum())
     assert_close(*norms.result().view(2, -1))
+
+
+def test_two_forwards_behind_one_output_share_their_samples():
+    model, (a, b) = nn.Linear(3, 1), torch.randn(2, 4, 3)
+    with stats.collect(model, diagonal := stats.Diagonal()):
+        stats.backward_jacobian(model(a) - model(b), samples=2)
+    assert_close(diagonal.result()["weight"][0], (a - b).square().sum(0))
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3])
+@pytest.mark.parametrize("shaped", [lambda y, state: (y, state), lambda y, _: y.flatten(0, 1)])
+def test_outputs_that_hold_their_samples_otherwise(shaped, samples):
+    model = zoo.Net(lambda m, x: shaped(*m.f(x)), f=nn.GRU(2, 3, 2, batch_first=True))
+    with stats.collect(model, grads := stats.SampleGradients()):
+        output = model(torch.randn(samples, 5, 2))
+        (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
+    assert len(grads.flat()) == samples
+    assert_close(grads.result()["f.bias_hh_l0"].sum(0), model.f.bias_hh_l0.grad)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_model_that_returns_only_its_loss(axis, length):
+    model = zoo.Net(lambda m, x: m.f(x.movedim(0, axis)).sin().sum(), f=nn.Linear(3, 2))
+    outcome = pytest.raises(RuntimeError, match="'f'") if axis else contextlib.nullcontext()
+    with outcome, stats.collect(model, norms := stats.SampleNorms()):
+        model(zoo.noise(length, 3)).backward()
+        assert len(norms.result()) == zoo.N
+
+
+def test_exact_factors_under_batch_norm_are_refused():
+    model = zoo.stack(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    with (
+        stats.collect(model, stats.KroneckerFactors()),
+        pytest.raises(RuntimeError, match="samples="),
+    ):
+        stats.backward_ggn(model(zoo.noise(3)), "mse")
+
+
+@pytest.mark.float32
+def test_the_variance_of_nearly_equal_gradients():
+    model, x = nn.Linear(3, 1), 100 + 0.01 * torch.randn(50, 3)
+    with stats.collect(model, variance := stats.Variance()):
+        model(x).sum().backward()
+    assert_close(
+        variance.result()["weight"][0], x.double().var(0, correction=0).float(), atol=1e-9, rtol=0
+    )
+
+
+def test_kfra_refuses_a_forward_that_it_does_not_know():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    with pytest.raises(ValueError, match="Residual"):
+        stats.kfra(nn.Sequential(Residual(nn.Linear(3, 3))), zoo.noise(3), "mse")

@@ -1,0 +1,131 @@
+"""Finds mixing that no gradient shows: in frozen layers, in integers, or behind a detach.
+
+A forward is run again with some samples replaced. The other samples' rows must stay as they were.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.engine import internals
+from kfacopt.engine.outputs import logits_in
+from kfacopt.engine.replay import Replayed
+from kfacopt.engine.seen import inputs_seen
+from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.randomness import own_stream
+
+_Rows = list[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """How a module was called."""
+
+    module: nn.Module
+    leaves: Sequence[Any]
+    layout: Any
+    autocast: tuple[str, torch.dtype, bool]
+
+    @classmethod
+    def of(cls, module: nn.Module, arguments: object) -> "Rerun":
+        leaves, layout = internals.flatten(arguments)
+        kind = next(module.parameters()).device.type
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return cls(
+            module, [x.detach() if isinstance(x, Tensor) else x for x in leaves], layout, autocast
+        )
+
+    def problem(
+        self, layers: Sequence[Layer], samples: int, axes: Sequence[int], seed: int = 0
+    ) -> str | None:
+        """Where the samples mix, if they do along each of the inputs' `axes` that is that long."""
+        generator = torch.Generator().manual_seed(seed)
+        halves = torch.randperm(samples, generator=generator, device="cpu").chunk(2)
+        candidates = [(axis, slots) for axis in axes if (slots := self._slots(samples, axis))]
+        if samples < 2 or not candidates:
+            return None
+        try:
+            before = self._run(self.leaves, layers, samples)
+            places = []
+            for axis, slots in candidates:
+                changes = (
+                    _first_change(
+                        before,
+                        self._run(self._replaced(slots, axis, *two), layers, samples),
+                        two[0],
+                    )
+                    for two in (halves, halves[::-1])
+                )
+                places.append(next(filter(None, changes), None))
+            if not all(places) or _first_change(
+                before, self._run(self.leaves, layers, samples), halves[0]
+            ):
+                return None  # in the second case, it has a source of randomness of its own
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return None  # the inputs no longer fit each other, which says nothing about mixing
+        return (
+            f"A sample's row at {places[0]} changes when other samples do, so something before it "
+            "mixes the samples, or takes another axis for theirs."
+        )
+
+    def _slots(self, samples: int, axis: int) -> list[int]:
+        """The inputs that hold samples. A later one may be a mask that is as long by chance."""
+        tensors = [(slot, x) for slot, x in enumerate(self.leaves) if isinstance(x, Tensor)]
+        return [
+            slot
+            for slot, x in tensors
+            if x.shape[axis : axis + 1] == (samples,)
+            and (slot == tensors[0][0] or x.numel() not in (samples, samples**2))
+        ]
+
+    def _replaced(self, slots: Sequence[int], axis: int, kept: Tensor, others: Tensor) -> list[Any]:
+        """All the others become one of the kept, which moves any statistic of the batch far."""
+        index = torch.arange(len(kept) + len(others), device="cpu").index_fill_(0, others, kept[0])
+        return [
+            x.index_select(axis, index.to(x.device)) if slot in slots else x
+            for slot, x in enumerate(self.leaves)
+        ]
+
+    def _run(self, leaves: Sequence[Any], layers: Sequence[Layer], samples: int) -> _Rows:
+        """The known layers' inputs and the logits, if they have a row for each sample."""
+        copies = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+        args, kwargs = internals.unflatten(copies, self.layout)
+        known = {layer.module: layer for layer in layers if not isinstance(layer, Replayed)}
+        known.pop(self.module, None)
+        devices = [parameter.device for parameter in self.module.parameters()]
+        with (
+            torch.no_grad(),
+            torch.autocast(*self.autocast),
+            own_stream(0, devices),
+            inputs_seen(known) as seen,
+        ):
+            logits = logits_in(self.module(*args, **kwargs))
+        rows = [(repr(known[module].name), x, _axis(known[module], x)) for module, x in seen]
+        if logits is not None and logits.shape[1:2] != (samples,):
+            rows.append(("the output", logits, 0))
+        return [
+            (at, x.movedim(axis, 0)) for at, x, axis in rows if x.shape[axis:][:1] == (samples,)
+        ]
+
+
+def _axis(layer: Layer, x: Tensor) -> int:
+    """Where the samples lie in the input of the layer's module."""
+    if isinstance(layer.module, nn.MultiheadAttention):
+        return int(not layer.module.batch_first)
+    return layer.sample_axis if x.dim() > 2 else 0
+
+
+def _first_change(before: _Rows, after: _Rows, kept: Tensor) -> str | None:
+    """Kernels may round differently when the other rows differ, so a small change is none."""
+    eps = max((torch.finfo(x.dtype).eps for _, x in before if x.is_floating_point()), default=0)
+    tolerance = eps**0.5 if eps < 1e-6 else 2 * eps
+    for (place, x), (_, y) in zip(before, after, strict=True):
+        if x.shape == y.shape:
+            x, y = (rows[kept].to(working_dtype(rows)) for rows in (x, y))
+            x, y = (rows.masked_fill(~x.isfinite(), 0) for rows in (x, y))
+            if not (x - y).norm() <= tolerance * x.norm():
+                return place
+    return None
