@@ -11,19 +11,7 @@ from kfacopt import KFAC, DiagGGN
 from tests import oracles
 from tests.helpers import factors, flat, natural_step
 from tests.layers.test_factors import assert_diagonal_step
-
-
-class Wired(nn.Module):
-    """Some layers, and a function that says how they are used."""
-
-    def __init__(self, wiring, **layers):
-        super().__init__()
-        self.wiring = wiring
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, x):
-        return self.wiring(self, x)
+from tests.zoo import Net
 
 
 def strided_residual(m, x):
@@ -50,12 +38,12 @@ WIRINGS = {
 
 @pytest.mark.parametrize("case", WIRINGS)
 def test_wiring(case):
-    model = Wired(WIRINGS[case], f=nn.Linear(4, 4), g=nn.Linear(4, 4))
+    model = Net(WIRINGS[case], f=nn.Linear(4, 4), g=nn.Linear(4, 4))
     assert_diagonal_step(model, torch.randn(3, 2, 4))
 
 
 def test_calls_are_joined_in_the_factors():
-    model = Wired(lambda m, x: torch.cat([m.f(x[:, :2]), m.f(x[:, 2:])], 1), f=nn.Linear(4, 3))
+    model = Net(lambda m, x: torch.cat([m.f(x[:, :2]), m.f(x[:, 2:])], 1), f=nn.Linear(4, 3))
     x = torch.randn(3, 5, 4)
     twice, _ = natural_step(KFAC, model, x, lambda y: y.sin().sum())
     once, _ = natural_step(KFAC, model.f, x, lambda y: y.sin().sum())
@@ -69,20 +57,20 @@ def test_a_users_hook_that_changes_the_output():
 
 
 def test_a_layer_that_is_not_called_stays_put_and_joins_later(kind):
-    model = Wired(lambda m, x: m.f(x), f=nn.Linear(4, 4), g=nn.Linear(4, 4))
+    model = Net(lambda m, x: m.f(x), f=nn.Linear(4, 4), g=nn.Linear(4, 4))
     optimizer, before = kind(model, loss="mse", weight_decay=0.1), flat(model.g)
     for step in range(2):
         assert torch.equal(flat(model.g), before)
         assert not optimizer.state[model.g.weight]["ready"]
         if step:
-            model.wiring = lambda m, x: m.g(m.f(x))
+            model.run = lambda m, x: m.g(m.f(x))
         model(torch.randn(3, 4)).square().mean().backward()
         optimizer.step()
     assert optimizer.state[model.g.weight]["ready"]
 
 
 def test_a_weight_used_behind_the_modules_back_is_reported(kind):
-    model = Wired(lambda m, x: F.linear(m.f(x), m.g.weight), f=nn.Linear(4, 4), g=nn.Linear(4, 4))
+    model = Net(lambda m, x: F.linear(m.f(x), m.g.weight), f=nn.Linear(4, 4), g=nn.Linear(4, 4))
     optimizer, before = kind(model, loss="mse"), flat(model.g)
     model(torch.randn(3, 4)).square().mean().backward()
     with pytest.warns(RuntimeWarning, match="'g' had gradients but no statistics"):
@@ -102,12 +90,12 @@ def test_a_weight_used_behind_the_modules_back_is_reported(kind):
     ],
 )
 def test_broadcast_positions_have_per_sample_gradients(positions):
-    model = Wired(lambda m, x: (x + positions(m)).tanh(), p=nn.Embedding(4, 2))
+    model = Net(lambda m, x: (x + positions(m)).tanh(), p=nn.Embedding(4, 2))
     assert_diagonal_step(model, torch.randn(3, 3, 2))
 
 
 def test_one_id_for_each_sample_is_not_a_broadcast():
-    model = Wired(
+    model = Net(
         lambda m, x: (x + m.p(torch.tensor([0, 1, 0]))[:, None]).tanh(), p=nn.Embedding(4, 2)
     )
     assert_diagonal_step(model, torch.randn(3, 3, 2))
@@ -160,7 +148,7 @@ def test_transformer(batch_first, freeze):
         transformer = nn.Transformer(4, 2, 1, 1, 6, dropout=0, batch_first=batch_first)
     for name, parameter in transformer.named_parameters():
         nn.init.normal_(parameter, std=0.5).requires_grad_(freeze not in name)
-    assert_diagonal_step(Wired(wiring, t=transformer), torch.randn(3, 3, 4))
+    assert_diagonal_step(Net(wiring, t=transformer), torch.randn(3, 3, 4))
 
 
 @pytest.mark.parametrize(
@@ -174,14 +162,14 @@ def test_attention_options(options):
         y, weights = m.a(x, key=memory, value=memory, key_padding_mask=hidden)
         return y * weights.square().sum(-1, keepdim=True)
 
-    model = Wired(wiring, a=nn.MultiheadAttention(4, 2, batch_first=True, **options))
+    model = Net(wiring, a=nn.MultiheadAttention(4, 2, batch_first=True, **options))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("bias_" not in name)
     assert_diagonal_step(model, torch.randn(3, 3, 4))
 
 
 def test_attention_keeps_its_dropout_and_serves_two_optimizers():
-    model = Wired(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(4, 2, dropout=0.5))
+    model = Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(4, 2, dropout=0.5))
     x = torch.randn(3, 2, 4)
     torch.manual_seed(1)
     expected = model(x)
@@ -197,7 +185,7 @@ def test_attention_keeps_its_dropout_and_serves_two_optimizers():
 
 
 def test_a_failed_forward_leaves_nothing_open():
-    model = Wired(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(4, 2))
+    model = Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(4, 2))
     optimizer = KFAC(model, loss="mse")
     with pytest.raises((RuntimeError, AssertionError)):
         model(torch.randn(3, 2, 5))

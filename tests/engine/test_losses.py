@@ -10,8 +10,8 @@ from torch import nn
 
 from kfacopt import KFAC, DiagGGN
 from tests import oracles
-from tests.engine.test_capture import Wired
 from tests.helpers import assert_same_weights, factors, flat, mlp, natural_step, token_loss, train
+from tests.zoo import Net
 
 
 def labels(*shape, ignore=None):
@@ -59,7 +59,7 @@ def test_exact_curvature_has_the_losss_true_scale(case, reduction, sequence):
         if sequence
         else (lambda h: h.mean(1))
     )
-    model = Wired(lambda m, x: m.g(pool(m.f(x).tanh())), f=nn.Linear(2, 4), g=nn.Linear(4, 3))
+    model = Net(lambda m, x: m.g(pool(m.f(x).tanh())), f=nn.Linear(2, 4), g=nn.Linear(4, 3))
     x, y = torch.randn(4, 5, 2), targets(*(4, 2)[: 1 + sequence])
 
     def loss_of(z):
@@ -137,7 +137,7 @@ def test_what_lies_at_ignored_positions_does_not_matter(curvature, loss, kind):
 
 
 def test_an_ignored_position_that_feeds_others_counts():
-    model = Wired(lambda m, x: m.f(x).cumsum(1), f=nn.Linear(2, 3, bias=False))
+    model = Net(lambda m, x: m.f(x).cumsum(1), f=nn.Linear(2, 3, bias=False))
     x, y = torch.randn(4, 3, 2), labels(4, 3)
     y[:, 0] = y[:, 2] = -100
     states, _ = natural_step(KFAC, model, x, lambda z: token_loss(z, y), loss="cross_entropy")
@@ -179,7 +179,7 @@ def test_certain_predictions_pass_the_class_axis_check():
 def test_logits_are_found(wrap, pick):
     plain, x = nn.Linear(3, 3), torch.randn(4, 3)
     kept = []
-    model = Wired(lambda m, x: kept.append(m.f(x)) or wrap(kept[-1]), f=copy.deepcopy(plain))
+    model = Net(lambda m, x: kept.append(m.f(x)) or wrap(kept[-1]), f=copy.deepcopy(plain))
     optimizer = KFAC(model, loss="mse", output=pick)
     model(x)
     F.mse_loss(kept[-1], x).backward()
@@ -211,7 +211,7 @@ def test_logits_are_found(wrap, pick):
     ],
 )
 def test_refusals(wiring, criterion, options, message, kind):
-    model = Wired(wiring, f=nn.Linear(3, 3))
+    model = Net(wiring, f=nn.Linear(3, 3))
     optimizer, before = kind(model, **options), flat(model)
     with pytest.raises(ValueError, match=message):
         train(model, optimizer, [(torch.randn(8, 3), None)], lambda z, _: criterion(z))

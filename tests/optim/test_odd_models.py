@@ -11,15 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from kfacopt import KFAC, DiagGGN
 from tests import oracles
 from tests.helpers import Tagger, flat, mlp, natural_step, tagger_batches, train
-
-
-class Parts(nn.ModuleDict):
-    def __init__(self, run=None, **parts):
-        super().__init__(parts)
-        self.run = run
-
-    def forward(self, x):
-        return self.run(self, x)
+from tests.zoo import Net
 
 
 def test_a_layer_whose_gradient_has_become_zero_stops(kind):
@@ -49,14 +41,14 @@ def test_a_function_that_calls_backward_is_refused():
                 inner(ctx.x).backward(grad)
             return ctx.x.grad
 
-    model = Parts(lambda m, x: Reversible.apply(m.first(x)), first=nn.Linear(3, 3), inner=inner)
+    model = Net(lambda m, x: Reversible.apply(m.first(x)), first=nn.Linear(3, 3), inner=inner)
     optimizer = KFAC(model, loss="mse", skip=[inner])
     with pytest.raises(RuntimeError, match=r"calls backward\(\) itself"):
         train(model, optimizer, [(torch.randn(4, 3),) * 2], F.mse_loss)
 
 
 def test_an_embedding_added_to_every_feature():
-    model = Parts(
+    model = Net(
         lambda m, u: m.head(m.user(u)) + m.bias(u),
         user=nn.Embedding(5, 2),
         head=nn.Linear(2, 3),
@@ -72,7 +64,10 @@ def test_an_embedding_added_to_every_feature():
 
 @pytest.mark.parametrize("order", [["classes", "sizes"], ["sizes", "classes"]])
 def test_a_part_that_gives_no_logits_is_not_taken_for_them(order):
-    model, x = Parts(classes=nn.Linear(3, 4), sizes=nn.Linear(3, 4)), torch.randn(8, 3)
+    model, x = (
+        nn.ModuleDict({name: nn.Linear(3, 4) for name in ("classes", "sizes")}),
+        torch.randn(8, 3),
+    )
     optimizer = KFAC(model, loss="cross_entropy")
     z = {name: model[name](x) for name in order}
     loss = F.cross_entropy(z["classes"], torch.randint(4, (8,))) + z["sizes"].square().mean()
@@ -83,9 +78,7 @@ def test_a_part_that_gives_no_logits_is_not_taken_for_them(order):
 
 @pytest.mark.parametrize("given", [lambda model: model, nn.Module.parameters])
 def test_a_weight_used_outside_its_layer_is_reported_once(given):
-    model = Parts(
-        lambda m, ids: F.linear(m.tokens(ids), m.tokens.weight), tokens=nn.Embedding(7, 4)
-    )
+    model = Net(lambda m, ids: F.linear(m.tokens(ids), m.tokens.weight), tokens=nn.Embedding(7, 4))
     optimizer = KFAC(given(model))
     with pytest.warns(RuntimeWarning, match="'tokens' are also used outside their layers"):
         train(model, optimizer, tagger_batches(1))
@@ -132,9 +125,7 @@ def test_a_sparse_input_is_left_to_adamw():
 
 
 def test_the_output_picker_is_not_held_against_a_part():
-    model = Parts(
-        lambda m, x: {"pred": m.head(m.gru(x)[0])}, gru=nn.GRU(3, 3), head=nn.Linear(3, 3)
-    )
+    model = Net(lambda m, x: {"pred": m.head(m.gru(x)[0])}, gru=nn.GRU(3, 3), head=nn.Linear(3, 3))
     optimizer, x = KFAC(model, loss="mse", output=lambda result: result["pred"]), torch.randn(4, 3)
     model.gru(x)
     train(model, optimizer, [(x, x)], lambda z, y: F.mse_loss(z["pred"], y))

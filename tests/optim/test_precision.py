@@ -9,7 +9,6 @@ from torch import nn
 
 from kfacopt import KFAC
 from kfacopt.precision import full_precision
-from tests.engine.test_capture import Wired
 from tests.helpers import (
     INTERVALS,
     Tagger,
@@ -20,6 +19,7 @@ from tests.helpers import (
     token_loss,
     train,
 )
+from tests.zoo import Net
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -100,7 +100,7 @@ def test_an_input_overwritten_under_autocast():
         x += m.f(x)
         return x
 
-    model, x = Wired(wiring, f=nn.Linear(4, 4, bias=False)), torch.randn(6, 4).bfloat16().float()
+    model, x = Net(wiring, f=nn.Linear(4, 4, bias=False)), torch.randn(6, 4).bfloat16().float()
     optimizer = KFAC(model, update="natural")
     with torch.autocast("cpu", torch.bfloat16):
         model(x).square().sum().backward()

@@ -10,8 +10,8 @@ from torch import nn
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.optim.updates import STEP_RMS
 from tests import oracles
-from tests.engine.test_capture import Wired
 from tests.helpers import factors, mlp, natural_step, train
+from tests.zoo import Net
 
 EXACT = {"loss": "cross_entropy", "curvature": "exact"}
 
@@ -141,9 +141,9 @@ def test_expand_is_exact_for_deep_linear_regression(shape):
 @pytest.mark.parametrize("conv", [False, True])
 def test_reduce_is_exact_for_pooled_deep_linear_regression(conv):
     if conv:
-        model = Wired(lambda m, x: m.g(m.f(x).mean(2)), f=nn.Conv1d(5, 4, 2), g=nn.Linear(4, 2))
+        model = Net(lambda m, x: m.g(m.f(x).mean(2)), f=nn.Conv1d(5, 4, 2), g=nn.Linear(4, 2))
     else:
-        model = Wired(lambda m, x: m.g(m.f(x)).mean(1), f=nn.Linear(3, 4), g=nn.Linear(4, 2))
+        model = Net(lambda m, x: m.g(m.f(x)).mean(1), f=nn.Linear(3, 4), g=nn.Linear(4, 2))
     x = torch.randn(6, 5, 3)
     assert_kfac_is_exact(model, x, squared, loss="mse", sharing="reduce")
     with pytest.raises(AssertionError):
@@ -167,7 +167,7 @@ def test_a_grouped_convolution_is_separate_convolutions(kind, update):
     )
     for index, part in enumerate(parts):
         part.load_state_dict({k: v.chunk(4)[index] for k, v in grouped.state_dict().items()})
-    separate = Wired(
+    separate = Net(
         lambda m, x: torch.cat([f(c) for f, c in zip(m.f, x.chunk(4, 1), strict=True)], 1), f=parts
     )
     scales = torch.logspace(-1, 1, 8).view(8, 1, 1)
