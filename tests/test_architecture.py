@@ -47,4 +47,6 @@ def test_a_file_keeps_to_its_place(path):
     source = path.read_text(encoding="utf-8")
     assert part == "engine" or not re.search(r"register_\w*hook", source)
     assert part == "distributed" or not any("torch.distributed" in name for name in imports(path))
-    assert path.name == "internals.py" or not re.search(r"torch(\.\w+)*\._[a-zA-Z]", source)
+    # The foreach operations are documented, despite their underscore.
+    private = re.search(r"torch(\.\w+)*\._(?!foreach_)[a-zA-Z]", source)
+    assert path.name == "internals.py" or not private

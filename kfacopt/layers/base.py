@@ -12,8 +12,9 @@ from kfacopt.layers.rows import LazyRows
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """The precision of statistics and state: the tensor's own, but no less than float32."""
-    dtype = tensor.dtype
-    return dtype if dtype == torch.float32 else torch.promote_types(dtype, torch.float32)
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor.dtype
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 class Layer(ABC):
@@ -92,21 +93,23 @@ class Layer(ABC):
         return len(weight) // self.groups
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One tensor for each of `parameters`, in its shape, as the matrix `[G, O, I]`."""
+        """One tensor `[..., *shape]` for each of `parameters`, as the matrix `[..., G, O, I]`."""
+        leading = *tensors[0].shape[: tensors[0].dim() - self.parameters[0].dim()], self.groups
         columns = []
         if self.weight is not None:
-            stored = tensors[0].reshape(self.groups, self._stored_rows(self.weight), -1)
+            stored = tensors[0].reshape(*leading, self._stored_rows(self.weight), -1)
             columns.append(stored.mT if self.transposed else stored)
         if self.bias is not None:
-            columns.append(tensors[-1].reshape(self.groups, -1, 1))
+            columns.append(tensors[-1].reshape(*leading, -1, 1))
         return torch.cat(columns, dim=-1) if len(columns) > 1 else columns[0]
 
     def unpack(self, matrix: Tensor) -> list[Tensor]:
         """The inverse of `pack`."""
-        tensors = []
+        tensors, leading = [], matrix.shape[:-3]
         if self.weight is not None:
             columns = matrix if self.bias is None else matrix[..., :-1]
-            tensors.append((columns.mT if self.transposed else columns).reshape(self.weight.shape))
+            stored = columns.mT if self.transposed else columns
+            tensors.append(stored.reshape(leading + self.weight.shape))
         if self.bias is not None:
-            tensors.append(matrix[..., -1].reshape(self.bias.shape))
+            tensors.append(matrix[..., -1].reshape(leading + self.bias.shape))
         return tensors

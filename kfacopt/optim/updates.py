@@ -1,17 +1,18 @@
 """From gradients to new weights. Nothing here waits for the device."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.sharding import split_like, whole
+from kfacopt.distributed.sharding import is_sharded
 from kfacopt.layers.base import working_dtype
 from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.settings import Settings
+from kfacopt.optim.stacks import Source, Stack, alike, stacked
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.base import Preconditioner, State
 
@@ -25,7 +26,10 @@ GRAFT_BETA2 = 0.95
 
 
 class Update:
-    """One step for every parameter that has a gradient."""
+    """One step for every parameter that has a gradient.
+
+    A list of parameters always holds ones of the same `_kind`, so its first speaks for all.
+    """
 
     def __init__(self, groups: Iterable[dict[str, Any]], state: Mapping[Any, State]) -> None:
         self._state = state
@@ -44,115 +48,135 @@ class Update:
                 remaining.pop(parameter, None)
                 if settings.natural or not preconditioner.grafted:
                     adamw.release(self._state[parameter])
+        stacks = map(Stack, alike(active, self._block_kind, lambda p: p.parameter.numel()))
         if settings.natural:
-            self._natural(active, settings.kl_clip)
+            self._natural(stacks, settings.kl_clip)
         else:
-            for preconditioner in active:
-                self._normalized(preconditioner)
-        for parameter in remaining:
-            beta1 = self._group[parameter]["momentum"]
-            self._move(
-                parameter, adamw.direction(self._state[parameter], gradient(parameter), beta1)
-            )
+            for stack in stacks:
+                self._normalized(stack)
+        for parameters in alike(remaining, self._kind, Tensor.numel):
+            self._move(parameters, self._adams_step(parameters))
 
-    def _normalized(self, preconditioner: Preconditioner) -> None:
+    def _kind(self, parameter: Tensor) -> Hashable:
+        if is_sharded(parameter):  # alone, so that a rank gathers one layer at most
+            return id(parameter)
+        place = id(self._group[parameter]), parameter.shape, parameter.dtype, parameter.device
+        return *place, parameter.grad is None, self._state[parameter]["adam_steps"]
+
+    def _block_kind(self, preconditioner: Preconditioner) -> Hashable:
+        layer = preconditioner.block.layer
+        layout = type(layer), preconditioner.state["layout"], preconditioner.units
+        return *layout, *map(self._kind, layer.parameters)
+
+    def _normalized(self, stack: Stack) -> None:
         """Nesterov momentum on the gradient, preconditioned, then given its length."""
-        axes = (1, 2) if preconditioner.units > 1 else (0, 1, 2)
+        grafted, units = stack.preconditioner.grafted, stack.layer.units
+        axes = (2, 3) if units > 1 else (1, 2, 3)
         length = partial(torch.linalg.vector_norm, dim=axes, keepdim=True)
 
-        def adams_step(parameter: Tensor) -> Tensor:
-            beta1 = self._group[parameter]["momentum"]
-            return adamw.direction(self._state[parameter], gradient(parameter), beta1, GRAFT_BETA2)
+        def with_momentum(parameters: list[Tensor]) -> Sequence[Tensor]:
+            grads, averages = _gradients(parameters), self._momenta(parameters)
+            momentum = self._group[parameters[0]]["momentum"]
+            if not grafted:  # else Adam's step has just done this
+                torch._foreach_lerp_(averages, grads, 1 - momentum)
+            return torch._foreach_lerp(grads, averages, momentum)
 
-        def with_momentum(parameter: Tensor) -> Tensor:
-            grad, average = gradient(parameter), self._state[parameter]["momentum"]
-            momentum = self._group[parameter]["momentum"]
-            if not preconditioner.grafted:  # else Adam's step has just done this
-                average.lerp_(grad, 1 - momentum)
-            return grad.lerp(average, momentum)
-
-        graft = length(self._pack(preconditioner, adams_step)) if preconditioner.grafted else None
-        direction = self._solve(preconditioner, self._pack(preconditioner, with_momentum))
+        adams_step = partial(self._adams_step, beta2=GRAFT_BETA2)
+        graft = length(self._pack(stack, adams_step)) if grafted else None
+        direction = self._solve(stack, self._pack(stack, with_momentum))
         scale = length(direction).reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
         # Momentum alone, however faded, would be stretched to a full step.
-        direction *= scale.mul_(_has_gradient(preconditioner))
+        direction *= scale.mul_(_have_gradients(stack))
         if graft is None:
-            size = STEP_RMS * math.sqrt(direction.numel() / preconditioner.units)
-            if isinstance(preconditioner.block.layer, Embedding):
+            size = STEP_RMS * math.sqrt(math.prod(direction.shape[1:]) / units)
+            if isinstance(stack.layer, Embedding):
                 _cap_tokens(direction)
         else:
             direction, size = direction.mul_(graft), 1.0
-        for parameter, step in _by_parameter(preconditioner, direction):
-            self._move(parameter, step, size)
+        for parameters, steps in stack.unpack(direction):
+            self._move(parameters, steps, size)
 
-    def _natural(self, active: Sequence[Preconditioner], kl_clip: float | None) -> None:
+    def _natural(self, stacks: Iterable[Stack], kl_clip: float | None) -> None:
         """`(F + damping)⁻¹ g`, shortened to the KL bound, then heavy-ball momentum."""
-        steps, terms = [], []
-        for preconditioner in active:
-            grad = self._pack(preconditioner, gradient)
-            step = self._solve(preconditioner, grad)
-            steps += _by_parameter(preconditioner, step)
+        found: list[tuple[list[Tensor], list[Tensor]]] = []
+        terms = []
+        for stack in stacks:
+            grad = self._pack(stack, _gradients)
+            step = self._solve(stack, grad)
+            found += stack.unpack(step)
             if kl_clip is not None:
-                layer = preconditioner.block.layer
-                products = zip(layer.parameters, layer.unpack(step * grad), strict=True)
-                terms += [self._group[p]["lr"] ** 2 * product.sum() for p, product in products]
+                products = zip(stack.columns, stack.layer.unpack(step * grad), strict=True)
+                terms += [self._group[c[0]]["lr"] ** 2 * product.sum() for c, product in products]
         if kl_clip is not None and terms:
             total = torch.stack([term.to(terms[0].device) for term in terms]).sum()
             factor = (kl_clip / total.clamp_min(kl_clip)).sqrt()
-            steps = [(p, step * factor.to(step.device)) for p, step in steps]
-        for parameter, step in steps:
-            velocity = self._state[parameter]["momentum"]
-            self._move(parameter, velocity.mul_(self._group[parameter]["momentum"]).add_(step))
+            found = [(c, _times(steps, factor.to(steps[0].device))) for c, steps in found]
+        for parameters, steps in found:
+            velocities = self._momenta(parameters)
+            torch._foreach_mul_(velocities, self._group[parameters[0]]["momentum"])
+            torch._foreach_add_(velocities, steps)
+            self._move(parameters, velocities)
 
-    def _pack(self, preconditioner: Preconditioner, source: Callable[[Tensor], Tensor]) -> Tensor:
-        """One layer's matrix. Under FSDP, this is the most that a rank ever gathers."""
-        layer = preconditioner.block.layer
-        parts = [
-            torch.zeros_like(self._state[p]["momentum"]) if p.grad is None else source(p)
-            for p in layer.parameters
-        ]
-        return layer.pack([whole(part) for part in parts])
+    def _adams_step(self, parameters: list[Tensor], beta2: float = adamw.BETA2) -> list[Tensor]:
+        states, beta1 = [self._state[p] for p in parameters], self._group[parameters[0]]["momentum"]
+        return adamw.directions(states, _gradients(parameters), beta1, beta2)
 
-    def _solve(self, preconditioner: Preconditioner, matrix: Tensor) -> Tensor:
-        return preconditioner.solve(matrix, self._group[preconditioner.parameter]["damping"])
+    def _momenta(self, parameters: list[Tensor]) -> list[Tensor]:
+        return [self._state[p]["momentum"] for p in parameters]
 
-    def _move(self, parameter: Tensor, direction: Tensor, size: float = 1.0) -> None:
-        group = self._group[parameter]
+    def _pack(self, stack: Stack, source: Source) -> Tensor:
+        def or_zeros(parameters: list[Tensor]) -> Sequence[Tensor]:
+            if parameters[0].grad is None:
+                return [torch.zeros_like(self._state[parameters[0]]["momentum"])] * len(parameters)
+            return source(parameters)
+
+        return stack.pack(or_zeros)
+
+    def _solve(self, stack: Stack, matrices: Tensor) -> Tensor:
+        return stack.solve(matrices, self._group[stack.columns[0][0]]["damping"])
+
+    def _move(self, parameters: list[Tensor], directions: list[Tensor], size: float = 1.0) -> None:
+        group = self._group[parameters[0]]
         if group["weight_decay"]:
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.sub_(direction, alpha=group["lr"] * size)
+            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(parameters, directions, alpha=group["lr"] * size)
 
 
-def _has_gradient(preconditioner: Preconditioner) -> Tensor:
-    """Whether any entry is not zero, as a tensor on the device."""
-    grads = (p.grad for p in preconditioner.block.layer.parameters if p.grad is not None)
-    return (
-        reduce(
-            torch.logical_or,
-            (whole(torch.linalg.vector_norm(grad, dtype=working_dtype(grad))) for grad in grads),
-        )
-        != 0
+def _have_gradients(stack: Stack) -> Tensor:
+    """Whether any entry of each block's is not zero, as `[K, 1, 1, 1]` on the device."""
+    norms = (
+        stacked(torch._foreach_norm([_dense(p) for p in column], dtype=working_dtype(column[0])))
+        for column in stack.columns
+        if column[0].grad is not None
     )
+    return (reduce(torch.add, norms) != 0).view(-1, 1, 1, 1)
 
 
 def _cap_tokens(direction: Tensor) -> None:
     """Keep the few tokens of a batch from sharing a step sized for the whole table.
 
-    `direction`, `[1, width, tokens]`, has length 1. The cap is about Adam's step for a rare token.
+    Each table in `direction`, `[K, 1, width, tokens]`, has length 1. The cap is about Adam's step
+    for a rare token.
     """
-    cap = TOKEN_CAP / math.sqrt(direction.shape[2])
-    direction *= cap / torch.linalg.vector_norm(direction, dim=1, keepdim=True).clamp_min_(cap)
+    cap = TOKEN_CAP / math.sqrt(direction.shape[3])
+    direction *= cap / torch.linalg.vector_norm(direction, dim=2, keepdim=True).clamp_min_(cap)
+
+
+def _times(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
+    # A sharded tensor is alone in its list, and takes a plain factor only through the operator.
+    return [tensors[0] * factor] if len(tensors) == 1 else list(torch._foreach_mul(tensors, factor))
+
+
+def _dense(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
 
 
 def gradient(parameter: Tensor) -> Tensor:
     """The parameter's gradient, dense and in the working precision."""
-    grad, dtype = parameter.grad, working_dtype(parameter)
-    assert grad is not None
-    grad = grad.to_dense() if grad.is_sparse else grad
+    grad, dtype = _dense(parameter), working_dtype(parameter)
     return grad if grad.dtype == dtype else grad.to(dtype)
 
 
-def _by_parameter(preconditioner: Preconditioner, matrix: Tensor) -> list[tuple[Tensor, Tensor]]:
-    layer = preconditioner.block.layer
-    pairs = zip(layer.parameters, layer.unpack(matrix), strict=True)
-    return [(p, split_like(part, p)) for p, part in pairs if p.grad is not None]
+def _gradients(parameters: list[Tensor]) -> list[Tensor]:
+    return [gradient(parameter) for parameter in parameters]

@@ -1,5 +1,7 @@
 """The direction for a parameter that has no curvature."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -25,14 +27,21 @@ def release(state: State) -> None:
         del state["second_moment"]
 
 
-def direction(state: State, grad: Tensor, beta1: float, beta2: float = BETA2) -> Tensor:
-    """Update Adam's moments and return `m̂ / √v̂`."""
-    allocate(state)
-    state["adam_steps"] = steps = state["adam_steps"] + 1
-    tensors = state["momentum"], state["second_moment"], grad
-    first, second, g = map(torch.view_as_real, tensors) if grad.is_complex() else tensors
-    first.lerp_(g, 1 - beta1)
-    second.mul_(beta2).addcmul_(g, g, value=1 - beta2)
-    root = second.div(1 - beta2**steps).sqrt_().add_(EPSILON)
-    result: Tensor = first.div(root).div_(1 - beta1**steps)
-    return torch.view_as_complex(result) if grad.is_complex() else result
+def directions(
+    states: Sequence[State], grads: Sequence[Tensor], beta1: float, beta2: float
+) -> list[Tensor]:
+    """Update Adam's moments and return `m̂ / √v̂`, for parameters of one dtype and step count."""
+    for state in states:
+        allocate(state)
+        state["adam_steps"] += 1
+    steps, is_complex = states[0]["adam_steps"], grads[0].is_complex()
+    lists = [s["momentum"] for s in states], [s["second_moment"] for s in states], grads
+    first, second, g = ([torch.view_as_real(x) if is_complex else x for x in xs] for xs in lists)
+    torch._foreach_lerp_(first, g, 1 - beta1)
+    torch._foreach_mul_(second, beta2)
+    torch._foreach_addcmul_(second, g, g, value=1 - beta2)
+    roots = torch._foreach_div(second, 1 - beta2**steps)
+    torch._foreach_sqrt_(roots)
+    torch._foreach_add_(roots, EPSILON)
+    torch._foreach_mul_(roots, 1 - beta1**steps)
+    return [torch.view_as_complex(x) if is_complex else x for x in torch._foreach_div(first, roots)]

@@ -1,5 +1,6 @@
 """What the optimizer asks of a preconditioner."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,6 +51,17 @@ class Preconditioner(ABC):
         self.block, self.state, self.recipe = block, state, recipe
         self.groups, self.outputs, self.inputs = block.layer.shape
         self.units = block.layer.units
+        self.members: Sequence[Any] = ()
+        """What this was joined from, if it was."""
+
+    def joined(self, others: Sequence["Preconditioner"]) -> "Preconditioner":
+        """One that solves for this and others of its layout, with their groups end to end."""
+        if not others:
+            return self
+        result, members = copy.copy(self), [self, *others]
+        result.members, result.state = members, _JoinedState(members)
+        result.groups, result.units = self.groups * len(members), self.units * len(members)
+        return result
 
     @property
     def parameter(self) -> Tensor:
@@ -120,12 +132,25 @@ class Preconditioner(ABC):
 
     def over_units(self, values: Tensor) -> Tensor:
         """`[G]` values summed within each unit, again as `[G]`."""
-        return values if self.units == self.groups else values.sum().expand(self.groups)
+        if self.units == self.groups:
+            return values
+        by_unit = values.view(self.units, -1)
+        return by_unit.sum(1, keepdim=True).expand_as(by_unit).flatten()
 
     def to_unit_mean(self, values: Tensor, count: int) -> Tensor:
         """Non-negative `[G, ...]` values, `count` to a group, scaled to mean 1 in each unit."""
         mean = self.over_units(values.flatten(1).sum(1)) / (count * self.groups // self.units)
         return divide(values, mean)
+
+
+class _JoinedState(State):
+    """Concatenates only the tensors that are read."""
+
+    def __init__(self, members: Sequence[Preconditioner]) -> None:
+        self._members = members
+
+    def __missing__(self, key: str) -> Tensor:
+        return torch.cat([member.state[key] for member in self._members])
 
 
 def divide(x: Tensor, by: Tensor) -> Tensor:

@@ -152,6 +152,9 @@ class Kronecker(Preconditioner):
 
     def side_inverses(self, like: Tensor, damping: float, exponent: float) -> list[Tensor]:
         """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ` for each side: two products a step in place of four."""
+        if self.members:
+            each = (member.side_inverses(like, damping, exponent) for member in self.members)
+            return [torch.cat(side) for side in zip(*each, strict=True)]
         key = damping, like.device, like.dtype
         if self._inverses[0] != key:
             inverses = []

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -15,21 +16,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from kfacopt import EKFAC, KFAC
+from kfacopt.optim import stacks
 from tests.helpers import INTERVALS, Tagger, assert_same_weights, tagger_batches, token_loss, train
 
 CE = {"loss": "cross_entropy"}
 
 
 class Log(TorchDispatchMode):
-    """Every operation's name, the largest result, and which results' memory is still in use."""
+    """How often each operation ran, the largest result, and whose memory is still in use."""
 
     def __init__(self):
         super().__init__()
-        self.names, self.largest, self.storages = set(), 0, {}
+        self.names, self.largest, self.storages = Counter(), 0, {}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        self.names.add(func.__name__.split(".")[0])
+        self.names[func.__name__.split(".")[0]] += 1
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, torch.Tensor):
                 self.note(tensor)
@@ -60,7 +62,7 @@ def test_a_step_that_collects_nothing_never_waits_for_the_device(kind, options):
     with Log() as log:
         token_loss(model(x), y).backward()
         optimizer.step()
-    assert not log.names & {"_local_scalar_dense", "_linalg_eigh", "_to_copy", "nonzero"}
+    assert not log.names.keys() & {"_local_scalar_dense", "_linalg_eigh", "_to_copy", "nonzero"}
 
     # The meta device has no values to wait for and mixes with no other, so both would raise.
     for parameter in model.parameters():
@@ -68,6 +70,45 @@ def test_a_step_that_collects_nothing_never_waits_for_the_device(kind, options):
     token_loss(model(x.to("meta")), y.to("meta")).backward()
     optimizer.step()
     assert optimizer.state[model.head.weight]["momentum"].is_meta
+
+
+def repeated(depth):
+    """Blocks of the same shapes: a grouped layer, a norm, a plain layer and one left to AdamW."""
+    kinds = partial(nn.Conv1d, 4, 4, 1, groups=2), partial(nn.GroupNorm, 1, 4)
+    kinds += partial(nn.Linear, 3, 3), nn.PReLU
+    return nn.Sequential(*(build() for _ in range(depth) for build in kinds))
+
+
+UPDATES = [{"weight_decay": 0.1}, {"update": "natural", "kl_clip": 1e-6, "damping": 0.1}]
+
+
+@pytest.mark.parametrize("options", UPDATES)
+def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
+    def operations(depth):
+        model, batch = repeated(depth), (torch.randn(5, 4, 3), torch.randn(5, 4, 3))
+        optimizer = kind(model, loss="mse", factor_every=9, eigen_every=9, **options)
+        train(model, optimizer, [batch] * 2, F.mse_loss)
+        with Log() as log:
+            optimizer.step()
+        return log.names
+
+    assert operations(2) == operations(8)
+
+
+@pytest.mark.parametrize("options", UPDATES)
+def test_layers_step_together_as_they_would_alone(kind, options, monkeypatch):
+    def trained(model):
+        first = list(model[:5].parameters())  # parts a layer from others of its shape
+        groups = [{"params": first, "lr": 0.02}, {"params": model[5:].parameters()}]
+        optimizer = kind(groups, model=model, loss="mse", **INTERVALS, **options)
+        train(model, optimizer, batches, F.mse_loss)
+        return model
+
+    model, batches = repeated(4), [(torch.randn(9, 4, 3), torch.randn(9, 4, 3)) for _ in range(5)]
+    model[10].bias.requires_grad_(False)
+    together = trained(copy.deepcopy(model))
+    monkeypatch.setattr(stacks, "STACK_ELEMENTS", 1)
+    assert_same_weights(together, trained(model))
 
 
 @pytest.mark.float32
