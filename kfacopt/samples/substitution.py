@@ -5,7 +5,7 @@ A forward is run again with some samples replaced. The other samples' rows must 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,35 @@ from kfacopt.engine.outputs import logits_in
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.seen import inputs_seen
 from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.precision import full_precision
 from kfacopt.randomness import own_stream
 
-_Rows = list[tuple[str, Tensor]]
+_SKETCH_WIDTH = 8
+
+
+class _Sketch(NamedTuple):
+    """Rows whose last axis is projected on a few random directions, which keeps any change.
+
+    Two runs' whole activations would take more memory than training does.
+    """
+
+    place: str
+    rows: Tensor
+    eps: float
+
+    @classmethod
+    def of(cls, place: str, x: Tensor) -> "_Sketch":
+        if not x.is_floating_point():
+            return cls(place, x, 0.0)
+        rows = x.to(working_dtype(x)).nan_to_num(0, 0, 0)
+        if rows.dim() > 1 and rows.shape[-1] > _SKETCH_WIDTH:
+            shape, generator = (rows.shape[-1], _SKETCH_WIDTH), torch.Generator().manual_seed(0)
+            with full_precision([rows.device]):
+                rows = rows @ torch.randn(shape, generator=generator, device="cpu").to(rows)
+        return cls(place, rows, torch.finfo(x.dtype).eps)
+
+
+_Rows = list[_Sketch]
 
 
 @dataclass(frozen=True)
@@ -96,19 +122,22 @@ class Rerun:
         known = {layer.module: layer for layer in layers if not isinstance(layer, Replayed)}
         known.pop(self.module, None)
         devices = [parameter.device for parameter in self.module.parameters()]
+        sketches = []
+
+        def keep(place: str, x: Tensor, axis: int) -> None:
+            if x.shape[axis:][:1] == (samples,):
+                sketches.append(_Sketch.of(place, x.movedim(axis, 0)))
+
         with (
             torch.no_grad(),
             torch.autocast(*self.autocast),
             own_stream(0, devices),
-            inputs_seen(known) as seen,
+            inputs_seen(known, lambda m, x: keep(repr(known[m].name), x, _axis(known[m], x))),
         ):
             logits = logits_in(self.module(*args, **kwargs))
-        rows = [(repr(known[module].name), x, _axis(known[module], x)) for module, x in seen]
         if logits is not None and logits.shape[1:2] != (samples,):
-            rows.append(("the output", logits, 0))
-        return [
-            (at, x.movedim(axis, 0)) for at, x, axis in rows if x.shape[axis:][:1] == (samples,)
-        ]
+            keep("the output", logits, 0)
+        return sketches
 
 
 def _axis(layer: Layer, x: Tensor) -> int:
@@ -120,12 +149,13 @@ def _axis(layer: Layer, x: Tensor) -> int:
 
 def _first_change(before: _Rows, after: _Rows, kept: Tensor) -> str | None:
     """Kernels may round differently when the other rows differ, so a small change is none."""
-    eps = max((torch.finfo(x.dtype).eps for _, x in before if x.is_floating_point()), default=0)
+    eps = max((sketch.eps for sketch in before), default=0)
     tolerance = eps**0.5 if eps < 1e-6 else 2 * eps
-    for (place, x), (_, y) in zip(before, after, strict=True):
+    for (place, x, _), (_, y, _) in zip(before, after, strict=True):
         if x.shape == y.shape:
             x, y = (rows[kept].to(working_dtype(rows)) for rows in (x, y))
-            x, y = (rows.masked_fill(~x.isfinite(), 0) for rows in (x, y))
+            overflowed = ~x.isfinite()
+            x, y = (rows.masked_fill(overflowed, 0) for rows in (x, y))
             if not (x - y).norm() <= tolerance * x.norm():
                 return place
     return None
