@@ -37,7 +37,7 @@ model = nn.Sequential(
     *(nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
     *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
     *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
-).to(device)
+).to(device, memory_format=torch.channels_last)
 
 
 def pink_noise() -> Iterator[torch.Tensor]:

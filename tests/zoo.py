@@ -111,6 +111,7 @@ KNOWN = {
     ),
     "long sequence": lambda: (stack(nn.Linear(2, 2), nn.Flatten(), nn.Linear(24, 2)), noise(12, 2)),
     "lenet": lambda: (lenet(), noise(1, 28, 28)),
+    "channels last": lambda: (lenet().to(memory_format=torch.channels_last), noise(1, 28, 28)),
     "grouped conv": lambda: (
         nn.Conv1d(4, 4, 3, 2, 1, groups=2, padding_mode="reflect"),
         noise(4, 5),

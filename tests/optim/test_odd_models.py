@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from kfacopt import KFAC, DiagGGN
 from tests import oracles
-from tests.helpers import Tagger, flat, mlp, natural_step, tagger_batches, train
+from tests.helpers import Tagger, assert_same_weights, flat, mlp, natural_step, tagger_batches, train
 from tests.zoo import Net
 
 
@@ -24,6 +24,17 @@ def test_a_layer_whose_gradient_has_become_zero_stops(kind):
         heads[step // 5](x).square().sum().backward()
         optimizer.step()
     assert torch.equal(flat(heads[0]), idle)
+
+
+def test_channels_last_trains_as_the_usual_layout_does(kind):
+    model = nn.Sequential()
+    for _ in range(2):
+        model.extend([nn.Conv2d(3, 3, 3, padding=1), nn.Tanh(), nn.BatchNorm2d(3)])
+    batches = [torch.randn(2, 6, 3, 5, 5) for _ in range(4)]
+    twin = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    for one in model, twin:
+        train(one, kind(one, curvature="empirical"), batches, F.mse_loss)
+    assert_same_weights(twin, model)
 
 
 def test_a_function_that_calls_backward_is_refused():
