@@ -19,7 +19,7 @@ PUBLIC = 512
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", type=Path, default=fashion_mnist.FOLDER)
 parser.add_argument("--whiten", choices=["noise", "public"], help="private K-FAC's inputs")
-parser.add_argument("--damping", type=float, default=0.1)
+parser.add_argument("--damping", type=float, default=1.0)
 parser.add_argument("--noise", type=float, default=2.15)
 parser.add_argument("--batch-size", type=int, default=2048)
 parser.add_argument("--steps", type=int, default=1172, help="the default is 40 epochs")

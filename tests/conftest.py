@@ -20,7 +20,8 @@ def _seeded_and_in_float64(request):
     if (device := request.config.getoption("--device")) != "cpu":
         torch.set_default_device(device)
     yield
-    torch.set_default_device(None)
+    if device != "cpu":
+        torch.set_default_device(None)
     torch.set_default_dtype(torch.float32)
     # An optimizer that a traceback still holds would keep the next test's code from compiling.
     for holder in list(eager._holders):

@@ -48,7 +48,7 @@ class Update:
                 remaining.pop(parameter, None)
                 if settings.natural or not preconditioner.grafted:
                     adamw.release(self._state[parameter])
-        stacks = map(Stack, alike(active, self._block_kind, lambda p: p.parameter.numel()))
+        stacks = map(Stack, alike(active, self._block_kind, _largest_tensor))
         if settings.natural:
             self._natural(stacks, settings.kl_clip)
         else:
@@ -61,7 +61,8 @@ class Update:
         if is_sharded(parameter):  # alone, so that a rank gathers one layer at most
             return id(parameter)
         place = id(self._group[parameter]), parameter.shape, parameter.dtype, parameter.device
-        return *place, parameter.grad is None, self._state[parameter]["adam_steps"]
+        state = self._state[parameter]
+        return *place, parameter.grad is None, "second_moment" in state and state["adam_steps"]
 
     def _block_kind(self, preconditioner: Preconditioner) -> Hashable:
         layer = preconditioner.block.layer
@@ -79,6 +80,8 @@ class Update:
             momentum = self._group[parameters[0]]["momentum"]
             if not grafted:  # else Adam's step has just done this
                 torch._foreach_lerp_(averages, grads, 1 - momentum)
+            if is_sharded(grads[0]):  # older versions of torch lack the list form for these
+                return [grads[0].lerp(averages[0], momentum)]
             return torch._foreach_lerp(grads, averages, momentum)
 
         adams_step = partial(self._adams_step, beta2=GRAFT_BETA2)
@@ -110,7 +113,8 @@ class Update:
         if kl_clip is not None and terms:
             total = torch.stack([term.to(terms[0].device) for term in terms]).sum()
             factor = (kl_clip / total.clamp_min(kl_clip)).sqrt()
-            found = [(c, _times(steps, factor.to(steps[0].device))) for c, steps in found]
+            for _, steps in found:
+                torch._foreach_mul_(steps, factor.to(steps[0].device))
         for parameters, steps in found:
             velocities = self._momenta(parameters)
             torch._foreach_mul_(velocities, self._group[parameters[0]]["momentum"])
@@ -142,6 +146,12 @@ class Update:
         torch._foreach_sub_(parameters, directions, alpha=group["lr"] * size)
 
 
+def _largest_tensor(preconditioner: Preconditioner) -> int:
+    """A stack copies its members' bases too, and a thin layer's outgrow its weight."""
+    shapes = preconditioner.parameter.shape, *preconditioner.state_shapes().values()
+    return max(map(math.prod, shapes))
+
+
 def _have_gradients(stack: Stack) -> Tensor:
     """Whether any entry of each block's is not zero, as `[K, 1, 1, 1]` on the device."""
     norms = (
@@ -160,11 +170,6 @@ def _cap_tokens(direction: Tensor) -> None:
     """
     cap = TOKEN_CAP / math.sqrt(direction.shape[3])
     direction *= cap / torch.linalg.vector_norm(direction, dim=2, keepdim=True).clamp_min_(cap)
-
-
-def _times(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
-    # A sharded tensor is alone in its list, and takes a plain factor only through the operator.
-    return [tensors[0] * factor] if len(tensors) == 1 else list(torch._foreach_mul(tensors, factor))
 
 
 def _dense(parameter: Tensor) -> Tensor:

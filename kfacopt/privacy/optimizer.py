@@ -65,7 +65,7 @@ class PrivateOptimizer(Optimizer):
         whiten: Iterable[Any] | None = None,
         loss: str | nn.Module | None = None,
         class_dim: int | None = None,
-        damping: float = 0.1,
+        damping: float = 1.0,
         whiten_every: int = 10,
         layer_types: LayerTypes | None = None,
         process_group: ProcessGroup | None = None,

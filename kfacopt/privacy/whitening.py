@@ -29,7 +29,6 @@ from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
 
 _RECIPE = Recipe(exponent=None, max_factor_dim=1024, reduce=False)
-EQUALIZE = 1.0
 
 
 class Whitener:
@@ -198,9 +197,8 @@ def _whiteners(sums: dict[Kronecker, Sums], damping: float, ranks: Ranks) -> dic
             traces[kronecker] = trace
     sizes = {k: k.groups * k.outputs * k.inputs for k in traces}
     mean = sum(traces.values()) / max(1, sum(sizes.values()))
+    gains = {k: (mean * sizes[k] / trace) ** 0.5 for k, trace in traces.items()}
     return {
-        k.parameter: Whitener(
-            k, damping, k.factors()[0].new_tensor((mean * sizes[k] / trace) ** (0.5 * EQUALIZE))
-        )
-        for k, trace in traces.items()
+        k.parameter: Whitener(k, damping, k.factors()[0].new_tensor(gain))
+        for k, gain in gains.items()
     }

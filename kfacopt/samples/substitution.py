@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
@@ -18,29 +19,32 @@ from kfacopt.layers.base import Layer, working_dtype
 from kfacopt.precision import full_precision
 from kfacopt.randomness import own_stream
 
-_SKETCH_WIDTH = 8
+_SKETCH = 256, 8
+"""So many entries of a row become so many of its sketch."""
 
 
 class _Sketch(NamedTuple):
-    """Rows whose last axis is projected on a few random directions, which keeps any change.
+    """Rows projected on random directions, which keeps any change and about its size.
 
     Two runs' whole activations would take more memory than training does.
     """
 
     place: str
+    shape: torch.Size
     rows: Tensor
     eps: float
 
     @classmethod
     def of(cls, place: str, x: Tensor) -> "_Sketch":
-        if not x.is_floating_point():
-            return cls(place, x, 0.0)
-        rows = x.to(working_dtype(x)).nan_to_num(0, 0, 0)
-        if rows.dim() > 1 and rows.shape[-1] > _SKETCH_WIDTH:
-            shape, generator = (rows.shape[-1], _SKETCH_WIDTH), torch.Generator().manual_seed(0)
-            with full_precision([rows.device]):
-                rows = rows @ torch.randn(shape, generator=generator, device="cpu").to(rows)
-        return cls(place, rows, torch.finfo(x.dtype).eps)
+        dtype, generator = working_dtype(x), torch.Generator().manual_seed(0)
+        with full_precision([x.device]):
+            rows = x.to(dtype).unsqueeze(-1).flatten(1)
+            if x.is_floating_point():
+                # Logarithmic far from zero, so that a mask's huge entries hide no others.
+                rows = rows.nan_to_num(nan=1e30).clamp_(-1e30, 1e30).asinh_()
+            rows = F.pad(rows, (0, -rows.shape[1] % _SKETCH[0])).unflatten(1, (-1, _SKETCH[0]))
+            rows = rows @ torch.randn(_SKETCH, generator=generator, device="cpu").to(rows)
+        return cls(place, x.shape, rows, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
 
 
 _Rows = list[_Sketch]
@@ -125,7 +129,7 @@ class Rerun:
         sketches = []
 
         def keep(place: str, x: Tensor, axis: int) -> None:
-            if x.shape[axis:][:1] == (samples,):
+            if x.shape[axis:][:1] == (samples,) and x.numel():
                 sketches.append(_Sketch.of(place, x.movedim(axis, 0)))
 
         with (
@@ -151,11 +155,9 @@ def _first_change(before: _Rows, after: _Rows, kept: Tensor) -> str | None:
     """Kernels may round differently when the other rows differ, so a small change is none."""
     eps = max((sketch.eps for sketch in before), default=0)
     tolerance = eps**0.5 if eps < 1e-6 else 2 * eps
-    for (place, x, _), (_, y, _) in zip(before, after, strict=True):
-        if x.shape == y.shape:
-            x, y = (rows[kept].to(working_dtype(rows)) for rows in (x, y))
-            overflowed = ~x.isfinite()
-            x, y = (rows.masked_fill(overflowed, 0) for rows in (x, y))
+    for old, new in zip(before, after, strict=True):
+        if old.shape == new.shape:
+            x, y = old.rows[kept], new.rows[kept]
             if not (x - y).norm() <= tolerance * x.norm():
-                return place
+                return old.place
     return None

@@ -10,7 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 from kfacopt import KFAC, DiagGGN
 from tests import oracles
-from tests.helpers import Tagger, assert_same_weights, flat, mlp, natural_step, tagger_batches, train
+from tests.helpers import (
+    Tagger,
+    assert_same_weights,
+    flat,
+    mlp,
+    natural_step,
+    tagger_batches,
+    train,
+)
 from tests.zoo import Net
 
 

@@ -108,6 +108,7 @@ def test_an_input_overwritten_under_autocast():
     torch.testing.assert_close(factors(optimizer.state[model.f.weight])[1][0], x.T @ x / 6)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older versions have one switch")
 @pytest.mark.parametrize("switch", ["overall", "allow_tf32", "fp32_precision"])
 def test_reduced_matmul_precision_is_lifted_and_put_back(switch):
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul

@@ -95,6 +95,16 @@ def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
     assert operations(2) == operations(8)
 
 
+def test_a_stack_of_thin_layers_is_sized_by_their_bases(monkeypatch):
+    monkeypatch.setattr(stacks, "STACK_ELEMENTS", 2 * 64**2)
+    model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in [(64, 2), (2, 64)] * 8))
+    optimizer = KFAC(model, factor_every=9, eigen_every=9)
+    train(model, optimizer, [torch.randn(2, 5, 64)] * 2, F.mse_loss)
+    with Log() as log:
+        optimizer.step()
+    assert log.largest == stacks.STACK_ELEMENTS
+
+
 @pytest.mark.parametrize("options", UPDATES)
 def test_layers_step_together_as_they_would_alone(kind, options, monkeypatch):
     def trained(model):

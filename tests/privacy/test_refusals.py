@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from tests import zoo
 from tests.helpers import assert_same_state, assert_same_weights, hook_count, mlp, train
-from tests.privacy.mechanism import private, step_on
+from tests.privacy.mechanism import clipped, gradient_rows, private, step_on
 
 
 def mixing(run, shape=(3,)):
@@ -22,6 +22,12 @@ REFUSED = zoo.INEXACT | {
     "input centred": (mixing(lambda m, x: m.f(x - x.mean(0))), "at 'f' changes when other samples"),
     "centred behind a detach": (
         mixing(lambda m, x: (h := m.f(x)) - h.mean(0).detach()),
+        "at the output changes when other samples",
+    ),
+    "centred, beside a mask's huge entries": (
+        mixing(
+            lambda m, x: ((h := m.f(x)) - h.mean(0).detach()).index_fill(1, torch.tensor(0), -1e9)
+        ),
         "at the output changes when other samples",
     ),
     "frozen, with the wrong axis": (
@@ -92,6 +98,18 @@ def test_losses(case):
     with pytest.raises((RuntimeError, ValueError), match=message):
         optimizer.backward(spoil(model, zoo.losses_of(model(zoo.noise(3)))))
     assert not step_on(optimizer, model).any()
+
+
+def test_padding_trimmed_to_the_longest_example_is_no_mixing():
+    def run(m, ids):
+        ids = ids[:, : int(ids.count_nonzero(1).max())]
+        return (m.conv(m.tokens(ids).mT) * (ids != 0).unsqueeze(1)).sum(2)
+
+    parts = {"tokens": nn.Embedding(9, 4, padding_idx=0), "conv": nn.Conv1d(4, 3, 3, padding=1)}
+    model, lengths = zoo.Net(run, **parts), torch.arange(12, 20).unsqueeze(1)
+    ids = torch.randint(1, 9, (8, 20)) * (torch.arange(20) < lengths)
+    expected = clipped(gradient_rows(model, ids).values(), 0.1)
+    assert_close(step_on(private(model), model, ids), expected)
 
 
 def test_a_part_that_starts_to_track_statistics_later():
