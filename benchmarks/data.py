@@ -3,6 +3,7 @@
 import gzip
 import math
 import struct
+import zlib
 from pathlib import Path
 
 import torch
@@ -18,9 +19,11 @@ def read_idx(folder: Path, name: str) -> Tensor:
             "--fashion-mnist (on Debian: apt-get install dataset-fashion-mnist)."
         )
     raw = path.read_bytes()
-    if raw.startswith(b"\x1f\x8b"):
-        raw = gzip.decompress(raw)
-    if len(raw) < 4 or raw[:3] != b"\0\0\x08":
+    try:
+        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+    except (EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged ({error}). Download it again.") from None
+    if len(raw) < 4 or raw[:3] != b"\0\0\x08" or len(raw) < 4 + 4 * raw[3]:
         raise ValueError(f"{path} is not an IDX file of bytes.")
     shape = struct.unpack_from(f">{raw[3]}I", raw, 4)
     body = bytearray(raw[4 + 4 * len(shape) :])

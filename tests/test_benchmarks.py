@@ -1,5 +1,6 @@
 """The benchmark's searches against closed forms, and its commands on tiny inputs."""
 
+import gzip
 import json
 import math
 from dataclasses import replace
@@ -50,9 +51,21 @@ def test_the_demo(tmp_path, capsys):
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 
 
-def test_a_truncated_idx_file_is_refused(tmp_path):
-    (tmp_path / "labels").write_bytes(b"\0\0\x08\x01\0\0\0\x05abc")
-    with pytest.raises(ValueError, match="has 3 bytes of data"):
+LABELS = b"\0\0\x08\x01\0\0\0\x05abcde"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (LABELS[:-2], "has 3 bytes of data"),
+        (LABELS[:6], "is not an IDX file"),
+        (gzip.compress(LABELS, mtime=0)[:-9], "is damaged"),
+    ],
+    ids=["data", "header", "gzip"],
+)
+def test_a_truncated_idx_file_is_refused(content, message, tmp_path):
+    (tmp_path / "labels").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
         data.read_idx(tmp_path, "labels")
 
 

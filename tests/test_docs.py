@@ -1,5 +1,6 @@
 """The manual's snippets and the examples run, and do what they say."""
 
+import inspect
 import re
 import runpy
 import subprocess
@@ -7,6 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import kfacopt
+from kfacopt import diagnostics, layers, privacy, stats
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -41,6 +45,19 @@ def test_links_and_paths(page):
     assert all((ROOT / x).exists() for x in re.findall(r"(?:examples|tests)/\w+\.py", text))
 
 
+def test_the_api_page_has_every_name_and_argument():
+    page = PAGES["api.md"].read_text(encoding="utf-8").replace("2**32", str(2**32))
+    page = " ".join(page.split())
+    for name, argument in inspect.signature(kfacopt.KFAC).parameters.items():
+        assert name == "params" or f"| `{name}` | `{argument.default!r}` |" in page
+    for package in kfacopt, layers, stats, diagnostics, privacy:
+        for name in package.__all__:
+            arguments = inspect.signature(getattr(package, name)).parameters.values()
+            signature = inspect.Signature([x.replace(annotation=x.empty) for x in arguments])
+            is_described = package in (kfacopt, layers) or name == "Report"
+            assert (f"`{name}`" if is_described else f"{name}{signature}") in page
+
+
 @pytest.mark.parametrize(
     ("example", "pattern", "low", "high"),
     [
@@ -56,17 +73,8 @@ def test_examples(example, pattern, low, high, monkeypatch, capsys):
 
 @pytest.mark.parametrize("whiten", [[], ["--whiten", "noise"]])
 def test_the_private_example(whiten, stripes, monkeypatch, capsys):
-    options = (
-        "--steps",
-        12,
-        "--noise",
-        0.5,
-        "--batch-size",
-        12_000,
-        "--lr",
-        100,
-        *whiten,
-    )  # 120 are drawn
+    # Batches of about 120 are drawn from the 600 stripes.
+    options = "--steps", 12, "--noise", 0.5, "--batch-size", 12_000, "--lr", 100, *whiten
     with pytest.warns(RuntimeWarning, match="far from dataset_size"):
         text = output_of("private_training.py", monkeypatch, capsys, "--data", stripes, *options)
     assert number("accuracy #%", text) > 60

@@ -59,7 +59,7 @@ class CurvatureOptimizer(Optimizer):
         factor_every: Steps between statistics. By default 19 (DiagGGN: 5), and fewer at first.
         eigen_every: Steps between eigendecompositions. By default 38, and fewer at first.
         factor_decay: The weight that the running average keeps at each collection. By default
-            0.9 (DiagGGN: 0.6).
+            0.8 (DiagGGN: 0.6).
         max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
             longer than 8,192 keeps only its diagonal.
         max_patches: About how many pixels of a batch a convolution's or image norm's statistics
@@ -83,7 +83,7 @@ class CurvatureOptimizer(Optimizer):
     _empirical_tuning: ClassVar[Tuning]
     _factor_every: ClassVar[int] = 19
     """A prime, so that a layer used on every second or third step is not always missed."""
-    _factor_decay: ClassVar[float] = 0.9
+    _factor_decay: ClassVar[float] = 0.8
     _estimates: ClassVar[bool] = True
     """Whether it may, unasked, use the empirical Fisher and a subset of the pixels."""
 

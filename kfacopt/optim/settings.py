@@ -48,23 +48,23 @@ class Settings:
         return self.update == "natural"
 
     def collects(self, step: int, default_interval: int) -> bool:
-        return _is_due(step, self.factor_every, default_interval)
+        return _is_due(step, self.factor_every, default_interval, within=step // 4)
 
     def decomposes(self, step: int) -> bool:
-        return _is_due(step, self.eigen_every, EIGEN_EVERY)
+        return _is_due(step, self.eigen_every, EIGEN_EVERY, within=step // 2)
 
     def decay(self, collections: int) -> float:
         """The weight left to an average of so many collections. The first ones count alike."""
         return min(self.factor_decay, collections / (collections + 1))
 
 
-def _is_due(step: int, every: int | None, default: int) -> bool:
+def _is_due(step: int, every: int | None, default: int, within: int) -> bool:
     """A given interval is kept to. The default starts at 1, while the curvature changes fast.
 
-    It then doubles so as to stay within an eighth of the steps taken.
+    It then doubles whenever that leaves it `within` so many steps.
     """
     if every is None:
-        every = min(default, 2 ** max(0, (step // 8).bit_length() - 1))
+        every = min(default, 2 ** max(0, within.bit_length() - 1))
     return step % every == 0
 
 
