@@ -94,8 +94,8 @@ def test_auto_damping_recovers_from_a_start_far_too_high(kind, dropout):
     x = torch.randn(128, 4)
     y = (x @ torch.randn(4, 2)).sin()
 
-    def final(start, adapt):
-        torch.manual_seed(1)
+    def final(start, adapt, seed):
+        torch.manual_seed(seed)
         model = nn.Sequential(mlp(4, 16), nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 2))
         options = {"loss": "mse", "curvature": "exact", "update": "natural", "momentum": 0}
         optimizer = kind(model, lr=0.5, damping="auto" if adapt else start, **options)
@@ -111,11 +111,14 @@ def test_auto_damping_recovers_from_a_start_far_too_high(kind, dropout):
             optimizer.step(closure)
         return F.mse_loss(model.eval()(x), y).item(), optimizer.param_groups[0]["damping"]
 
-    tuned, _ = final(0.1, adapt=True)
-    stuck, _ = final(1000.0, adapt=False)
-    recovered, damping = final(1000.0, adapt=True)
-    assert recovered - tuned < 0.02 * (stuck - tuned)
-    assert damping < 10
+    def finals(start, adapt):
+        """Dropout's noise in a single run is as large as the margin allowed."""
+        return torch.tensor([final(start, adapt, seed) for seed in range(4 if dropout else 1)]).T
+
+    tuned, stuck = finals(0.1, adapt=True)[0].mean(), finals(1000.0, adapt=False)[0].mean()
+    recovered, damping = finals(1000.0, adapt=True)
+    assert recovered.mean() - tuned < 0.02 * (stuck - tuned)
+    assert damping.max() < 10
 
 
 def test_auto_damping_takes_back_a_bad_step_and_leaves_no_other_trace(kind):

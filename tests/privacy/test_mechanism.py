@@ -163,7 +163,8 @@ def test_batches_that_were_not_drawn_for_their_step():
 
 
 def test_workers_may_draw_ahead():
-    torch.set_default_device(None)
+    if torch.get_default_device().type != "cpu":
+        torch.set_default_device(None)
     model, dataset = mlp(3, 2), TensorDataset(torch.randn(20, 3))
     optimizer = private(model, **SIZES)
     for (x,) in optimizer.loader(dataset, 30, num_workers=1):
