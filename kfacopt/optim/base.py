@@ -15,7 +15,7 @@ from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.uses import Uses
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.optim import checkpoint
+from kfacopt.optim import checkpoint, schedule
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import Trial
 from kfacopt.optim.objective import Objective
@@ -57,7 +57,8 @@ class CurvatureOptimizer(Optimizer):
             that of its weight's group. `"auto"` adapts the natural update's, and needs a closure.
         kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
         factor_every: Steps between statistics. By default 19 (DiagGGN: 5), and fewer at first.
-        eigen_every: Steps between eigendecompositions. By default 38, and fewer at first.
+        eigen_every: Steps between eigendecompositions. By default 38, and fewer at first; under
+            the normalized update, the layers then take turns over four steps.
         factor_decay: The weight that the running average keeps at each collection. By default
             0.8 (DiagGGN: 0.6).
         max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
@@ -294,7 +295,7 @@ class CurvatureOptimizer(Optimizer):
         if self._blind:
             return
         unseen = any(not p.state["offered"] for p in plan.preconditioners.values())
-        collects = settings.collects(step, self._factor_every) or unseen
+        collects = schedule.collects(settings, step, self._factor_every) or unseen
         self._searching = bool(plan.unplaced) and (collects or changed)
         if not (collects or self._searching):
             return

@@ -15,6 +15,7 @@ from kfacopt.engine.uses import Uses
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
+from kfacopt.optim.schedule import round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision
 from kfacopt.preconditioners.base import Preconditioner, Sums
@@ -152,7 +153,7 @@ class Collector:
 
         That keeps every A and B until then. The natural update pays for it, to be exact.
         """
-        rebases = self._settings.decomposes(self._step) or not preconditioner.state["ready"]
+        rebases = round_starts(self._settings, self._step) or not preconditioner.state["ready"]
         has_both = preconditioner.uses_moments and bool(preconditioner.factors())
         return self._settings.natural and has_both and rebases
 

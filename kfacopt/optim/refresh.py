@@ -9,6 +9,7 @@ from kfacopt.distributed.decompositions import decompose_together
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.objective import Objective
+from kfacopt.optim.schedule import decomposing
 from kfacopt.optim.settings import Settings
 from kfacopt.preconditioners.base import Preconditioner, Sums
 
@@ -27,10 +28,9 @@ class Refresh:
         self.problems: list[str] = []
 
     def run(self, collector: Collector | None, objective: Objective, step: int) -> None:
-        decomposes = self._settings.decomposes(step)
+        due = set(decomposing(self._settings, step, self._preconditioners))
         if collector is None or not self._preconditioners:
-            if decomposes:
-                self._decompose([p for p in self._preconditioners if p.state["stale"]])
+            self._decompose([p for p in self._preconditioners if p in due and p.state["stale"]])
             return
 
         self._report_strays(collector)
@@ -46,7 +46,7 @@ class Refresh:
             preconditioner.state["stale"] = True
 
         stale = [p for p in self._preconditioners if p.state["stale"]]
-        self._decompose([p for p in stale if decomposes or not p.state["ready"]])
+        self._decompose([p for p in stale if p in due or not p.state["ready"]])
 
         for preconditioner, sums in late.items():
             for joined in collector.deferred.get(preconditioner.parameter, ()):

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from kfacopt.arguments import check_choice, check_count, check_number
 
-EIGEN_EVERY = 38
 MAX_PATCHES = 1024
 
 
@@ -47,25 +46,9 @@ class Settings:
     def natural(self) -> bool:
         return self.update == "natural"
 
-    def collects(self, step: int, default_interval: int) -> bool:
-        return _is_due(step, self.factor_every, default_interval, within=step // 4)
-
-    def decomposes(self, step: int) -> bool:
-        return _is_due(step, self.eigen_every, EIGEN_EVERY, within=step // 2)
-
     def decay(self, collections: int) -> float:
         """The weight left to an average of so many collections. The first ones count alike."""
         return min(self.factor_decay, collections / (collections + 1))
-
-
-def _is_due(step: int, every: int | None, default: int, within: int) -> bool:
-    """A given interval is kept to. The default starts at 1, while the curvature changes fast.
-
-    It then doubles whenever that leaves it `within` so many steps.
-    """
-    if every is None:
-        every = min(default, 2 ** max(0, within.bit_length() - 1))
-    return step % every == 0
 
 
 def check_group(group: Mapping[str, Any]) -> None:

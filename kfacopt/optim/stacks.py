@@ -1,7 +1,6 @@
 """Blocks and parameters that are alike take their step together, in one set of operations."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,25 +8,8 @@ from torch import Tensor
 from kfacopt.distributed.sharding import split_like, whole
 from kfacopt.preconditioners.base import Preconditioner
 
-_Item = TypeVar("_Item")
-
-STACK_ELEMENTS = 2**24
-"""A stack grows no further once it has this many entries, which bounds its temporary memory."""
-
 Source = Callable[[list[Tensor]], Sequence[Tensor]]
 """Gives a tensor in the shape of each of some parameters that are alike."""
-
-
-def alike(
-    items: Iterable[_Item], kind: Callable[[_Item], Hashable], size: Callable[[_Item], int]
-) -> Iterator[list[_Item]]:
-    """The items in lists of one kind, in an order that is the same on every rank."""
-    by_kind: dict[Hashable, list[_Item]] = {}
-    for item in items:
-        by_kind.setdefault(kind(item), []).append(item)
-    for same in by_kind.values():
-        length = max(1, STACK_ELEMENTS // max(1, size(same[0])))
-        yield from (same[start : start + length] for start in range(0, len(same), length))
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kfacopt.distributed.sharding import is_sharded
+from kfacopt.grouping import alike
 from kfacopt.layers.base import working_dtype
 from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.settings import Settings
-from kfacopt.optim.stacks import Source, Stack, alike, stacked
+from kfacopt.optim.stacks import Source, Stack, stacked
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.base import Preconditioner, State
 
@@ -48,7 +49,7 @@ class Update:
                 remaining.pop(parameter, None)
                 if settings.natural or not preconditioner.grafted:
                     adamw.release(self._state[parameter])
-        stacks = map(Stack, alike(active, self._block_kind, _largest_tensor))
+        stacks = map(Stack, alike(active, self._block_kind, lambda p: p.largest_tensor))
         if settings.natural:
             self._natural(stacks, settings.kl_clip)
         else:
@@ -146,20 +147,11 @@ class Update:
         torch._foreach_sub_(parameters, directions, alpha=group["lr"] * size)
 
 
-def _largest_tensor(preconditioner: Preconditioner) -> int:
-    """A stack copies its members' bases too, and a thin layer's outgrow its weight."""
-    shapes = preconditioner.parameter.shape, *preconditioner.state_shapes().values()
-    return max(map(math.prod, shapes))
-
-
 def _have_gradients(stack: Stack) -> Tensor:
     """Whether any entry of each block's is not zero, as `[K, 1, 1, 1]` on the device."""
-    norms = (
-        stacked(torch._foreach_norm([_dense(p) for p in column], dtype=working_dtype(column[0])))
-        for column in stack.columns
-        if column[0].grad is not None
-    )
-    return (reduce(torch.add, norms) != 0).view(-1, 1, 1, 1)
+    grads = [_dense(p) for column in stack.columns if column[0].grad is not None for p in column]
+    norms = stacked(torch._foreach_norm(grads, dtype=working_dtype(grads[0])))
+    return norms.view(-1, len(stack.columns[0]), 1, 1, 1).any(0)
 
 
 def _cap_tokens(direction: Tensor) -> None:

@@ -1,9 +1,11 @@
 """What the optimizer asks of a preconditioner."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -67,6 +69,11 @@ class Preconditioner(ABC):
     def parameter(self) -> Tensor:
         """The parameter that the state is filed under, and whose device it is on."""
         return self.block.layer.parameters[0]
+
+    @cached_property
+    def largest_tensor(self) -> int:
+        """Its number of entries. A thin layer's bases outgrow its weight."""
+        return max(map(math.prod, (self.parameter.shape, *self.state_shapes().values())))
 
     def zeros(self, shapes: Shapes) -> Sums:
         like = self.parameter

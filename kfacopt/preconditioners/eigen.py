@@ -1,13 +1,12 @@
 """Eigendecompositions that cannot take a training run down."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_BATCH_ELEMENTS = 2**24
+from kfacopt.grouping import alike
 
 
 class Eigen(NamedTuple):
@@ -22,7 +21,8 @@ def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:
     alone in float64, and is None if that fails too.
     """
     results: list[Eigen | None] = [None] * len(factors)
-    for batch in _batches(factors):
+    kinds = [(factor.shape[-1], factor.dtype, factor.device) for factor in factors]
+    for batch in alike(range(len(factors)), kinds.__getitem__, lambda i: factors[i].numel()):
         matrices = [factors[index].flatten(0, -3) for index in batch]
         together = _attempt(torch.cat(matrices), matrices[0].dtype)
         start = 0
@@ -37,16 +37,6 @@ def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:
                 shape = factors[index].shape
                 results[index] = Eigen(found.values.view(shape[:-1]), found.basis.reshape(shape))
     return results
-
-
-def _batches(factors: Sequence[Tensor]) -> list[list[int]]:
-    alike: dict[object, list[list[int]]] = defaultdict(lambda: [[]])
-    for index, factor in enumerate(factors):
-        batches = alike[factor.shape[-1], factor.dtype, factor.device]
-        if sum(factors[other].numel() for other in batches[-1]) >= _BATCH_ELEMENTS:
-            batches.append([])
-        batches[-1].append(index)
-    return [batch for batches in alike.values() for batch in batches]
 
 
 def _attempt(matrices: Tensor, dtype: torch.dtype) -> Eigen | None:

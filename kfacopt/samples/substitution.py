@@ -5,10 +5,10 @@ A forward is run again with some samples replaced. The other samples' rows must 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
@@ -16,11 +16,18 @@ from kfacopt.engine.outputs import logits_in
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.seen import inputs_seen
 from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.rows import dense, widened
 from kfacopt.precision import full_precision
 from kfacopt.randomness import own_stream
 
 _SKETCH = 256, 8
 """So many entries of a row become so many of its sketch."""
+
+
+@cache
+def _directions() -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_SKETCH, generator=generator, dtype=torch.float32, device="cpu")
 
 
 class _Sketch(NamedTuple):
@@ -36,14 +43,14 @@ class _Sketch(NamedTuple):
 
     @classmethod
     def of(cls, place: str, x: Tensor) -> "_Sketch":
-        dtype, generator = working_dtype(x), torch.Generator().manual_seed(0)
         with full_precision([x.device]):
-            rows = x.to(dtype).unsqueeze(-1).flatten(1)
+            rows = x.to(working_dtype(x)).unsqueeze(-1).flatten(1)
             if x.is_floating_point():
                 # Logarithmic far from zero, so that a mask's huge entries hide no others.
                 rows = rows.nan_to_num(nan=1e30).clamp_(-1e30, 1e30).asinh_()
-            rows = F.pad(rows, (0, -rows.shape[1] % _SKETCH[0])).unflatten(1, (-1, _SKETCH[0]))
-            rows = rows @ torch.randn(_SKETCH, generator=generator, device="cpu").to(rows)
+            width = rows.shape[1] + -rows.shape[1] % _SKETCH[0]
+            rows = dense(widened(rows, width)).unflatten(1, (-1, _SKETCH[0]))
+            rows = rows @ _directions().to(rows)
         return cls(place, x.shape, rows, torch.finfo(x.dtype).eps if x.is_floating_point() else 0)
 
 

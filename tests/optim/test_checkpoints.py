@@ -111,3 +111,27 @@ def test_what_does_not_fit_is_refused(saved, cause):
     with pytest.raises(ValueError, match=cause):
         optimizer.load_state_dict(saved())
     assert_same_state(optimizer.state_dict(), before)
+
+
+def test_adams_count_starts_again_with_moments_that_were_not_loaded():
+    """`torch.distributed.checkpoint` loads only the state that a new optimizer has."""
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+
+    def step(optimizer):
+        optimizer.zero_grad()
+        model[1](model[0].forward(torch.randn(5, 3))).square().sum().backward()  # unseen by hooks
+        with pytest.warns(RuntimeWarning, match="no statistics"):
+            optimizer.step()
+
+    first = KFAC(model, lr=0.1)
+    step(first)
+    saved = copy.deepcopy(first.state_dict())
+    del saved["state"][0]["second_moment"]
+    second = KFAC(model)
+    with pytest.warns(RuntimeWarning, match="its moments start again"):
+        second.load_state_dict(saved)
+    before = model[0].weight.detach().clone()
+    step(second)
+    # Adam's first step moves every entry by lr.
+    torch.testing.assert_close((model[0].weight - before).abs(), torch.full((3, 3), 0.1))
+    assert [second.state[p]["adam_steps"] for p in model[0].parameters()] == [1, 2]

@@ -15,8 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from kfacopt import EKFAC, KFAC
-from kfacopt.optim import stacks
+from kfacopt import EKFAC, KFAC, grouping
 from tests.helpers import INTERVALS, Tagger, assert_same_weights, tagger_batches, token_loss, train
 
 CE = {"loss": "cross_entropy"}
@@ -96,13 +95,13 @@ def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
 
 
 def test_a_stack_of_thin_layers_is_sized_by_their_bases(monkeypatch):
-    monkeypatch.setattr(stacks, "STACK_ELEMENTS", 2 * 64**2)
+    monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 2 * 64**2)
     model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in [(64, 2), (2, 64)] * 8))
     optimizer = KFAC(model, factor_every=9, eigen_every=9)
     train(model, optimizer, [torch.randn(2, 5, 64)] * 2, F.mse_loss)
     with Log() as log:
         optimizer.step()
-    assert log.largest == stacks.STACK_ELEMENTS
+    assert log.largest == grouping.BATCH_ELEMENTS
 
 
 @pytest.mark.parametrize("options", UPDATES)
@@ -117,7 +116,7 @@ def test_layers_step_together_as_they_would_alone(kind, options, monkeypatch):
     model, batches = repeated(4), [(torch.randn(9, 4, 3), torch.randn(9, 4, 3)) for _ in range(5)]
     model[10].bias.requires_grad_(False)
     together = trained(copy.deepcopy(model))
-    monkeypatch.setattr(stacks, "STACK_ELEMENTS", 1)
+    monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 1)
     assert_same_weights(together, trained(model))
 
 

@@ -1,0 +1,60 @@
+"""When each layer's factors are decomposed."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kfacopt import EKFAC, KFAC
+from tests.helpers import flat, mlp, train
+
+WIDTHS = 3, 4, 4, 4, 5, 6, 2
+
+
+def batches(count):
+    return [(torch.randn(16, 3), torch.randn(16, 2)) for _ in range(count)]
+
+
+def rebased_at(steps, **options):
+    """For each layer, the steps that changed its basis."""
+    model = mlp(*WIDTHS)
+    optimizer = KFAC(model, loss="mse", **options)
+    bases = [optimizer.state[layer.weight]["input_basis"] for layer in model[::2]]
+    changes = [[] for _ in bases]
+    for step, batch in enumerate(batches(steps)):
+        before = [basis.clone() for basis in bases]
+        train(model, optimizer, [batch], F.mse_loss)
+        for found, old, new in zip(changes, before, bases, strict=True):
+            found += [] if torch.equal(old, new) else [step]
+    return changes
+
+
+EARLY, ROUNDS = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24], [32, 48, 64, 96, 152, 190]
+
+
+def test_by_default_layers_of_each_shape_take_a_turn_after_the_collection():
+    delays = 1, 2, 2, 3, 4, 1
+    assert rebased_at(200) == [EARLY + [step + delay for step in ROUNDS] for delay in delays]
+
+
+def test_the_natural_update_takes_no_turns():
+    assert rebased_at(200, update="natural", damping=0.1) == [EARLY + ROUNDS] * 6
+
+
+def test_a_given_interval_is_kept_to():
+    assert rebased_at(60, factor_every=5, eigen_every=25) == [[0, 25, 50]] * 6
+
+
+@pytest.mark.parametrize("kind", [KFAC, EKFAC])
+def test_a_run_resumes_between_two_turns(kind):
+    model, data = mlp(*WIDTHS), batches(40)
+    optimizer = kind(model, loss="mse")
+    train(model, optimizer, data[:35], F.mse_loss)
+    resumed = mlp(*WIDTHS)
+    resumed.load_state_dict(model.state_dict())
+    second = kind(resumed, loss="mse")
+    second.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(model, optimizer, data[35:], F.mse_loss)
+    train(resumed, second, data[35:], F.mse_loss)
+    assert torch.equal(flat(resumed), flat(model))
