@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks import data, models, workloads
-from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, VARIANTS
 from benchmarks.training import Run
 from kfacopt import KFAC
 from kfacopt.distributed.decompositions import assign, cost
-from kfacopt.optim.settings import EIGEN_EVERY
+from kfacopt.optim.schedule import EIGEN_EVERY, in_turns
 from kfacopt.preconditioners.eigen import decompose
 
 
@@ -27,10 +27,29 @@ def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
     return (2 * reduced + broadcast) * (ranks - 1) / ranks
 
 
-def factors_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def factors_by_turn(optimizer: KFAC) -> list[list[Tensor]]:
+    """The factors that each step of a round decomposes."""
+    turns = in_turns(list(optimizer._plan.preconditioners.values()))
+    return [[factor for block in turn for factor in block.factors()] for turn in turns]
+
+
+def triangle_bytes(optimizer: KFAC) -> float:
+    factors = (factor for turn in factors_by_turn(optimizer) for factor in turn)
+    return sum(f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors)
+
+
+def shares_by_turn(optimizer: KFAC, ranks: int) -> list[list[list[Tensor]]]:
+    """For each turn, the factors that each rank takes."""
     return [
-        v for state in optimizer.state.values() for k, v in state.items() if k.endswith("_factor")
+        [[turn[index] for index in share] for share in assign(turn, ranks)]
+        for turn in factors_by_turn(optimizer)
     ]
+
+
+def busiest(turns: list[list[list[Tensor]]], load: Callable[[list[Tensor]], float]) -> float:
+    """The share of the work that is waited for: in each turn, that of the busiest rank."""
+    loads = [[load(share) for share in turn] for turn in turns]
+    return sum(map(max, loads)) / sum(map(sum, loads))
 
 
 def measure(rank: int, text: Path, store: str) -> None:
@@ -55,7 +74,7 @@ def measure(rank: int, text: Path, store: str) -> None:
             + "|---" * 5
             + "|"
         )
-    for name in (name for name in CONTESTANTS if name != BASELINE):
+    for name in ["kfac", *VARIANTS]:
         run = Run(workload, CONTESTANTS[name], 0.007, workload.budget)
         run.model = nn.parallel.DistributedDataParallel(run.model)
         run.batches = ((x[rank::2], y[rank::2]) for x, y in run.batches)
@@ -67,7 +86,7 @@ def measure(rank: int, text: Path, store: str) -> None:
         if rank == 0:  # the other rank waits, so the machine is idle for the timing
             ddp = sent_per_rank(sum(p.nbytes for p in run.model.parameters()), 0, 2)
             ours = sent_per_rank(payload["all_reduce"], payload["broadcast"], 2) / run.steps
-            share = busiest_share(factors_of(run.optimizer))
+            share = timed_share(*run.learner.optimizers)
             print(
                 f"| {name} | {ddp / 1e3:.0f} | {ours / 1e3:.0f} | {ours / ddp:.0%} | {share} |",
                 flush=True,
@@ -76,14 +95,15 @@ def measure(rank: int, text: Path, store: str) -> None:
     dist.destroy_process_group()
 
 
-def busiest_share(factors: list[Tensor]) -> str:
-    def seconds(share: list[int]) -> float:
+def timed_share(optimizer: KFAC) -> str:
+    def seconds(share: list[Tensor]) -> float:
         start = time.perf_counter()
-        decompose([factors[index] for index in share])
+        decompose(share)
         return time.perf_counter() - start
 
-    rounds = [[seconds(share) for share in assign(factors, 2)] for _ in range(21)]
-    return f"{median(max(times) / sum(times) for times in rounds):.0%}" if factors else "none"
+    if not any(factors_by_turn(optimizer)):
+        return "none"
+    return f"{median(busiest(shares_by_turn(optimizer, 2), seconds) for _ in range(21)):.0%}"
 
 
 def compute() -> None:
@@ -96,23 +116,20 @@ def compute() -> None:
     for name, build in ("GPT-2 small", models.gpt2_small), ("ResNet-50", models.resnet50):
         with torch.device("meta"):
             model = build()
-        factors = factors_of(KFAC(model))
-        triangles = sum(f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors)
+        optimizer = KFAC(model)
+        triangles = triangle_bytes(optimizer)
         if any(isinstance(module, nn.Embedding) for module in model.modules()):
             # A tied embedding sends sums of its own, as large as its head's.
-            tied = KFAC([model.head.weight], model=model)
-            triangles += sum(
-                f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors_of(tied)
-            )
+            triangles += triangle_bytes(KFAC([model.head.weight], model=model))
         for ranks in 8, 64, 512:
-            shares = [[factors[index] for index in share] for share in assign(factors, ranks)]
-            bases = sum(f.nbytes + f.nbytes / f.shape[-1] for share in shares for f in share)
+            turns = shares_by_turn(optimizer, ranks)
+            shared = (factor for turn in turns for share in turn for factor in share)
+            bases = sum(f.nbytes + f.nbytes / f.shape[-1] for f in shared)
             ddp = sent_per_rank(sum(p.nbytes for p in model.parameters()), 0, ranks)
             ours = sent_per_rank(triangles / KFAC._factor_every, bases / EIGEN_EVERY, ranks)
-            loads = [sum(map(cost, share)) for share in shares]
             print(
                 f"| {name} | {ranks} | {ddp / 1e6:.0f} | {ours / 1e6:.0f} | {ours / ddp:.1%} "
-                f"| {max(loads) / sum(loads):.1%} |"
+                f"| {busiest(turns, lambda share: sum(map(cost, share))):.1%} |"
             )
 
 

@@ -51,3 +51,12 @@ def character_ids(text: str) -> tuple[Tensor, int]:
     """The text as ids `[len(text)]`, and the number of distinct characters."""
     ids = {character: index for index, character in enumerate(sorted(set(text)))}
     return torch.tensor([ids[character] for character in text]), len(ids)
+
+
+def subword_ids(train: str, validation: str, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Both texts as ids, under a byte-pair encoding that is learned from the first."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([train], vocabulary, show_progress=False)
+    return torch.tensor(tokenizer.encode(train).ids), torch.tensor(tokenizer.encode(validation).ids)

@@ -12,10 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks import models
-from kfacopt import EKFAC, KFAC, DiagGGN
-from kfacopt.optim.settings import EIGEN_EVERY
+from benchmarks.contestants import BASELINE, CONTESTANTS, VARIANTS
+from benchmarks.workloads import Workload
+from kfacopt.optim.schedule import EIGEN_EVERY
 
-WARM_UP, LR = 3, 3e-4
+NAMES = [BASELINE, "muon", "kfac", *VARIANTS]
+LR = 3e-4
+WARM_UP = 4 * EIGEN_EVERY
+"""By then the default intervals have settled."""
+
 Batch = Callable[[int], tuple[Tensor, Tensor]]
 
 
@@ -34,27 +39,8 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Batch, int]] = {
 }
 
 
-def muon(model: nn.Module) -> list[Optimizer]:
-    """Muon takes the hidden matrices, and AdamW the rest, convolutions included."""
-    hidden = [m.weight for m in model.modules() if isinstance(m, nn.Linear)][:-1]
-    rest = [p for p in model.parameters() if p not in set(hidden)]
-    return [torch.optim.AdamW(rest, LR, fused=True), torch.optim.Muon(hidden, LR)] if hidden else []
-
-
-def settled(kind: type[KFAC | EKFAC | DiagGGN], **options: str) -> Callable[..., list[Optimizer]]:
-    """On the intervals that the defaults settle at."""
-    intervals = {"factor_every": kind._factor_every, "eigen_every": EIGEN_EVERY}
-    return lambda model: [kind(model, LR, **intervals, **options)]
-
-
-CONTESTANTS: dict[str, Callable[[nn.Module], list[Optimizer]]] = {
-    "adamw": lambda model: [torch.optim.AdamW(model.parameters(), LR, fused=True)],
-    "muon": muon,
-    "kfac": settled(KFAC, loss="cross_entropy"),
-    "kfac-empirical": settled(KFAC),
-    "ekfac": settled(EKFAC, loss="cross_entropy"),
-    "diag-ggn": settled(DiagGGN, loss="cross_entropy"),
-}
+def criterion(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
 def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tensor) -> list[float]:
@@ -63,7 +49,7 @@ def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tens
     for mark in marks:
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+            loss = criterion(model(x), y)
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()
@@ -75,7 +61,7 @@ def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tens
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--contestants", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--batch-size", type=int, help="by default 32 sequences, or 256 images")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -89,12 +75,13 @@ def main() -> None:
             torch.manual_seed(0)
             with torch.device("cuda"):
                 model, (x, y) = build(), batch(options.batch_size or size)
-            if optimizers := CONTESTANTS[contestant](model):
-                torch.cuda.reset_peak_memory_stats()
-                times = step_times(model, optimizers, x, y)
-                figures = " | ".join(f"{f(times):.0f}" for f in (mean, median, max))
-                memory = torch.cuda.max_memory_allocated() / 2**30
-                print(f"| {name} | {contestant} | {figures} | {memory:.1f} |", flush=True)
+            workload = Workload(name, build, (x, y), (x, y), criterion, "cross_entropy", len(x), 0)
+            optimizers = CONTESTANTS[contestant](model, workload, LR).optimizers
+            torch.cuda.reset_peak_memory_stats()
+            times = step_times(model, optimizers, x, y)
+            figures = " | ".join(f"{f(times):.0f}" for f in (mean, median, max))
+            memory = torch.cuda.max_memory_allocated() / 2**30
+            print(f"| {name} | {contestant} | {figures} | {memory:.1f} |", flush=True)
             del model, optimizers
             gc.collect()
 

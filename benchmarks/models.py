@@ -93,6 +93,15 @@ def lenet() -> nn.Module:
     )
 
 
+def small_lenet() -> nn.Module:
+    """LeNet-5 at its first widths: images `[N, 1, 28, 28]` to 10 logits."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+
+
 def gpt2_small() -> nn.Module:
     """GPT-2 small's shapes, with its head tied to the token embedding."""
     model = GPT(vocabulary=50_257, context=1024, width=768, depth=12, heads=12)

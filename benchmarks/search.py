@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-
-from benchmarks.training import Result
 
 GRID_SIZE = 5
-LENGTH_RATIO = 1.2
+LENGTH_RATIO = 1.25
 
 
 def grid_lr(index: int) -> float:
@@ -28,29 +25,38 @@ def tune(loss_at: Callable[[float], float], centre: float) -> dict[float, float]
     return {grid_lr(index): losses[index] for index in sorted(losses)}
 
 
-@dataclass(frozen=True)
-class Crossing:
-    """Steps and seconds to a target. Both are infinite if the longest run allowed missed it."""
+def cross(loss_after: Callable[[int], float], target: float, first: int, longest: int) -> float:
+    """The run length that ends at the target, or infinity if the longest run misses it.
 
-    steps: float
-    seconds: float
-    runs: list[Result]
+    It is interpolated between two complete runs, one on each side and within `LENGTH_RATIO`.
+    """
+    losses: dict[int, float] = {}
+    steps = min(first, longest)
+    while True:
+        losses[steps] = loss_after(steps)
+        hit = min((n for n in losses if losses[n] <= target), default=None)
+        miss = max((n for n in losses if hit is None or n < hit), default=None)
+        if miss == longest:
+            return math.inf
+        if hit == 1:
+            return hit
+        if miss is None:
+            steps = min(hit - 1, math.ceil(hit / LENGTH_RATIO))
+        elif hit is None:
+            trend = _on_line(losses, *sorted(losses)[-2:], target) if len(losses) > 1 else 0
+            steps = int(min(longest, max(miss + 1, miss * LENGTH_RATIO, 1.2 * trend)))
+        elif hit <= max(miss + 1, miss * LENGTH_RATIO):
+            return _on_line(losses, miss, hit, target)
+        else:
+            # Stay far enough from both ends that either outcome may close the search.
+            low, high = sorted((miss * LENGTH_RATIO, math.ceil(hit / LENGTH_RATIO)))
+            between = min(max(_on_line(losses, miss, hit, target), low), high)
+            steps = min(max(int(between), miss + 1), hit - 1)
 
 
-def cross(run: Callable[[int], Result], target: float, guess: int, longest: int) -> Crossing:
-    """Lengthen or shorten complete runs until two lie either side of the target; interpolate."""
-    runs = [run(min(guess, longest))]
-    shorten = runs[0].loss <= target
-    while (runs[-1].loss <= target) == shorten:
-        last = runs[-1]
-        if last.steps == (1 if shorten else longest):
-            return Crossing(*((last.steps, last.seconds) if shorten else (math.inf,) * 2), runs)
-        steps = last.steps / LENGTH_RATIO if shorten else math.ceil(last.steps * LENGTH_RATIO)
-        runs.append(run(min(int(steps), longest)))
-    hit, miss = sorted(runs[-2:], key=lambda result: result.loss)
-    back = (target - hit.loss) / (miss.loss - hit.loss)
-    return Crossing(
-        hit.steps + back * (miss.steps - hit.steps),
-        hit.seconds + back * (miss.seconds - hit.seconds),
-        runs,
-    )
+def _on_line(losses: dict[int, float], short: int, long: int, target: float) -> float:
+    """Where the line through two runs meets the target, if it falls; otherwise the longer run."""
+    fall = losses[short] - losses[long]
+    if not 0 < fall < math.inf:
+        return long
+    return long + (long - short) * (losses[long] - target) / fall

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,14 +11,16 @@ from torch.optim import Optimizer
 
 from benchmarks.workloads import Workload
 
-Contestant = Callable[[nn.Module, Workload, float], Optimizer]
-
 
 @dataclass(frozen=True)
-class Result:
-    steps: int
-    seconds: float
-    loss: float
+class Learner:
+    """What trains a model. `backward(inputs, targets)` replaces the loop's own two passes."""
+
+    optimizers: list[Optimizer]
+    backward: Callable[[Tensor, Tensor], None] | None = None
+
+
+Contestant = Callable[[nn.Module, Workload, float], Learner]
 
 
 def clock(device: torch.device) -> float:
@@ -48,32 +50,43 @@ class Run:
         torch.manual_seed(seed)
         self.workload, self.steps, self.device = workload, steps, torch.device(device)
         self.model = workload.model().to(self.device)
-        self.optimizer = contestant(self.model, workload, lr)
-        self.scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: schedule(step, steps)
-        )
+        self.learner = contestant(self.model, workload, lr)
+        self.schedulers = [
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps))
+            for optimizer in self.learner.optimizers
+        ]
         self.batches = self._batches(torch.Generator().manual_seed(seed))
-        self.seconds = 0.0
+        self.step_times: list[float] = []
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.step_times)
 
     def _batches(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         inputs, targets = self.workload.train
         size = self.workload.batch_size
         while True:
-            order = torch.randperm(len(inputs), generator=generator)
-            for rows in order[: len(order) // size * size].view(-1, size):
-                yield inputs[rows].to(self.device), targets[rows].to(self.device)
+            # Held by NumPy, so that it does not count toward a run's tensor memory.
+            order = torch.randperm(len(inputs), generator=generator).numpy().copy()
+            for rows in torch.from_numpy(order[: len(order) // size * size].reshape(-1, size)):
+                augmented = self.workload.augment(inputs[rows], generator)
+                yield augmented.to(self.device), targets[rows].to(self.device)
+
+    def _backward(self, inputs: Tensor, targets: Tensor) -> None:
+        self.workload.criterion(self.model(inputs), targets).backward()
 
     def train(self, steps: int) -> None:
-        """Take `steps` steps and add their time to `seconds`."""
+        """Take `steps` steps and time each."""
         self.model.train()
-        start = clock(self.device)
+        backward = self.learner.backward or self._backward
         for _ in range(steps):
-            inputs, targets = next(self.batches)
-            self.optimizer.zero_grad()
-            self.workload.criterion(self.model(inputs), targets).backward()
-            self.optimizer.step()
-            self.scheduler.step()
-        self.seconds += clock(self.device) - start
+            start = clock(self.device)
+            self.model.zero_grad()
+            backward(*next(self.batches))
+            for scheduler in self.schedulers:
+                scheduler.optimizer.step()
+                scheduler.step()
+            self.step_times.append(clock(self.device) - start)
 
     @torch.no_grad()
     def validate(self) -> float:
@@ -87,6 +100,23 @@ class Run:
         )
         return total / len(inputs) if math.isfinite(total) else math.inf
 
-    def finish(self) -> Result:
-        self.train(self.steps)
-        return Result(self.steps, self.seconds, self.validate())
+    def finish(self) -> float:
+        """The validation loss at the end of the schedule. A run that diverges is cut short."""
+        try:
+            while (left := self.steps - len(self.step_times)) > 0:
+                self.train(min(left, 25))
+                if not all(p.isfinite().all() for p in self.model.parameters()):
+                    return math.inf
+        except (torch.linalg.LinAlgError, ValueError):
+            # ASDL raises where a factor is not positive definite or a logit is not finite.
+            if self.learner.backward is None:
+                raise
+            return math.inf
+        return self.validate()
+
+
+def interleave(steps: Mapping[Run, int], turns: int = 40) -> None:
+    """Train each run for so many steps, by turns, so that a slow spell of the machine hits all."""
+    for turn in range(1, turns + 1):
+        for run, total in steps.items():
+            run.train(total * turn // turns - len(run.step_times))

@@ -1,7 +1,7 @@
 """A workload is a model, its data, its loss and the number of steps that AdamW gets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -23,9 +23,10 @@ class Workload:
     loss: str  # the criterion's name, as kfacopt's `loss=` takes it
     batch_size: int
     budget: int
+    augment: Callable[[Tensor, torch.Generator], Tensor] = lambda inputs, generator: inputs
 
 
-def _token_loss(logits: Tensor, targets: Tensor) -> Tensor:
+def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
@@ -33,25 +34,58 @@ def _pixel_loss(logits: Tensor, pixels: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, pixels, reduction="sum") / len(pixels)
 
 
-def gpt(text: str, train_characters: int = 1_000_000, budget: int = 1200) -> Workload:
-    """Next-character prediction. The text after `train_characters` validates."""
+def shift_and_flip(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Move each image `[C, H, W]` by up to two pixels each way, and mirror half of them."""
+    count, _, height, width = images.shape
+    down, across, mirror = (torch.randint(n, (count,), generator=generator) for n in (5, 5, 2))
+    crops = F.pad(images, (2, 2, 2, 2)).unfold(2, height, 1).unfold(3, width, 1)
+    moved = crops[torch.arange(count), :, down, across]
+    return torch.where(mirror.bool().view(-1, 1, 1, 1), moved.flip(-1), moved)
+
+
+def _split(text: str, train_characters: int) -> tuple[str, str]:
     if len(text) <= train_characters + CONTEXT:
         raise ValueError(
             f"The text has {len(text):,} characters, but {train_characters:,} train and more "
             f"than {CONTEXT} must be left to validate."
         )
+    return text[:train_characters], text[train_characters:]
+
+
+def _windows(ids: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    windows = ids.unfold(0, CONTEXT + 1, stride)
+    return windows[:, :-1], windows[:, 1:]
+
+
+def gpt(text: str, train_characters: int = 1_000_000) -> Workload:
+    """Next-character prediction. The text after `train_characters` validates."""
     ids, vocabulary = data.character_ids(text)
-    train = ids[:train_characters].unfold(0, CONTEXT + 1, 1)
-    validation = ids[train_characters:].unfold(0, CONTEXT + 1, CONTEXT)
+    train, validation = ids.split([len(part) for part in _split(text, train_characters)])
     return Workload(
         name="gpt",
         model=lambda: models.GPT(vocabulary, CONTEXT),
-        train=(train[:, :-1], train[:, 1:]),
-        validation=(validation[:, :-1], validation[:, 1:]),
-        criterion=_token_loss,
+        train=_windows(train, 1),
+        validation=_windows(validation, CONTEXT),
+        criterion=token_loss,
         loss="cross_entropy",
         batch_size=32,
-        budget=budget,
+        budget=1200,
+    )
+
+
+def subword(text: str, train_characters: int = 1_000_000) -> Workload:
+    """Next-token prediction by a model with six times gpt's parameters."""
+    vocabulary = 1024
+    train, validation = data.subword_ids(*_split(text, train_characters), vocabulary)
+    return Workload(
+        name="subword",
+        model=lambda: models.GPT(vocabulary, CONTEXT, width=128),
+        train=_windows(train, 1),
+        validation=_windows(validation, CONTEXT),
+        criterion=token_loss,
+        loss="cross_entropy",
+        batch_size=16,
+        budget=600,
     )
 
 
@@ -66,6 +100,13 @@ def cnn(folder: Path) -> Workload:
         loss="cross_entropy",
         batch_size=128,
         budget=900,
+    )
+
+
+def augmented(folder: Path) -> Workload:
+    """Fashion-MNIST classification by LeNet-5, on images that are moved and mirrored."""
+    return replace(
+        cnn(folder), name="augmented", model=models.small_lenet, budget=2000, augment=shift_and_flip
     )
 
 

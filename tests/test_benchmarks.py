@@ -1,8 +1,8 @@
 """The benchmark's searches against closed forms, and its commands on tiny inputs."""
 
 import gzip
-import json
 import math
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command_line
-from benchmarks import data, demo, privacy, rounds, search, stats, workloads
-from benchmarks.training import Result
+from benchmarks import data, demo, privacy, records, rounds, scaling, search, stats, workloads
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.training import Run
 
 pytestmark = pytest.mark.float32
 
@@ -22,27 +23,72 @@ def test_the_grid_grows_until_its_best_point_is_inside(best):
     assert min(losses) < min(losses, key=losses.get) == best < max(losses)
 
 
-@pytest.mark.parametrize("guess", [50, 900])
-def test_the_crossing_is_interpolated_between_complete_runs(guess):
-    def run(steps):
-        return Result(steps, seconds=2 * steps, loss=1000 - steps)
-
-    crossing = search.cross(run, 667, guess, longest=1000)
-    assert (crossing.steps, crossing.seconds) == pytest.approx((333, 666))
-    assert search.cross(run, -1, guess, longest=1000).seconds == math.inf
+@pytest.mark.parametrize("first", [1, 50, 333, 900])
+def test_the_crossing_is_interpolated_between_complete_runs(first):
+    assert search.cross(lambda steps: 1000 - steps, 666.5, first, 1000) == pytest.approx(333.5)
+    assert search.cross(lambda steps: 1000 - steps, -1, first, 1000) == math.inf
+    # A curve is followed closely, as the last two runs are near each other.
+    assert search.cross(lambda steps: 1 / steps, 1 / 333, first, 1000) == pytest.approx(333, 0.013)
 
 
-def test_tune_then_race(stripes, tmp_path, monkeypatch, capsys):
-    small = replace(workloads.cnn(stripes), budget=6, batch_size=8)
+def test_a_search_ends_on_noisy_or_diverging_runs():
+    for seed in range(200):
+        draw, seen = random.Random(seed), {}
+
+        def loss_after(steps, draw=draw, seen=seen):
+            assert steps not in seen
+            seen[steps] = math.inf if draw.random() < 0.1 else 100 / steps * draw.uniform(0.5, 2)
+            return seen[steps]
+
+        found = search.cross(loss_after, 1.0, draw.randint(1, 400), 400)
+        hits = [steps for steps, loss in seen.items() if loss <= 1]
+        assert min(hits) / 1.25 - 1 <= found <= min(hits) if hits else found == math.inf
+
+
+def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
+    small = replace(workloads.augmented(stripes), budget=6, batch_size=8)
     small = replace(small, validation=tuple(x[:16] for x in small.validation))
-    monkeypatch.setattr(workloads, "cnn", lambda folder: small)
-    options = ["--workloads", "cnn", "--contestants", "adamw", "kfac", "--tuned", str(tmp_path)]
+    monkeypatch.setattr(workloads, "augmented", lambda folder: small)
+    options = ["--workloads", "augmented", "--contestants", "adamw", "kfac"]
+    options += ["--tuned", str(tmp_path)]
     command_line.main(["tune", *options])
-    assert list(json.loads((tmp_path / "cnn.json").read_text())) == ["adamw", "kfac"]
-    command_line.main(["race", "--seeds", "1", *options])
+    assert list(records.read(tmp_path / "augmented.json")) == ["adamw", "kfac"]
+    with pytest.raises(SystemExit):
+        command_line.main(["race", *options])
+    assert "Run `search` first" in capsys.readouterr().err
+    command_line.main(["search", *options])
+    command_line.main(["race", *options])
     *_, baseline, rival = capsys.readouterr().out.splitlines()
-    assert baseline.endswith("| 1.00 (1.00 to 1.00) | 1.00 | 1.00 |")
-    assert rival.startswith("| cnn | kfac |")
+    assert "| 1.00 (1.00 to 1.00) | 1.00 |" in baseline
+    assert rival.startswith("| augmented | kfac |")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["sgd", "muon", "soap", "singd", "asdl"])
+def test_a_peer_trains_every_parameter(name, stripes):
+    if name == "muon" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("needs torch 2.9")
+    workload = replace(workloads.cnn(stripes), batch_size=16)
+    run = Run(workload, CONTESTANTS[name], lr=0.01, steps=3)
+    before = [p.detach().clone() for p in run.model.parameters()]
+    assert math.isfinite(run.finish())
+    assert not any(map(torch.equal, before, run.model.parameters()))
+
+
+def test_augmentation_moves_and_mirrors_each_image():
+    image = torch.zeros(1, 1, 9, 9)
+    image[..., 4, 2] = 1
+    moved = workloads.shift_and_flip(image.expand(999, -1, -1, -1), torch.Generator())
+    assert (moved.sum((1, 2, 3)) == 1).all()
+    places = {(row, column) for _, _, row, column in moved.nonzero().tolist()}
+    assert places == {(row, column) for row in range(2, 7) for column in range(9)}
+
+
+def test_the_scaling_checks_arithmetic():
+    """For one linear layer, the forward and the weight's gradient are one product each."""
+    model, x = torch.nn.Linear(5, 3), torch.randn(7, 5)
+    assert scaling.operations(lambda: model(x).sum().backward()) == 2 * (2 * 7 * 5 * 3)
+    assert scaling.operations(lambda: torch.linalg.eigh(torch.eye(4).expand(2, 4, 4))) == 2 * 9 * 64
 
 
 def test_the_demo(tmp_path, capsys):

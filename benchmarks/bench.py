@@ -1,0 +1,132 @@
+"""One workload's benchmark. Losses are found first, off the clock; `race` then does the timing."""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+
+import torch
+
+from benchmarks import records, search
+from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks.memory import peak_bytes
+from benchmarks.records import Record
+from benchmarks.training import Run, interleave
+from benchmarks.workloads import Workload
+
+Rows = Iterator[list[str]]
+
+SEEDS = 3
+WARM_UP = 40
+"""Steps that the slowest step is not looked for in."""
+SAMPLE = 100
+"""The steps that are timed of a contestant that missed."""
+
+
+class Bench:
+    def __init__(self, workload: Workload, folder: Path, device: str = "cpu") -> None:
+        self.workload, self.device = workload, device
+        self.path = folder / f"{workload.name}.json"
+
+    def tune(self, names: Sequence[str], steps: int | None, centre: float | None) -> Rows:
+        """Find each contestant's best learning rate. This discards what `search` found for it."""
+        for name in names:
+            old = records.read(self.path).get(name, Record(self.workload.budget // 2))
+            length = self.workload.budget if name == BASELINE else steps or old.steps
+            record = Record(length, options=old.options)
+            grid = search.tune(
+                partial(self._loss, name, record, length, 0),
+                centre or (old.lr if old.grid else 0.01),
+            )
+            record.grid = {str(lr): loss for lr, loss in grid.items()}
+            record.losses = [{str(length): grid[record.lr]}]
+            records.write(self.path, name, record)
+            yield [name, str(length), f"{record.lr:g}", f"{grid[record.lr]:.4g}"]
+
+    def search(self, names: Sequence[str]) -> Rows:
+        """Find the steps to the loss that AdamW reaches with the same seed.
+
+        No contestant's step is much cheaper than AdamW's, so none gets more steps. One that misses
+        with the first seed is out of the running, and is spared the others.
+        """
+        budget = self.workload.budget
+        targets = [self._recorded_loss(BASELINE, seed, budget) for seed in range(SEEDS)]
+        for name in names:
+            found = [float(budget)] * SEEDS if name == BASELINE else []
+            while len(found) < SEEDS and found != [math.inf]:
+                seed = len(found)
+                first = int(min(budget, 1.1 * median(found))) if found else self._record(name).steps
+                loss_after = partial(self._recorded_loss, name, seed)
+                found.append(search.cross(loss_after, targets[seed], first, budget))
+            record = self._record(name)
+            record.crossings = [round(x, 1) if math.isfinite(x) else None for x in found]
+            records.write(self.path, name, record)
+            yield [name, ", ".join(f"{x:.0f}" if math.isfinite(x) else "missed" for x in found)]
+
+    def race(self, names: Sequence[str]) -> Rows:
+        """Time one complete run of each contestant, of the median length that reaches the loss."""
+        budget, names = self.workload.budget, list(dict.fromkeys([BASELINE, *names]))
+        tuned = {name: self._record(name, "crossings", "search") for name in names}
+        crossings = {name: [x or math.inf for x in tuned[name].crossings] for name in names}
+        steps = {name: median(crossings[name]) for name in names}
+        # This also warms up every code path before anything is timed.
+        memory = {name: self._peak_memory(name, tuned[name]) for name in names}
+        runs = {
+            name: self._start(name, tuned[name], round(min(steps[name], budget))) for name in names
+        }
+        interleave({
+            runs[name]: runs[name].steps if steps[name] < math.inf else min(SAMPLE, budget)
+            for name in names
+        })  # fmt: skip
+        for name, run in runs.items():
+            cost = mean(run.step_times) / mean(runs[BASELINE].step_times)
+            gains = sorted(budget / (x * cost) for x in crossings[name])
+            settled = run.step_times[WARM_UP:] or run.step_times
+            if steps[name] < math.inf:
+                gain = f"{median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f})"
+                outcome = [f"{steps[name]:,.0f}", f"{run.seconds:.1f}", gain]
+            else:
+                ends = (f"{tuned[n].losses[0][str(budget)]:.4g}" for n in (name, BASELINE))
+                outcome = [f"over {budget:,}", "", "missed: {} against {}".format(*ends)]
+            ratios = cost, max(settled) / median(settled), memory[name] / memory[BASELINE]
+            yield [name, f"{tuned[name].lr:g}", *outcome, *(f"{x:.2f}" for x in ratios)]
+
+    def transfer(self, names: Sequence[str]) -> Rows:
+        """The loss after AdamW's budget of steps, at AdamW's best learning rate and at a third."""
+        lr, budget = self._record(BASELINE).lr, self.workload.budget
+        for name in names:
+            losses = (self._loss(name, Record(budget), budget, 0, x) for x in (lr, lr / 3))
+            yield [name, *(f"{loss:.4g}" for loss in losses)]
+
+    def _record(self, name: str, field: str = "grid", command: str = "tune") -> Record:
+        record = records.read(self.path).get(name)
+        if record is None or not getattr(record, field):
+            raise ValueError(f"{self.path} has no {field} for {name}. Run `{command}` first.")
+        return record
+
+    def _start(
+        self, name: str, record: Record, steps: int, seed: int = 0, lr: float | None = None
+    ) -> Run:
+        contestant = partial(CONTESTANTS[name], **record.options)
+        return Run(self.workload, contestant, lr or record.lr, steps, seed, self.device)
+
+    def _loss(self, name: str, record: Record, steps: int, seed: int, lr: float) -> float:
+        loss = float(f"{self._start(name, record, steps, seed, lr).finish():.6g}")
+        print(self.workload.name, name, f"{lr=:.3g} {steps=} {seed=} {loss=}", file=sys.stderr)
+        return loss
+
+    def _recorded_loss(self, name: str, seed: int, steps: int) -> float:
+        """A run is made once, so that a search can be stopped and taken up again."""
+        record = self._record(name)
+        record.losses += [{} for _ in range(len(record.losses), seed + 1)]
+        if str(steps) not in record.losses[seed]:
+            record.losses[seed][str(steps)] = self._loss(name, record, steps, seed, record.lr)
+            records.write(self.path, name, record)
+        return record.losses[seed][str(steps)]
+
+    def _peak_memory(self, name: str, record: Record) -> int:
+        """Every contestant has collected and decomposed within its first three steps."""
+        start = partial(self._start, name, record, self.workload.budget)
+        return peak_bytes(lambda: start().train(3), torch.device(self.device))

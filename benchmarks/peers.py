@@ -1,0 +1,119 @@
+"""Other packages' optimizers, each set up as its authors advise.
+
+Muon, SINGD and ASDL leave some parameters to another optimizer, which here is AdamW.
+"""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from benchmarks.training import Learner
+from benchmarks.workloads import Workload
+
+# Beside SINGD and ASDL, whose own learning rates are on another scale.
+ADAMW_LR = 0.007
+
+
+def adamw(parameters: Iterable[Tensor], lr: float) -> Optimizer:
+    return torch.optim.AdamW(parameters, lr, betas=(0.9, 0.95), fused=True)
+
+
+def sgd(model: nn.Module, workload: Workload, lr: float) -> Learner:
+    return Learner([torch.optim.SGD(model.parameters(), lr, momentum=0.9, fused=True)])
+
+
+def muon(model: nn.Module, workload: Workload, lr: float) -> Learner:
+    """Every weight matrix but the head's, with a convolution's kernel seen as `[O, I·k·k]`."""
+
+    class Muon(torch.optim.Muon):
+        """Orthogonalises in float32 on a CPU, where bfloat16 products can be 30 times slower."""
+
+        def step(self, closure: None = None) -> None:
+            in_float32 = mock.patch.object(Tensor, "bfloat16", Tensor.clone)
+            with in_float32 if hidden[0].is_cpu else nullcontext():
+                super().step()
+
+    hidden = [layer.weight for layer in _matrix_layers(model)[:-1]]
+    views = [weight.detach().view(len(weight), -1) for weight in hidden]
+    optimizer = Muon(views, lr, adjust_lr_fn="match_rms_adamw")
+
+    def share_gradients(*_: object) -> None:
+        for view, weight in zip(views, hidden, strict=True):
+            view.grad = weight.grad.flatten(1)
+
+    optimizer.register_step_pre_hook(share_gradients)
+    return Learner([optimizer, *_for_the_rest(model, hidden, lr)])
+
+
+def soap(model: nn.Module, workload: Workload, lr: float) -> Learner:
+    from pytorch_optimizer import SOAP
+
+    return Learner([SOAP(model.parameters(), lr)])
+
+
+def singd(model: nn.Module, workload: Workload, lr: float) -> Learner:
+    from singd.optim.optimizer import SINGD
+
+    covered = [p for layer in _matrix_layers(model) for p in layer.parameters()]
+    optimizer = SINGD(
+        model,
+        covered,
+        lr,
+        loss_average="batch+sequence" if _labels_per_example(workload) > 1 else "batch",
+        normalize_lr_cov=True,
+    )
+    return Learner([optimizer, *_for_the_rest(model, covered, ADAMW_LR)])
+
+
+def asdl(model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3) -> Learner:
+    """K-FAC every tenth step, clipped to norm 1, then SGD with momentum.
+
+    ASDL runs the forward and backward passes itself, and samples the Fisher for cross-entropy
+    only.
+    """
+    from asdl import FISHER_EMP, FISHER_MC, KfacGradientMaker, PreconditioningConfig
+
+    covered = [p for layer in _matrix_layers(model) for p in layer.parameters()]
+    labels = workload.batch_size * _labels_per_example(workload)
+    config = PreconditioningConfig(
+        data_size=labels,
+        damping=damping,
+        ema_decay=0.1,
+        preconditioner_upd_interval=10,
+        preconditioner_warmup_steps=5,
+        ignore_modules=[nn.Embedding, nn.LayerNorm, nn.BatchNorm2d],
+    )
+    maker = KfacGradientMaker(
+        model, config, FISHER_MC if workload.loss == "cross_entropy" else FISHER_EMP
+    )
+
+    def criterion(logits: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+        return workload.criterion(logits, targets) * (labels if reduction == "sum" else 1)
+
+    def backward(inputs: Tensor, targets: Tensor) -> None:
+        maker.setup_loss_call(criterion, maker.setup_model_call(model, inputs), targets)
+        # A CPU build of torch raises at ASDL's NVTX annotations.
+        with mock.patch("torch.cuda.nvtx.range", nullcontext):
+            maker.forward_and_backward()
+        nn.utils.clip_grad_norm_(covered, 1.0)
+
+    optimizer = torch.optim.SGD(covered, lr, momentum=0.9, fused=True)
+    return Learner([optimizer, *_for_the_rest(model, covered, ADAMW_LR)], backward)
+
+
+def _matrix_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+
+
+def _for_the_rest(model: nn.Module, covered: list[Tensor], lr: float) -> list[Optimizer]:
+    rest = [p for p in model.parameters() if p not in set(covered)]
+    return [adamw(rest, lr)] if rest else []
+
+
+def _labels_per_example(workload: Workload) -> int:
+    """The number of terms that each example adds to the loss's mean."""
+    return workload.train[1][0].numel() if workload.loss == "cross_entropy" else 1

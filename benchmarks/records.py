@@ -1,0 +1,37 @@
+"""The files in `tuned/`: for one workload, what each contestant's untimed runs found."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Record:
+    steps: int
+    """The length of the grid's runs."""
+    grid: dict[str, float] = field(default_factory=dict)
+    """The validation loss at each learning rate, with the first seed."""
+    options: dict[str, float] = field(default_factory=dict)
+    """What else the contestant cannot run without."""
+    losses: list[dict[str, float]] = field(default_factory=list)
+    """For each seed, the validation loss of runs of several lengths at the best learning rate."""
+    crossings: list[float | None] = field(default_factory=list)
+    """For each seed, the steps to AdamW's loss. None is a miss."""
+
+    @property
+    def lr(self) -> float:
+        return float(min(self.grid, key=self.grid.__getitem__))
+
+
+def read(path: Path) -> dict[str, Record]:
+    try:
+        saved = json.loads(path.read_bytes()) if path.exists() else {}
+        return {name: Record(**fields) for name, fields in saved.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it, or delete it.") from None
+
+
+def write(path: Path, name: str, record: Record) -> None:
+    """Replace one record. The others are read afresh, as another process may be at work on them."""
+    records = {key: asdict(value) for key, value in (read(path) | {name: record}).items()}
+    path.write_text(json.dumps(records, indent=2) + "\n")
