@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -31,7 +32,7 @@ class Bench:
         self.path = folder / f"{workload.name}.json"
 
     def tune(self, names: Sequence[str], steps: int | None, centre: float | None) -> Rows:
-        """Find each contestant's best learning rate. This discards what `search` found for it."""
+        """Find each contestant's best learning rate. This discards the crossings that it outdates."""
         for name in names:
             old = records.read(self.path).get(name, Record(self.workload.budget // 2))
             length = self.workload.budget if name == BASELINE else steps or old.steps
@@ -43,6 +44,8 @@ class Bench:
             record.grid = {str(lr): loss for lr, loss in grid.items()}
             record.losses = [{str(length): grid[record.lr]}]
             records.write(self.path, name, record)
+            for other, outdated in records.read(self.path).items() if name == BASELINE else ():
+                records.write(self.path, other, replace(outdated, crossings=[]))
             yield [name, str(length), f"{record.lr:g}", f"{grid[record.lr]:.4g}"]
 
     def search(self, names: Sequence[str]) -> Rows:
@@ -88,7 +91,8 @@ class Bench:
                 gain = f"{median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f})"
                 outcome = [f"{steps[name]:,.0f}", f"{run.seconds:.1f}", gain]
             else:
-                ends = (f"{tuned[n].losses[0][str(budget)]:.4g}" for n in (name, BASELINE))
+                seed = crossings[name].index(math.inf)
+                ends = (f"{tuned[n].losses[seed][str(budget)]:.4g}" for n in (name, BASELINE))
                 outcome = [f"over {budget:,}", "", "missed: {} against {}".format(*ends)]
             ratios = cost, max(settled) / median(settled), memory[name] / memory[BASELINE]
             yield [name, f"{tuned[name].lr:g}", *outcome, *(f"{x:.2f}" for x in ratios)]
@@ -97,7 +101,8 @@ class Bench:
         """The loss after AdamW's budget of steps, at AdamW's best learning rate and at a third."""
         lr, budget = self._record(BASELINE).lr, self.workload.budget
         for name in names:
-            losses = (self._loss(name, Record(budget), budget, 0, x) for x in (lr, lr / 3))
+            record = records.read(self.path).get(name, Record(budget))
+            losses = (self._loss(name, record, budget, 0, x) for x in (lr, lr / 3))
             yield [name, *(f"{loss:.4g}" for loss in losses)]
 
     def _record(self, name: str, field: str = "grid", command: str = "tune") -> Record:

@@ -18,7 +18,7 @@ from benchmarks.contestants import CONTESTANTS, VARIANTS
 from benchmarks.training import Run
 from kfacopt import KFAC
 from kfacopt.distributed.decompositions import assign, cost
-from kfacopt.optim.schedule import EIGEN_EVERY, in_turns
+from kfacopt.optim.schedule import EIGEN_EVERY, TURNS, turn
 from kfacopt.preconditioners.eigen import decompose
 
 
@@ -29,26 +29,26 @@ def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
 
 def factors_by_turn(optimizer: KFAC) -> list[list[Tensor]]:
     """The factors that each step of a round decomposes."""
-    turns = in_turns(list(optimizer._plan.preconditioners.values()))
-    return [[factor for block in turn for factor in block.factors()] for turn in turns]
+    blocks = optimizer._plan.preconditioners.values()
+    return [[f for b in blocks if turn(b) == index for f in b.factors()] for index in range(TURNS)]
 
 
 def triangle_bytes(optimizer: KFAC) -> float:
-    factors = (factor for turn in factors_by_turn(optimizer) for factor in turn)
+    factors = (factor for due in factors_by_turn(optimizer) for factor in due)
     return sum(f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors)
 
 
 def shares_by_turn(optimizer: KFAC, ranks: int) -> list[list[list[Tensor]]]:
     """For each turn, the factors that each rank takes."""
     return [
-        [[turn[index] for index in share] for share in assign(turn, ranks)]
-        for turn in factors_by_turn(optimizer)
+        [[due[index] for index in share] for share in assign(due, ranks)]
+        for due in factors_by_turn(optimizer)
     ]
 
 
 def busiest(turns: list[list[list[Tensor]]], load: Callable[[list[Tensor]], float]) -> float:
     """The share of the work that is waited for: in each turn, that of the busiest rank."""
-    loads = [[load(share) for share in turn] for turn in turns]
+    loads = [[load(share) for share in due] for due in turns]
     return sum(map(max, loads)) / sum(map(sum, loads))
 
 
@@ -123,7 +123,7 @@ def compute() -> None:
             triangles += triangle_bytes(KFAC([model.head.weight], model=model))
         for ranks in 8, 64, 512:
             turns = shares_by_turn(optimizer, ranks)
-            shared = (factor for turn in turns for share in turn for factor in share)
+            shared = (factor for due in turns for share in due for factor in share)
             bases = sum(f.nbytes + f.nbytes / f.shape[-1] for f in shared)
             ddp = sent_per_rank(sum(p.nbytes for p in model.parameters()), 0, ranks)
             ours = sent_per_rank(triangles / KFAC._factor_every, bases / EIGEN_EVERY, ranks)

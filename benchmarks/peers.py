@@ -1,6 +1,7 @@
 """Other packages' optimizers, each set up as its authors advise.
 
-Muon, SINGD and ASDL leave some parameters to another optimizer, which here is AdamW.
+Muon, SINGD and ASDL leave some parameters to another optimizer, which here is AdamW. Muon
+shares its learning rate. The other two are on another scale, and take AdamW's as `adamw_lr`.
 """
 
 from collections.abc import Iterable
@@ -13,9 +14,6 @@ from torch.optim import Optimizer
 
 from benchmarks.training import Learner
 from benchmarks.workloads import Workload
-
-# Beside SINGD and ASDL, whose own learning rates are on another scale.
-ADAMW_LR = 0.007
 
 
 def adamw(parameters: Iterable[Tensor], lr: float) -> Optimizer:
@@ -55,7 +53,15 @@ def soap(model: nn.Module, workload: Workload, lr: float) -> Learner:
     return Learner([SOAP(model.parameters(), lr)])
 
 
-def singd(model: nn.Module, workload: Workload, lr: float) -> Learner:
+def singd(
+    model: nn.Module,
+    workload: Workload,
+    lr: float,
+    damping: float = 1e-3,
+    lr_cov: float = 0.3,
+    adamw_lr: float = 0.007,
+) -> Learner:
+    """At its own default `lr_cov`, the factors stay multiples of the identity in runs this short."""
     from singd.optim.optimizer import SINGD
 
     covered = [p for layer in _matrix_layers(model) for p in layer.parameters()]
@@ -63,13 +69,15 @@ def singd(model: nn.Module, workload: Workload, lr: float) -> Learner:
         model,
         covered,
         lr,
+        damping=damping,
+        lr_cov=lr_cov,
         loss_average="batch+sequence" if _labels_per_example(workload) > 1 else "batch",
         normalize_lr_cov=True,
     )
-    return Learner([optimizer, *_for_the_rest(model, covered, ADAMW_LR)])
+    return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr)])
 
 
-def asdl(model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3) -> Learner:
+def asdl(model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3, adamw_lr: float = 0.007) -> Learner:
     """K-FAC every tenth step, clipped to norm 1, then SGD with momentum.
 
     ASDL runs the forward and backward passes itself, and samples the Fisher for cross-entropy
@@ -102,7 +110,7 @@ def asdl(model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3)
         nn.utils.clip_grad_norm_(covered, 1.0)
 
     optimizer = torch.optim.SGD(covered, lr, momentum=0.9, fused=True)
-    return Learner([optimizer, *_for_the_rest(model, covered, ADAMW_LR)], backward)
+    return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr)], backward)
 
 
 def _matrix_layers(model: nn.Module) -> list[nn.Module]:

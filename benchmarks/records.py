@@ -1,6 +1,7 @@
 """The files in `tuned/`: for one workload, what each contestant's untimed runs found."""
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -34,4 +35,6 @@ def read(path: Path) -> dict[str, Record]:
 def write(path: Path, name: str, record: Record) -> None:
     """Replace one record. The others are read afresh, as another process may be at work on them."""
     records = {key: asdict(value) for key, value in (read(path) | {name: record}).items()}
-    path.write_text(json.dumps(records, indent=2) + "\n")
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(json.dumps(records, indent=2) + "\n")
+    draft.replace(path)

@@ -24,25 +24,29 @@ def decomposing(
     """The blocks whose factors are decomposed at this step, if they have changed."""
     if settings.eigen_every or settings.natural or step < _TURNS_FROM:
         return list(preconditioners) if round_starts(settings, step) else []
-    for turn in range(min(TURNS, step - _TURNS_FROM)):
-        if round_starts(settings, step - 1 - turn):
-            return in_turns(preconditioners)[turn]
+    for delay in range(min(TURNS, step - _TURNS_FROM)):
+        if round_starts(settings, step - 1 - delay):
+            return [p for p in preconditioners if turn(p) == delay]
     return []
 
 
 def round_starts(settings: Settings, step: int) -> bool:
     """Whether a round of decompositions is due. The natural update's all happen at once."""
-    return step % (settings.eigen_every or _interval(EIGEN_EVERY, within=step // 2)) == 0
+    every = settings.eigen_every or _interval(EIGEN_EVERY, within=step // 2)
+    if settings.factor_every and not settings.eigen_every:
+        # The nearest multiple, so that fresh statistics do not lie unused.
+        every = settings.factor_every * max(1, round(every / settings.factor_every))
+    return step % every == 0
 
 
-def in_turns(preconditioners: Sequence[Preconditioner]) -> list[list[Preconditioner]]:
-    """Blocks of one shape share a turn, so that they can be batched, or divided among ranks."""
-    turns: list[list[Preconditioner]] = [[] for _ in range(TURNS)]
-    places: dict[tuple[int, int, int], int] = {}
-    for preconditioner in preconditioners:
-        place = places.setdefault(preconditioner.block.layer.shape, len(places))
-        turns[place % TURNS].append(preconditioner)
-    return turns
+def turn(preconditioner: Preconditioner) -> int:
+    """Parts the widening layers from the narrowing ones, and neighbouring octaves of size.
+
+    Equal shapes stay together, to be batched or divided among ranks. Nothing but the shape counts,
+    so neither another rank nor a resumed run can disagree.
+    """
+    outputs, inputs = preconditioner.outputs, preconditioner.inputs
+    return 2 * (outputs > inputs) + max(outputs, inputs).bit_length() % 2
 
 
 def _interval(settled: int, within: int) -> int:

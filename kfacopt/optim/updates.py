@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -149,9 +149,12 @@ class Update:
 
 def _have_gradients(stack: Stack) -> Tensor:
     """Whether any entry of each block's is not zero, as `[K, 1, 1, 1]` on the device."""
-    grads = [_dense(p) for column in stack.columns if column[0].grad is not None for p in column]
-    norms = stacked(torch._foreach_norm(grads, dtype=working_dtype(grads[0])))
-    return norms.view(-1, len(stack.columns[0]), 1, 1, 1).any(0)
+    norms = (
+        stacked(torch._foreach_norm([_dense(p) for p in column], dtype=working_dtype(column[0])))
+        for column in stack.columns
+        if column[0].grad is not None
+    )
+    return (reduce(torch.add, norms) != 0).view(-1, 1, 1, 1)
 
 
 def _cap_tokens(direction: Tensor) -> None:

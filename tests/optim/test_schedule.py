@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from kfacopt import EKFAC, KFAC
 from tests.helpers import flat, mlp, train
 
-WIDTHS = 3, 4, 4, 4, 5, 6, 2
+WIDTHS = 3, 8, 8, 8, 3, 5, 2
 
 
 def batches(count):
@@ -34,7 +34,7 @@ EARLY, ROUNDS = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24], [32, 48, 64, 96, 152, 190]
 
 
 def test_by_default_layers_of_each_shape_take_a_turn_after_the_collection():
-    delays = 1, 2, 2, 3, 4, 1
+    delays = 3, 1, 1, 1, 4, 2
     assert rebased_at(200) == [EARLY + [step + delay for step in ROUNDS] for delay in delays]
 
 
@@ -46,15 +46,20 @@ def test_a_given_interval_is_kept_to():
     assert rebased_at(60, factor_every=5, eigen_every=25) == [[0, 25, 50]] * 6
 
 
+def test_rounds_follow_the_collections_of_a_given_interval():
+    assert rebased_at(110, factor_every=50)[1] == [0, 51, 101]
+
+
 @pytest.mark.parametrize("kind", [KFAC, EKFAC])
-def test_a_run_resumes_between_two_turns(kind):
+def test_a_run_resumes_between_two_turns_after_a_layer_was_frozen(kind):
     model, data = mlp(*WIDTHS), batches(40)
     optimizer = kind(model, loss="mse")
-    train(model, optimizer, data[:35], F.mse_loss)
-    resumed = mlp(*WIDTHS)
-    resumed.load_state_dict(model.state_dict())
+    train(model, optimizer, data[:10], F.mse_loss)
+    model[0].requires_grad_(False)
+    train(model, optimizer, data[10:34], F.mse_loss)
+    resumed = copy.deepcopy(model)
     second = kind(resumed, loss="mse")
     second.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    train(model, optimizer, data[35:], F.mse_loss)
-    train(resumed, second, data[35:], F.mse_loss)
+    train(model, optimizer, data[34:], F.mse_loss)
+    train(resumed, second, data[34:], F.mse_loss)
     assert torch.equal(flat(resumed), flat(model))
