@@ -32,7 +32,7 @@ class Bench:
         self.path = folder / f"{workload.name}.json"
 
     def tune(self, names: Sequence[str], steps: int | None, centre: float | None) -> Rows:
-        """Find each contestant's best learning rate. This discards the crossings that it outdates."""
+        """Find each contestant's best learning rate. Outdated crossings are discarded."""
         for name in names:
             old = records.read(self.path).get(name, Record(self.workload.budget // 2))
             length = self.workload.budget if name == BASELINE else steps or old.steps

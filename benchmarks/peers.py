@@ -61,7 +61,7 @@ def singd(
     lr_cov: float = 0.3,
     adamw_lr: float = 0.007,
 ) -> Learner:
-    """At its own default `lr_cov`, the factors stay multiples of the identity in runs this short."""
+    """At SINGD's default `lr_cov`, its factors barely leave the identity in runs this short."""
     from singd.optim.optimizer import SINGD
 
     covered = [p for layer in _matrix_layers(model) for p in layer.parameters()]
@@ -77,7 +77,9 @@ def singd(
     return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr)])
 
 
-def asdl(model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3, adamw_lr: float = 0.007) -> Learner:
+def asdl(
+    model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3, adamw_lr: float = 0.007
+) -> Learner:
     """K-FAC every tenth step, clipped to norm 1, then SGD with momentum.
 
     ASDL runs the forward and backward passes itself, and samples the Fisher for cross-entropy

@@ -1,5 +1,6 @@
 """Train on Fashion-MNIST with SGD, at a step that the diagnostics keep in check.
 
+pip install ".[plots,tensorboard]"
 python examples/diagnosed_run.py && tensorboard --logdir diagnosis
 """
 

@@ -1,5 +1,6 @@
 """DP-SGD on Fashion-MNIST. The defaults are Tramèr and Boneh's, who report 86.0%.
 
+pip install ".[privacy]"
 python examples/private_training.py [--whiten noise]
 """
 
@@ -64,6 +65,7 @@ optimizer = PrivateOptimizer(
     dataset_size=60_000,
     **whitening,
 )
+optimizer.epsilon(delta=1e-5)  # fails now, rather than after training, without the privacy extra
 # The data is on the device already, so it is quickest to draw indices.
 for rows in optimizer.loader(range(len(images)), steps=args.steps):
     optimizer.backward(F.cross_entropy(model(images[rows]), labels[rows], reduction="none"))

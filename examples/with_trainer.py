@@ -1,5 +1,6 @@
 """Fine-tune a pretrained language model on a text file with Hugging Face's Trainer.
 
+pip install transformers accelerate peft
 python examples/with_trainer.py book.txt [--lora] [--optimizer AdamW]
 """
 
@@ -8,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 import kfacopt
@@ -36,6 +36,8 @@ rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, LENGTH, LENGT
 set_seed(0)
 model = AutoModelForCausalLM.from_pretrained(args.model)
 if args.lora:
+    from peft import LoraConfig, get_peft_model
+
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
 
 lr = args.lr or (3e-3 if args.lora else 2e-4)

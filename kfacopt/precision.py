@@ -5,6 +5,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """The precision of statistics and state: the tensor's own, but no less than float32."""
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor.dtype
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 @contextmanager

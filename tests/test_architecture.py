@@ -12,10 +12,10 @@ ROOT = Path(kfacopt.__file__).parent
 ORDER = [
     "arguments",
     "grouping",
-    "layers",
+    "isolation",
     "precision",
-    "randomness",
     "tables",
+    "layers",
     "contractions",
     "engine",
     "preconditioners",

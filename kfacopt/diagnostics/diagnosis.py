@@ -1,8 +1,7 @@
 """Runs the backward passes that a report needs, and puts it together."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from kfacopt.diagnostics.report import Report
 from kfacopt.diagnostics.rows import Rows
 from kfacopt.engine.losses import CrossEntropy, Loss, known_loss
 from kfacopt.engine.outputs import logits_in
+from kfacopt.isolation import buffers_kept, own_stream
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.precision import full_precision
-from kfacopt.randomness import own_stream
 from kfacopt.stats.collection import Collection, collection_of
 from kfacopt.stats.mean import batch_weight
 from kfacopt.stats.statistic import MAX_BYTES
@@ -68,22 +67,12 @@ def diagnose(
         raise ValueError("batches must hold at least two samples.")
     batch_size = batch_size or len(pairs[0][1])
 
-    with stats.collect(model, only=only, layer_types=layer_types), _buffers_kept(model):
+    with stats.collect(model, only=only, layer_types=layer_types), buffers_kept([model]):
         study = _Study(collection_of(model), described, count, max_bytes)
         with torch.enable_grad():
             study.run(pairs, samples)
     with full_precision(study.devices):
         return study.report(lr, batch_size)
-
-
-@contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
-    before = {buffer: buffer.clone() for buffer in model.buffers()}
-    try:
-        yield
-    finally:
-        for buffer, value in before.items():
-            buffer.data.copy_(value)
 
 
 class _Study:

@@ -34,6 +34,7 @@ class Report:
     Attributes:
         layers: Each layer's numbers and tensors, under keys such as `"ggn/trace"`.
         total: The same for the whole model.
+        examples: How many samples the batches held.
         passes: How many random passes estimated the GGN and JᵀJ; None if they are exact.
     """
 
@@ -41,7 +42,7 @@ class Report:
     total: Measures
     lr: float
     batch_size: int
-    samples: int
+    examples: int
     passes: int | None
 
     def stable_step(self, batch_size: float, layer: str | None = None) -> float:
@@ -88,7 +89,7 @@ class Report:
         total = self.total
         lines = aligned(table, "<" + ">" * len(_COLUMNS))
         lines.append(
-            f"Over {self.samples:,} samples the loss is {total['loss']:.4g}. At batch size "
+            f"Over {self.examples:,} samples the loss is {total['loss']:.4g}. At batch size "
             f"{self.batch_size:,}, plain SGD is stable up to about lr={total['step/stable']:.3g}."
         )
         if self.passes is not None:

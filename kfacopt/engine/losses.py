@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.layers.base import working_dtype
+from kfacopt.precision import working_dtype
 
 MAX_EXACT_PASSES = 1024
 _SATURATED = 60.0  # a logit whose probability is 1, even in float64
@@ -164,6 +164,12 @@ class CrossEntropy(Loss):
             )
         elif target.is_floating_point():
             target = target.movedim(axis, 1)
+        elif target.shape != low[:, 0].shape:
+            raise ValueError(
+                f"Labels of shape {list(target.shape)} do not fit logits of shape "
+                f"{list(logits.shape)} with the classes on axis {axis}. Pass class_dim=, which is "
+                "-1 for a language model."
+            )
         low[:, 0] = -_SATURATED
         weight = self._rise(low, -low, target)[:, :1].movedim(1, axis)
         return _softmax_root(logits.softmax(axis), weight, axis)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
-from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import LazyRows
+from kfacopt.precision import working_dtype
 
 _UNCALLED = nn.ParameterList, nn.ParameterDict, nn.utils.parametrize.ParametrizationList
 

@@ -1,6 +1,6 @@
 """How a module's tensors become A and B, and its parameters one matrix.
 
-Subclass `Layer`, or one of the layers here, to teach the optimizers a module of your own.
+Subclass `Layer`, or `Linear`, to teach the optimizers a module of your own.
 """
 
 from kfacopt.layers.base import Layer

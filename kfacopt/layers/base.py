@@ -10,13 +10,6 @@ from torch import Tensor, nn
 from kfacopt.layers.rows import LazyRows
 
 
-def working_dtype(tensor: Tensor) -> torch.dtype:
-    """The precision of statistics and state: the tensor's own, but no less than float32."""
-    if tensor.dtype in (torch.float32, torch.float64):
-        return tensor.dtype
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
 class Layer(ABC):
     """A module whose gradient for sample n is `B[n]ᵀ A[n]`, a matrix `[G, O, I]`.
 

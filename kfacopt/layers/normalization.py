@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import channels_first, features_last
+from kfacopt.precision import working_dtype
 
 
 class _Normalization(Layer):

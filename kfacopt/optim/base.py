@@ -38,46 +38,7 @@ class Tuning(NamedTuple):
 
 
 class CurvatureOptimizer(Optimizer):
-    """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps.
-
-    Args:
-        params: The model, or its parameters or parameter groups as for any optimizer. Without a
-            model, layers are found at the first forward.
-        lr: The learning rate. Under the default update, start from what suits AdamW.
-        model: The model, when `params` is not.
-        loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
-        curvature: `"empirical"` (the default without `loss`) uses the loss's own gradient.
-            `"sampled"` (the default with it) estimates the GGN with one more backward pass, and
-            `"exact"` takes one for each of a sample's outputs, up to 1,024.
-        update: `"normalized"` gives each layer a step of fixed size, whatever the loss's scale.
-            `"natural"` is the textbook's `(F + damping)⁻¹ g`.
-        momentum: Nesterov's on the gradient if normalized, heavy-ball on the step if natural.
-        weight_decay: Decoupled, as in AdamW.
-        damping: Relative to the mean eigenvalue if normalized, absolute if natural. A layer uses
-            that of its weight's group. `"auto"` adapts the natural update's, and needs a closure.
-        kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
-        factor_every: Steps between statistics. By default 19 (DiagGGN: 5), and fewer at first.
-        eigen_every: Steps between eigendecompositions. By default 38, and fewer at first; under
-            the normalized update, the layers then take turns over four steps.
-        factor_decay: The weight that the running average keeps at each collection. By default
-            0.8 (DiagGGN: 0.6).
-        max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
-            longer than 8,192 keeps only its diagonal.
-        max_patches: About how many pixels of a batch a convolution's or image norm's statistics
-            use; None for all. `"auto"` is all where exactness is asked for (the natural update,
-            `sharing="reduce"`, DiagGGN) and 1,024 otherwise.
-        sharing: How the factors treat positions that share a weight: `"expand"` as rows of their
-            own, `"reduce"` as one row for each sample.
-        class_dim: The axis of cross-entropy's classes, if it is neither the last nor axis 1.
-        output: Picks the logits from the model's output, if they are not a tensor, a `.logits`
-            field or a `"logits"` key.
-        skip: Modules, parameters or their names, to be left to AdamW.
-        layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
-        grad_scaler: The loop's GradScaler. Only the natural update with the empirical Fisher
-            needs it.
-        process_group: The ranks that train this model. By default those of its DDP wrapper, if the
-            optimizer meets one, and otherwise all.
-    """
+    """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps."""
 
     _preconditioner: ClassVar[type[Preconditioner]]
     _ggn_tuning: ClassVar[Tuning]
@@ -122,12 +83,57 @@ class CurvatureOptimizer(Optimizer):
         grad_scaler: GradScaler | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
+        """Under the defaults, the training loop needs no other change.
+
+        Args:
+            params: The model, or its parameters or parameter groups as for any optimizer. Without a
+                model, layers are found at the first forward.
+            lr: The learning rate. Under the default update, start from what suits AdamW.
+            model: The model, when `params` is not.
+            loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
+            curvature: `"empirical"` (the default without `loss`) uses the loss's own gradient.
+                `"sampled"` (the default with it) estimates the GGN with one more backward pass, and
+                `"exact"` takes one for each of a sample's outputs, up to 1,024.
+            update: `"normalized"` gives each layer a step of fixed size, whatever the loss's scale.
+                `"natural"` is the textbook's `(F + damping)⁻¹ g`.
+            momentum: Nesterov's on the gradient if normalized, heavy-ball on the step if natural.
+            weight_decay: Decoupled, as in AdamW.
+            damping: Relative to the mean eigenvalue if normalized, absolute if natural. A layer
+                uses that of its weight's group. `"auto"` adapts the natural update's, and needs a
+                closure.
+            kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
+            factor_every: Steps between statistics. By default it starts at 1 and settles at 19
+                (DiagGGN: 5).
+            eigen_every: Steps between eigendecompositions. By default it starts at 1 and settles
+                at 38, or at the nearest multiple of a given `factor_every`; and the normalized
+                update spreads each round over four steps.
+            factor_decay: The weight that the running average keeps at each collection. By default
+                0.8 (DiagGGN: 0.6).
+            max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
+                longer than 8,192 keeps only its diagonal.
+            max_patches: About how many pixels of a batch a convolution's or image norm's statistics
+                use; None for all. `"auto"` is all where exactness is asked for (the natural update,
+                `sharing="reduce"`, DiagGGN) and 1,024 otherwise.
+            sharing: How the factors treat positions that share a weight: `"expand"` as rows of
+                their own, `"reduce"` as one row for each sample.
+            class_dim: The axis of cross-entropy's classes, if it is neither the last nor axis 1.
+            output: Picks the logits from the model's output, if they are not a tensor, a `.logits`
+                field or a `"logits"` key.
+            skip: Modules, parameters or their names, to be left to AdamW.
+            layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
+            grad_scaler: The loop's GradScaler. Only the natural update with the empirical Fisher
+                needs it.
+            process_group: The ranks that train this model. By default those of its DDP wrapper, if
+                the optimizer meets one, and otherwise all.
+        """
         if isinstance(params, nn.Module):
             model, params = params if model is None else model, params.parameters()
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
         if curvature is None:
-            curvature = "empirical" if loss is None and self._estimates else "sampled"
+            if loss is None and not self._estimates:
+                raise ValueError(f'{self._family()} needs loss=, or else curvature="empirical".')
+            curvature = "empirical" if loss is None else "sampled"
         if max_patches == "auto":
             estimates = self._estimates and update == "normalized" and sharing == "expand"
             max_patches = MAX_PATCHES if estimates else None
@@ -234,7 +240,7 @@ class CurvatureOptimizer(Optimizer):
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share under curvature."""
         self._plan.follow(self._parameters(), self.state)
-        return summarize(self._plan, self.state)
+        return summarize(self._plan, self.state, self._blind)
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""

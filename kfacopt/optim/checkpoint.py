@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from kfacopt.distributed.sharding import split_like
-from kfacopt.layers.base import working_dtype
 from kfacopt.optim.plan import Plan, describe_layout, layout
 from kfacopt.optim.settings import Settings
+from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.base import State
 
 FORMAT_VERSION = 1

@@ -1,6 +1,6 @@
 """Levenberg-Marquardt: trust the curvature as far as it predicts the loss."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kfacopt.distributed.sharding import whole
-from kfacopt.layers.base import working_dtype
+from kfacopt.isolation import buffers_kept, random_states, streams_at
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.updates import gradient
-from kfacopt.precision import full_precision
+from kfacopt.precision import full_precision, working_dtype
 from kfacopt.preconditioners.base import State
 
 _FACTOR = 2.0
@@ -24,7 +24,7 @@ class Trial:
     def __init__(self, plan: Plan, closure: Callable[[], Any]) -> None:
         self._plan, self._closure = plan, closure
         self._devices = {p.device for p in plan.trainable}
-        self._random = _random_states(self._devices)
+        self._random = random_states(self._devices)
         self._before = {p: p.detach().clone() for p in plan.trainable}
 
     def judge(
@@ -71,31 +71,11 @@ class Trial:
     def _replay(self) -> Iterator[None]:
         """Run with the first run's dropout, and leave gradients and buffers as they were."""
         grads = {p: p.grad for p in self._plan.trainable}
-        buffers = {b: b.clone() for model in self._plan.models for b in model.buffers()}
-        random = _random_states(self._devices)
-        _restore(self._random)
         for parameter in grads:
             parameter.grad = None
         try:
-            with torch.enable_grad():
+            with streams_at(self._random), buffers_kept(self._plan.models), torch.enable_grad():
                 yield
         finally:
-            _restore(random)
             for parameter, grad in grads.items():
                 parameter.grad = grad
-            for buffer, value in buffers.items():
-                buffer.copy_(value)
-
-
-def _random_states(devices: Iterable[torch.device]) -> Sequence[tuple[torch.device | None, Tensor]]:
-    others = [d for d in devices if d.type != "cpu"]
-    states = [(d, torch.get_device_module(d).get_rng_state(d)) for d in others]
-    return [(None, torch.get_rng_state()), *states]
-
-
-def _restore(states: Sequence[tuple[torch.device | None, Tensor]]) -> None:
-    for device, state in states:
-        if device is None:
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)

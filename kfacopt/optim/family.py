@@ -1,4 +1,4 @@
-"""The three optimizers. They take the same arguments: see `CurvatureOptimizer`."""
+"""The three optimizers. They take the same arguments."""
 
 from kfacopt.optim.base import CurvatureOptimizer, Tuning
 from kfacopt.preconditioners.corrected import Corrected

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from kfacopt.distributed import sharding
 from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group, unless_world
 from kfacopt.engine import internals
-from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import (
     Block,
     LayerTypes,
@@ -20,6 +20,7 @@ from kfacopt.layers.discovery import (
     survey,
     unwrap,
 )
+from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.base import Preconditioner, Recipe, State
 

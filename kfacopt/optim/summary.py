@@ -53,14 +53,14 @@ class Summary:
         return "\n".join(lines)
 
 
-def summarize(plan: Plan, state: Mapping[Any, State]) -> Summary:
+def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summary:
     covered = {p for block in plan.survey.blocks for p in block.layer.parameters}
     rows = []
     for index, parameter in enumerate(plan.trainable):
         if not parameter.requires_grad:
             continue
         if parameter in plan.preconditioners:
-            rows.append(_block_row(plan.preconditioners[parameter], state))
+            rows.append(_block_row(plan.preconditioners[parameter], state, is_private))
         elif parameter not in covered:
             name = plan.survey.names.get(parameter, f"parameter {index}")
             reason = plan.survey.reasons.get(parameter, "in no module that has been called")
@@ -69,12 +69,15 @@ def summarize(plan: Plan, state: Mapping[Any, State]) -> Summary:
     return Summary(rows)
 
 
-def _block_row(preconditioner: Preconditioner, state: Mapping[Any, State]) -> Row:
+def _block_row(preconditioner: Preconditioner, state: Mapping[Any, State], is_private: bool) -> Row:
     layer, *others = preconditioner.block.layers
     treatment = preconditioner.treatment
     notes = [f"shared with {', '.join(other.name for other in others)}"] if others else []
     own = preconditioner.state
-    if (
+    if is_private:
+        treatment = "AdamW"
+        notes.append("it collects nothing once a PrivateOptimizer has wrapped it")
+    elif (
         own["offered"]
         and not own["ready"]
         and any(state[p]["adam_steps"] for p in layer.parameters)

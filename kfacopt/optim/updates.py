@@ -10,10 +10,10 @@ from torch import Tensor
 
 from kfacopt.distributed.sharding import is_sharded
 from kfacopt.grouping import alike
-from kfacopt.layers.base import working_dtype
 from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.settings import Settings
 from kfacopt.optim.stacks import Source, Stack, stacked
+from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.base import Preconditioner, State
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from kfacopt.contractions import Pair
-from kfacopt.layers.base import working_dtype
 from kfacopt.layers.call import Chunk
 from kfacopt.layers.discovery import Block
+from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.eigen import Eigen
 
 State = dict[str, Any]

@@ -15,9 +15,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from kfacopt.arguments import check_count, check_number
 from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group
-from kfacopt.layers.base import working_dtype
 from kfacopt.layers.discovery import LayerTypes
-from kfacopt.precision import full_precision
+from kfacopt.precision import full_precision, working_dtype
 from kfacopt.privacy import wrapped
 from kfacopt.privacy.accounting import Entry, Ledger, sampling_rate
 from kfacopt.privacy.clipping import Bounds, clipped_sums
@@ -27,6 +26,7 @@ from kfacopt.privacy.sampling import Collate, PoissonBatches
 from kfacopt.privacy.whitening import Whitening
 
 _LEDGER = "privacy_ledger"
+_DAMPING, _WHITEN_EVERY = 1.0, 10
 
 
 class PrivateOptimizer(Optimizer):
@@ -65,8 +65,8 @@ class PrivateOptimizer(Optimizer):
         whiten: Iterable[Any] | None = None,
         loss: str | nn.Module | None = None,
         class_dim: int | None = None,
-        damping: float = 1.0,
-        whiten_every: int = 10,
+        damping: float = _DAMPING,
+        whiten_every: int = _WHITEN_EVERY,
         layer_types: LayerTypes | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
@@ -82,8 +82,10 @@ class PrivateOptimizer(Optimizer):
         self._whitening = None
         if whiten is not None:
             self._whitening = Whitening(whiten, loss, class_dim, damping, whiten_every)
-        elif loss is not None:
-            raise ValueError("loss= is for whiten=, which was not given.")
+        elif (loss, class_dim, damping, whiten_every) != (None, None, _DAMPING, _WHITEN_EVERY):
+            raise ValueError(
+                "loss=, class_dim=, damping= and whiten_every= need whiten=, which was not given."
+            )
         self._optimizer, self._dataset_size = optimizer, dataset_size
         self._noise_multiplier, self._divisor = float(noise_multiplier), float(expected_batch_size)
 

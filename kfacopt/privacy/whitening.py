@@ -14,17 +14,16 @@ from kfacopt.distributed.decompositions import decompose_together
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.engine.losses import CrossEntropy, known_loss, random_signs
 from kfacopt.engine.outputs import logits_in
-from kfacopt.layers.base import working_dtype
+from kfacopt.isolation import own_stream
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
 from kfacopt.optim.settings import MAX_PATCHES
-from kfacopt.precision import full_precision
+from kfacopt.precision import full_precision, working_dtype
 from kfacopt.preconditioners.base import Recipe, Sums
 from kfacopt.preconditioners.kronecker import Kronecker
 from kfacopt.preconditioners.side import Side
 from kfacopt.privacy.guard import Guard
-from kfacopt.randomness import own_stream
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
 

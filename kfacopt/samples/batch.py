@@ -7,9 +7,9 @@ from functools import cached_property
 from torch import Tensor
 
 from kfacopt.engine.replay import Replayed
-from kfacopt.layers.base import working_dtype
 from kfacopt.layers.call import Call
 from kfacopt.layers.rows import dense, take
+from kfacopt.precision import working_dtype
 from kfacopt.samples.factored import Factored
 
 

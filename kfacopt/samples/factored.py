@@ -114,11 +114,10 @@ class Factored:
         for part, pairs in self.parts(self.size):
             yield part, contractions.sample_gradients(pairs).flatten(1)
 
-    def rows(self, out: Tensor | None = None) -> Tensor:
+    def rows(self) -> Tensor:
         """All the gradients, `[N, P]`."""
-        if out is None:
-            device = _device(self.pairs[0][0])
-            out = torch.empty(self.samples, self.size, dtype=self.dtype, device=device)
+        device = _device(self.pairs[0][0])
+        out = torch.empty(self.samples, self.size, dtype=self.dtype, device=device)
         for part, pairs in self.parts():
             contractions.sample_gradients(pairs, out[part].unflatten(1, self.shape))
         return out

@@ -15,10 +15,10 @@ from kfacopt.engine import internals
 from kfacopt.engine.outputs import logits_in
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.seen import inputs_seen
-from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.isolation import own_stream
+from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import dense, widened
-from kfacopt.precision import full_precision
-from kfacopt.randomness import own_stream
+from kfacopt.precision import full_precision, working_dtype
 
 _SKETCH = 256, 8
 """So many entries of a row become so many of its sketch."""

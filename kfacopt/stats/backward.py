@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from kfacopt.arguments import check_count
 from kfacopt.engine.losses import MAX_EXACT_PASSES, known_loss, random_signs, unit_vectors
-from kfacopt.layers.base import working_dtype
-from kfacopt.precision import full_precision
+from kfacopt.precision import full_precision, working_dtype
 from kfacopt.samples.independence import batch_norm_problem
 from kfacopt.samples.recorder import Reached, Receiver, send
 from kfacopt.stats.collection import Collection, open_collections
@@ -45,7 +44,7 @@ def backward_ggn(
         loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` (all means) or torch's module for one
             of them. Its reduction sets the scale; `"none"` counts as a sum.
         target: As the loss takes it. It matters only for class weights and ignored positions.
-        class_dim: The axis of cross-entropy's classes.
+        class_dim: The axis of cross-entropy's classes. Pass -1 for a language model's `[N, T, V]`.
         samples: How many random passes to estimate from, drawn from torch's random stream. None
             is exact, and takes a pass for each of a sample's outputs, up to 1,024.
         retain_graph: Whether the forward is needed again.

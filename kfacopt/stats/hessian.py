@@ -41,6 +41,11 @@ def hessian_diagonal(
         only: Modules, parameters or their names, if not all trainable parameters are wanted.
     """
     check_count("samples", samples, optional=True)
+    if not callable(loss) or hasattr(loss, "reduction"):
+        raise TypeError(
+            "loss must be a function of the model's output alone, such as lambda logits: "
+            f"F.cross_entropy(logits, target), not {loss!r}."
+        )
     model = unwrap(model)
     chosen = model.parameters() if only is None else selected(only, [model], "only")
     recorder = Recorder(model, [p for p in chosen if p.requires_grad], None)

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.engine.losses import known_loss, unit_vectors
-from kfacopt.layers.base import working_dtype
-from kfacopt.precision import full_precision
+from kfacopt.precision import full_precision, working_dtype
 
 
 def kfra(

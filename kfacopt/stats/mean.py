@@ -29,6 +29,8 @@ def mean_gradient(
             of samples; under `nn.CrossEntropyLoss` or `nn.NLLLoss`, by what its mean divides by.
         process_group: By default that of a DDP wrapper, or else all ranks.
     """
+    if not callable(loss):
+        raise TypeError(f"loss must be a function such as nn.CrossEntropyLoss(), not {loss!r}.")
     check_process_group(process_group)
     ranks = Ranks(process_group or getattr(model, "process_group", None))
     model = unwrap(model)

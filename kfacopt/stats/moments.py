@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kfacopt.layers.base import working_dtype
+from kfacopt.precision import working_dtype
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, zeros
 

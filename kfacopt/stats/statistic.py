@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from kfacopt.contractions import join
-from kfacopt.layers.base import Layer, working_dtype
+from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Chunk
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.rows import dense
+from kfacopt.precision import working_dtype
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Recorder
 

@@ -88,6 +88,7 @@ SCENARIOS = {
     "more ranks than layers": {"build": OneLayer},
     "overflow on one rank": {"overflow": True, "options": EMPIRICAL},
     "failed decomposition": {"fails": True, "options": EMPIRICAL},
+    "taking turns": {"first_step": 31, "options": {"factor_every": None, "eigen_every": None}},
     "compiled": {"wrap": compiled_ddp},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
     "fsdp, natural": {"wrap": shard, "options": NATURAL | {"kl_clip": 1e-4}, "empty": True},
@@ -100,7 +101,10 @@ SCENARIOS = {
 }
 
 
-IN_A_GROUP = ["wrapper", "inner module", "parameters", "fsdp"]
+# In torch 2.6, fully_shard itself fails on a CPU.
+CAN_SHARD = torch.__version__ >= "2.7" or torch.cuda.device_count() >= 3
+SCENARIOS = {name: x for name, x in SCENARIOS.items() if CAN_SHARD or x.get("wrap") is not shard}
+IN_A_GROUP = ["wrapper", "inner module", "parameters", *["fsdp"] * CAN_SHARD]
 
 
 def own_rows(rank, size, empty=False):
@@ -140,7 +144,10 @@ def run_steps(
     overflow=False,
     set_to_none=True,
     fails=False,
+    first_step=None,
 ):
+    if first_step is not None:
+        optimizer.param_groups[0]["step"] = first_step
     place = next(model.parameters()).device
     scaler = torch.amp.GradScaler(place.type, enabled=overflow)
     for step, (x, y) in list(enumerate(batches()))[steps]:

@@ -88,10 +88,14 @@ def refusals(rank, size):
     return messages
 
 
+WRAPPERS = {"ddp": None} | ({"fsdp": scenarios.shard} if scenarios.CAN_SHARD else {})
+needs_sharding = pytest.mark.skipif(not scenarios.CAN_SHARD, reason="torch cannot shard on a CPU")
+
+
 def through_dcp(rank, size, folder):
     results = {}
     for kind in KINDS:
-        for name, wrap in ("ddp", None), ("fsdp", scenarios.shard):
+        for name, wrap in WRAPPERS.items():
             pair, fresh = (
                 build_pair(kind, size, wrap=wrap, options={"curvature": "sampled"})
                 for _ in range(2)
@@ -224,8 +228,9 @@ def two_ranks(rank, size, folder):
     model = DDP(inner.to(device()))
     run_steps(model, optimizer, rank, size)
     optimizer.close()
-    checks = traffic, sampled_factor, mismatches, refusals, largest_under_fsdp, adapted_damping
-    checks += awkward_fsdp, parts_met_in_another_order
+    checks = traffic, sampled_factor, mismatches, adapted_damping, parts_met_in_another_order
+    if scenarios.CAN_SHARD:
+        checks += refusals, largest_under_fsdp, awkward_fsdp
     results = {check.__name__: check(rank, size) for check in checks}
     return results | {"late": snapshot(model, optimizer), "dcp": through_dcp(rank, size, folder)}
 
@@ -271,14 +276,17 @@ def test_ranks_that_differ_are_told_how(ranks):
             assert cause in message
 
 
+@needs_sharding
 def test_other_kinds_of_sharding_are_refused_by_name(ranks):
     assert [message.split()[0] for message in ranks[0]["refusals"]] == ["Tensor", "FSDP1", "FSDP1"]
 
 
+@needs_sharding
 def test_fsdp_gathers_one_layer_at_a_time(ranks):
     assert 0 < ranks[0]["largest_under_fsdp"] <= 8 / 32
 
 
+@needs_sharding
 def test_awkward_uses_of_fsdp(ranks):
     first, second = (rank["awkward_fsdp"] for rank in ranks)
     assert first["coverage after validation"] == KFAC(Tagger()).summary().coverage
@@ -296,7 +304,7 @@ def test_ranks_adapt_one_damping(ranks):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_distributed_checkpoint_round_trips(ranks, kind, wrapper):
     for rank in ranks:
         torch.testing.assert_close(*rank["dcp"][kind, wrapper], rtol=0, atol=0)

@@ -201,6 +201,7 @@ def test_our_optimizers_never_hold_private_curvature(kind):
         for _ in range(3):
             step_on(wrapper, net, x, losses_of=lambda z: F.cross_entropy(z, y, reduction="none"))
     assert_same_weights(model, twin)
+    assert inner.summary().coverage == 0
 
     before = copy.deepcopy(optimizer.state_dict())
     with pytest.raises(ValueError, match="curvature from earlier batches"):
@@ -222,7 +223,8 @@ def test_our_optimizers_never_hold_private_curvature(kind):
         ({"expected_batch_size": 9, "dataset_size": 8}, "exceeds dataset_size"),
         ({"whiten": []}, "needs loss="),
         ({"whiten": [], "loss": nn.L1Loss()}, "known Hessian"),
-        ({"loss": "mse"}, "is for whiten="),
+        ({"loss": "mse"}, "need whiten="),
+        ({"damping": 0.1}, "need whiten="),
     ],
 )
 def test_arguments(options, message):

@@ -151,6 +151,11 @@ MISUSES = {
     "known Hessian": lambda m, x: stats.backward_ggn(m(x), nn.L1Loss()),
     "Pass target=": lambda m, x: stats.backward_ggn(m(x), nn.CrossEntropyLoss(torch.ones(4))),
     "class_dim=3": lambda m, x: stats.backward_ggn(m(x), "cross_entropy", class_dim=3),
+    "-1 for a language model": lambda m, x: stats.backward_ggn(
+        m(x), "cross_entropy", target=torch.zeros(4, 4, dtype=torch.long)
+    ),
+    "output alone": lambda m, x: stats.hessian_diagonal(m, x, nn.MSELoss()),
+    "must be a function such as": lambda m, x: stats.mean_gradient(m, [(x, x)], "mse"),
     "samples must be": lambda m, x: stats.backward_jacobian(m(x), samples=0),
     "gradients enabled": lambda m, x: stats.backward_jacobian(m(x).detach()),
     "No backward pass has reached": lambda m, x: torch.autograd.grad(m(x).sum(), m[0].weight),
@@ -163,7 +168,7 @@ MISUSES = {
 @pytest.mark.parametrize("message", MISUSES)
 def test_misuse_is_refused(message):
     model, x = mlp(3, 3, 2), torch.randn(4, 4, 3)
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         collected(model, lambda: MISUSES[message](model, x))
 
 

@@ -1,0 +1,55 @@
+"""Runs a user's code without leaving a trace in torch's random streams or a model's buffers."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+RandomStates = dict[torch.device, Tensor]
+_CPU = torch.device("cpu")
+
+
+def random_states(devices: Iterable[torch.device]) -> RandomStates:
+    """Those of torch's own generators, for the CPU and these devices."""
+    others = {device for device in devices if device.type != "cpu"}
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in others}
+    return {_CPU: torch.get_rng_state(), **states}
+
+
+@contextmanager
+def streams_at(states: RandomStates) -> Iterator[None]:
+    """Put torch's generators in these states, and back afterwards."""
+    before = random_states(states)
+    try:
+        _set_states(states)
+        yield
+    finally:
+        _set_states(before)
+
+
+@contextmanager
+def own_stream(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
+    """Seed torch's generators of the CPU and these devices, and put them back afterwards."""
+    with streams_at(
+        {d: torch.Generator(d).manual_seed(seed).get_state() for d in {_CPU, *devices}}
+    ):
+        yield
+
+
+@contextmanager
+def buffers_kept(models: Iterable[nn.Module]) -> Iterator[None]:
+    before = {buffer: buffer.clone() for model in models for buffer in model.buffers()}
+    try:
+        yield
+    finally:
+        for buffer, value in before.items():
+            buffer.data.copy_(value)
+
+
+def _set_states(states: RandomStates) -> None:
+    for device, state in states.items():
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
