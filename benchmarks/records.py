@@ -1,6 +1,7 @@
 """The files in `tuned/`: for one workload, what each contestant's untimed runs found."""
 
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,6 +19,15 @@ class Record:
     """For each seed, the validation loss of runs of several lengths at the best learning rate."""
     crossings: list[float | None] = field(default_factory=list)
     """For each seed, the steps to AdamW's loss. None is a miss."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.steps, int):
+            raise ValueError(f"steps is {self.steps!r}, not a whole number")
+        tables = self.grid, self.options, *self.losses
+        values = [x for table in tables for x in table.values()]
+        for value in values + [x for x in self.crossings if x is not None]:
+            if not isinstance(value, int | float) or math.isnan(value):
+                raise ValueError(f"{value!r} is not a number")
 
     @property
     def lr(self) -> float:

@@ -63,6 +63,15 @@ def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
     assert rival.startswith("| augmented | kfac |")
 
 
+@pytest.mark.parametrize(
+    "fields", ['"steps": "9"', '"steps": 9, "grid": {"0.01": NaN}', '"steps": 9, "option": {}']
+)
+def test_a_mistyped_record_is_refused(fields, tmp_path):
+    (tmp_path / "cnn.json").write_text(f'{{"adamw": {{{fields}}}}}')
+    with pytest.raises(ValueError, match=r"cnn\.json is damaged"):
+        records.read(tmp_path / "cnn.json")
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["sgd", "muon", "soap", "singd", "asdl"])
 def test_a_peer_trains_every_parameter(name, stripes):
