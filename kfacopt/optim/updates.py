@@ -150,7 +150,7 @@ class Update:
 def _have_gradients(stack: Stack) -> Tensor:
     """Whether any entry of each block's is not zero, as `[K, 1, 1, 1]` on the device."""
     norms = (
-        stacked(torch._foreach_norm([_dense(p) for p in column], dtype=working_dtype(column[0])))
+        stacked(torch._foreach_norm(_gradients(column)))
         for column in stack.columns
         if column[0].grad is not None
     )
@@ -167,14 +167,11 @@ def _cap_tokens(direction: Tensor) -> None:
     direction *= cap / torch.linalg.vector_norm(direction, dim=2, keepdim=True).clamp_min_(cap)
 
 
-def _dense(parameter: Tensor) -> Tensor:
-    assert parameter.grad is not None
-    return parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
-
-
 def gradient(parameter: Tensor) -> Tensor:
     """The parameter's gradient, dense and in the working precision."""
-    grad, dtype = _dense(parameter), working_dtype(parameter)
+    grad, dtype = parameter.grad, working_dtype(parameter)
+    assert grad is not None
+    grad = grad.to_dense() if grad.is_sparse else grad
     return grad if grad.dtype == dtype else grad.to(dtype)
 
 

@@ -12,8 +12,13 @@ reference = cache(scenarios.run)
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return cache(lambda size: launch(scenarios.run_all, size, tmp_path_factory.mktemp("ranks")))
+def on_2(tmp_path_factory):
+    return launch(scenarios.run_all, 2, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.fixture(scope="module")
+def on_3(tmp_path_factory):
+    return launch(scenarios.run_all, 3, tmp_path_factory.mktemp("ranks"))
 
 
 def assert_in_step(ranks, expected, atol=1e-7):
@@ -28,15 +33,16 @@ def assert_in_step(ranks, expected, atol=1e-7):
 @pytest.mark.parametrize("kind", scenarios.KINDS)
 @pytest.mark.parametrize("name", scenarios.SCENARIOS)
 @pytest.mark.parametrize("size", [2, 3])
-def test_scenario(results, size, name, kind):
+def test_scenario(request, size, name, kind):
     # Which layers keep an old basis depends on which ones the failing rank had.
     expected = None if name == "failed decomposition" else reference(name, kind)
     # The gradient of attention's key bias is rounding error, which Adam's step length magnifies.
     atol = 1e-5 if (name, kind) == ("fsdp, attention", "DiagGGN") else 1e-7
-    assert_in_step([rank[name, kind] for rank in results(size)], expected, atol)
+    ranks = request.getfixturevalue(f"on_{size}")
+    assert_in_step([rank[name, kind] for rank in ranks], expected, atol)
 
 
 @pytest.mark.parametrize("name", scenarios.IN_A_GROUP)
-def test_a_sub_group(results, name):
-    ranks = [rank[f"group: {name}", "EKFAC"] for rank in results(3)[1:]]
+def test_a_sub_group(on_3, name):
+    ranks = [rank[f"group: {name}", "EKFAC"] for rank in on_3[1:]]
     assert_in_step(ranks, reference(name, "EKFAC"))
