@@ -1,4 +1,7 @@
-"""Lightning needs nothing but the optimizer in `configure_optimizers`."""
+"""Lightning needs nothing but the optimizer in `configure_optimizers`.
+
+pip install lightning
+"""
 
 import lightning
 import torch
