@@ -7,13 +7,12 @@ from itertools import pairwise
 from statistics import mean, median
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks import models
 from benchmarks.contestants import BASELINE, CONTESTANTS, VARIANTS
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, token_loss
 from kfacopt.optim.schedule import EIGEN_EVERY
 
 NAMES = [BASELINE, "muon", "kfac", *VARIANTS]
@@ -39,17 +38,13 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Batch, int]] = {
 }
 
 
-def criterion(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
-
-
 def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tensor) -> list[float]:
     """Milliseconds for each step of one whole interval. The host never waits for the device."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + EIGEN_EVERY)]
     for mark in marks:
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = criterion(model(x), y)
+            loss = token_loss(model(x), y)
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()
@@ -75,7 +70,7 @@ def main() -> None:
             torch.manual_seed(0)
             with torch.device("cuda"):
                 model, (x, y) = build(), batch(options.batch_size or size)
-            workload = Workload(name, build, (x, y), (x, y), criterion, "cross_entropy", len(x), 0)
+            workload = Workload(name, build, (x, y), (x, y), token_loss, "cross_entropy", len(x), 0)
             optimizers = CONTESTANTS[contestant](model, workload, LR).optimizers
             torch.cuda.reset_peak_memory_stats()
             times = step_times(model, optimizers, x, y)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,7 +28,8 @@ class Workload:
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    """Cross-entropy with the classes on the last axis."""
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
 def _pixel_loss(logits: Tensor, pixels: Tensor) -> Tensor:
@@ -57,36 +59,41 @@ def _windows(ids: Tensor, stride: int) -> tuple[Tensor, Tensor]:
     return windows[:, :-1], windows[:, 1:]
 
 
-def gpt(text: str, train_characters: int = 1_000_000) -> Workload:
-    """Next-character prediction. The text after `train_characters` validates."""
-    ids, vocabulary = data.character_ids(text)
-    train, validation = ids.split([len(part) for part in _split(text, train_characters)])
+def _next_token(
+    name: str,
+    model: Callable[[], nn.Module],
+    train: Tensor,
+    validation: Tensor,
+    batch_size: int,
+    budget: int,
+) -> Workload:
+    """Every window of the training ids is an example. The validation windows do not overlap."""
     return Workload(
-        name="gpt",
-        model=lambda: models.GPT(vocabulary, CONTEXT),
+        name=name,
+        model=model,
         train=_windows(train, 1),
         validation=_windows(validation, CONTEXT),
         criterion=token_loss,
         loss="cross_entropy",
-        batch_size=32,
-        budget=1200,
+        batch_size=batch_size,
+        budget=budget,
     )
+
+
+def gpt(text: str, train_characters: int = 1_000_000) -> Workload:
+    """Next-character prediction. The text after `train_characters` validates."""
+    ids, vocabulary = data.character_ids(text)
+    train, validation = ids.split([len(part) for part in _split(text, train_characters)])
+    model = partial(models.GPT, vocabulary, CONTEXT)
+    return _next_token("gpt", model, train, validation, batch_size=32, budget=1200)
 
 
 def subword(text: str, train_characters: int = 1_000_000) -> Workload:
     """Next-token prediction by a model with six times gpt's parameters."""
     vocabulary = 1024
     train, validation = data.subword_ids(*_split(text, train_characters), vocabulary)
-    return Workload(
-        name="subword",
-        model=lambda: models.GPT(vocabulary, CONTEXT, width=128),
-        train=_windows(train, 1),
-        validation=_windows(validation, CONTEXT),
-        criterion=token_loss,
-        loss="cross_entropy",
-        batch_size=16,
-        budget=600,
-    )
+    model = partial(models.GPT, vocabulary, CONTEXT, width=128)
+    return _next_token("subword", model, train, validation, batch_size=16, budget=600)
 
 
 def cnn(folder: Path) -> Workload:
