@@ -17,7 +17,7 @@ HEADERS = {
     "race": ["lr", "steps", "seconds", "speed-up (range)", "step cost", "slowest step", "memory"],
     "transfer": ["loss at AdamW's lr", "at a third of it"],
 }
-ON_TEXT = ["gpt", "subword"]
+ON_TEXT = ["gpt", "subword", "llama"]
 ON_IMAGES = ["cnn", "augmented", "autoencoder"]
 
 
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=HEADERS)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=rivals)
-    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for gpt and subword")
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the language models")
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--tuned", type=Path, default=Path(__file__).parent / "tuned")
     parser.add_argument("--device", default="cpu")

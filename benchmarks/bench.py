@@ -4,14 +4,14 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean, median
 
 import torch
 
 from benchmarks import records, search
-from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks.contestants import BASELINE, CONTESTANTS, TUNED_DECAY
 from benchmarks.memory import peak_bytes
 from benchmarks.records import Record
 from benchmarks.training import Run, interleave
@@ -37,16 +37,33 @@ class Bench:
             old = records.read(self.path).get(name, Record(self.workload.budget // 2))
             length = self.workload.budget if name == BASELINE else steps or old.steps
             record = Record(length, options=old.options)
-            grid = search.tune(
-                partial(self._loss, name, record, length, 0),
-                centre or (old.lr if old.grid else 0.01),
-            )
-            record.grid = {str(lr): loss for lr, loss in grid.items()}
-            record.losses = [{str(length): grid[record.lr]}]
+            self._tune(name, record, centre or (old.lr if old.grid else 0.01))
+            record.losses = [{str(length): record.grid[str(record.lr)]}]
             records.write(self.path, name, record)
             for other, outdated in records.read(self.path).items() if name == BASELINE else ():
                 records.write(self.path, other, replace(outdated, crossings=[]))
-            yield [name, str(length), f"{record.lr:g}", f"{grid[record.lr]:.4g}"]
+            yield [name, str(length), f"{record.lr:g}", f"{min(record.grid.values()):.4g}"]
+
+    def _tune(self, name: str, record: Record, centre: float) -> None:
+        """Fill in the grid. Where weight decay is tuned too, that follows, and then `lr` again."""
+
+        @cache
+        def loss(lr: float, **options: float) -> float:
+            trial = replace(record, options=record.options | options)
+            return self._loss(name, trial, record.steps, 0, lr)
+
+        def find_lr(centre: float, **options: float) -> None:
+            grid = search.tune(partial(loss, **options), centre)
+            record.grid = {str(lr): value for lr, value in grid.items()}
+            record.options = record.options | options
+
+        if name not in TUNED_DECAY:
+            find_lr(centre)
+            return
+        find_lr(centre, weight_decay=record.options.get("weight_decay", 0.1))
+        decays = {decay: loss(record.lr, weight_decay=decay) for decay in search.WEIGHT_DECAYS}
+        record.decays = {str(decay): value for decay, value in decays.items()}
+        find_lr(record.lr, weight_decay=min(decays, key=decays.__getitem__))
 
     def search(self, names: Sequence[str]) -> Rows:
         """Find the steps to the loss that AdamW reaches with the same seed.
@@ -114,7 +131,7 @@ class Bench:
     def _start(
         self, name: str, record: Record, steps: int, seed: int = 0, lr: float | None = None
     ) -> Run:
-        contestant = partial(CONTESTANTS[name], **record.options)
+        contestant = partial(CONTESTANTS[name], **self.workload.options | record.options)
         return Run(self.workload, contestant, lr or record.lr, steps, seed, self.device)
 
     def _loss(self, name: str, record: Record, steps: int, seed: int, lr: float) -> float:

@@ -1,17 +1,34 @@
 """The optimizers that race. kfacopt's run on their defaults: only the learning rate is tuned."""
 
+from functools import partial
+
+from torch import nn
+from torch.optim import Optimizer
+
 from benchmarks import peers
 from benchmarks.training import Contestant, Learner
+from benchmarks.workloads import Workload
 from kfacopt import EKFAC, KFAC, DiagGGN
 
 BASELINE = "adamw"
 
+
+def adamw(model: nn.Module, workload: Workload, lr: float, **options: float) -> Learner:
+    return Learner([peers.adamw(model.parameters(), lr, **options)])
+
+
+def ours(
+    kind: type[Optimizer], model: nn.Module, workload: Workload, lr: float, **options: object
+) -> Learner:
+    return Learner([kind(model, lr, **{"loss": workload.loss} | options)])
+
+
 CONTESTANTS: dict[str, Contestant] = {
-    BASELINE: lambda model, workload, lr: Learner([peers.adamw(model.parameters(), lr)]),
-    "kfac": lambda model, workload, lr: Learner([KFAC(model, lr, loss=workload.loss)]),
-    "kfac-empirical": lambda model, workload, lr: Learner([KFAC(model, lr)]),
-    "ekfac": lambda model, workload, lr: Learner([EKFAC(model, lr, loss=workload.loss)]),
-    "diag-ggn": lambda model, workload, lr: Learner([DiagGGN(model, lr, loss=workload.loss)]),
+    BASELINE: adamw,
+    "kfac": partial(ours, KFAC),
+    "kfac-empirical": partial(ours, KFAC, loss=None),
+    "ekfac": partial(ours, EKFAC),
+    "diag-ggn": partial(ours, DiagGGN),
     "sgd": peers.sgd,
     "muon": peers.muon,
     "soap": peers.soap,
@@ -21,3 +38,6 @@ CONTESTANTS: dict[str, Contestant] = {
 
 VARIANTS = ["kfac-empirical", "ekfac", "diag-ggn"]
 """kfacopt's other choices, which race only when they are asked for."""
+
+TUNED_DECAY = ["muon"]
+"""The closest rival has its weight decay tuned too."""

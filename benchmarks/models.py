@@ -48,6 +48,44 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
+class LlamaBlock(nn.Module):
+    """RMSNorm, separate q, k and v with rotary positions, and a gated MLP. It has no biases."""
+
+    def __init__(self, width: int, hidden: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, eps=1e-6) for _ in range(2))
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.attention_norm(x)
+        q, k, v = (f(normed).unflatten(-1, (self.heads, -1)) for f in (self.q, self.k, self.v))
+        q, k, v = (tensor.transpose(1, 2) for tensor in (_rotated(q), _rotated(k), v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.o(attended.transpose(1, 2).flatten(2))
+        normed = self.mlp_norm(x)
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+def llama(vocabulary: int, width: int = 64, hidden: int = 176, depth: int = 2) -> nn.Module:
+    """A Llama-style decoder: ids `[N, T]` to logits `[N, T, vocabulary]`."""
+    tokens = nn.Embedding(vocabulary, width)
+    nn.init.normal_(tokens.weight, std=0.02)
+    blocks = (LlamaBlock(width, hidden, heads=4) for _ in range(depth))
+    norm = nn.RMSNorm(width, eps=1e-6)
+    return nn.Sequential(tokens, *blocks, norm, nn.Linear(width, vocabulary, bias=False))
+
+
+def _rotated(x: Tensor) -> Tensor:
+    """Rotary positions (Su et al., 2021): turn each pair of features of `[N, T, heads, F]`."""
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+    positions, indices = (torch.arange(pairs.shape[axis], device=x.device) for axis in (1, 3))
+    angles = positions.view(-1, 1, 1) * 10_000 ** (-indices / len(indices))
+    return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
+
+
 class ConvStage(nn.Module):
     """A stride-2 convolution, then a residual one, each with BatchNorm and ReLU."""
 

@@ -16,15 +16,15 @@ from benchmarks.training import Learner
 from benchmarks.workloads import Workload
 
 
-def adamw(parameters: Iterable[Tensor], lr: float) -> Optimizer:
-    return torch.optim.AdamW(parameters, lr, betas=(0.9, 0.95), fused=True)
+def adamw(parameters: Iterable[Tensor], lr: float, **options: float) -> Optimizer:
+    return torch.optim.AdamW(parameters, lr, betas=(0.9, 0.95), fused=True, **options)
 
 
 def sgd(model: nn.Module, workload: Workload, lr: float) -> Learner:
     return Learner([torch.optim.SGD(model.parameters(), lr, momentum=0.9, fused=True)])
 
 
-def muon(model: nn.Module, workload: Workload, lr: float) -> Learner:
+def muon(model: nn.Module, workload: Workload, lr: float, weight_decay: float = 0.1) -> Learner:
     """Every weight matrix but the head's, with a convolution's kernel seen as `[O, I·k·k]`."""
 
     class Muon(torch.optim.Muon):
@@ -37,20 +37,20 @@ def muon(model: nn.Module, workload: Workload, lr: float) -> Learner:
 
     hidden = [layer.weight for layer in _matrix_layers(model)[:-1]]
     views = [weight.detach().view(len(weight), -1) for weight in hidden]
-    optimizer = Muon(views, lr, adjust_lr_fn="match_rms_adamw")
+    optimizer = Muon(views, lr, weight_decay, adjust_lr_fn="match_rms_adamw")
 
     def share_gradients(*_: object) -> None:
         for view, weight in zip(views, hidden, strict=True):
             view.grad = weight.grad.flatten(1)
 
     optimizer.register_step_pre_hook(share_gradients)
-    return Learner([optimizer, *_for_the_rest(model, hidden, lr)])
+    return Learner([optimizer, *_for_the_rest(model, hidden, lr, **workload.options)])
 
 
-def soap(model: nn.Module, workload: Workload, lr: float) -> Learner:
+def soap(model: nn.Module, workload: Workload, lr: float, **options: float) -> Learner:
     from pytorch_optimizer import SOAP
 
-    return Learner([SOAP(model.parameters(), lr)])
+    return Learner([SOAP(model.parameters(), lr, **options)])
 
 
 def singd(
@@ -119,9 +119,11 @@ def _matrix_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
 
 
-def _for_the_rest(model: nn.Module, covered: list[Tensor], lr: float) -> list[Optimizer]:
+def _for_the_rest(
+    model: nn.Module, covered: list[Tensor], lr: float, **options: float
+) -> list[Optimizer]:
     rest = [p for p in model.parameters() if p not in set(covered)]
-    return [adamw(rest, lr)] if rest else []
+    return [adamw(rest, lr, **options)] if rest else []
 
 
 def _labels_per_example(workload: Workload) -> int:

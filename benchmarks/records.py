@@ -14,7 +14,9 @@ class Record:
     grid: dict[str, float] = field(default_factory=dict)
     """The validation loss at each learning rate, with the first seed."""
     options: dict[str, float] = field(default_factory=dict)
-    """What else the contestant cannot run without."""
+    """The contestant's other arguments."""
+    decays: dict[str, float] = field(default_factory=dict)
+    """Where weight decay is tuned, the loss at each, at the first grid's best learning rate."""
     losses: list[dict[str, float]] = field(default_factory=list)
     """For each seed, the validation loss of runs of several lengths at the best learning rate."""
     crossings: list[float | None] = field(default_factory=list)
@@ -23,7 +25,7 @@ class Record:
     def __post_init__(self) -> None:
         if not isinstance(self.steps, int):
             raise ValueError(f"steps is {self.steps!r}, not a whole number")
-        tables = self.grid, self.options, *self.losses
+        tables = self.grid, self.options, self.decays, *self.losses
         values = [x for table in tables for x in table.values()]
         for value in values + [x for x in self.crossings if x is not None]:
             if not isinstance(value, int | float) or math.isnan(value):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 GRID_SIZE = 5
 LENGTH_RATIO = 1.25
+WEIGHT_DECAYS = 0.0, 0.03, 0.1, 0.3, 1.0
 
 
 def grid_lr(index: int) -> float:

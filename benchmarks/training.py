@@ -20,7 +20,8 @@ class Learner:
     backward: Callable[[Tensor, Tensor], None] | None = None
 
 
-Contestant = Callable[[nn.Module, Workload, float], Learner]
+Contestant = Callable[..., Learner]
+"""Takes the model, the workload and the learning rate, then any options by name."""
 
 
 def clock(device: torch.device) -> float:

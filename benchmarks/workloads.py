@@ -1,7 +1,7 @@
 """A workload is a model, its data, its loss and the number of steps that AdamW gets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class Workload:
     batch_size: int
     budget: int
     augment: Callable[[Tensor, torch.Generator], Tensor] = lambda inputs, generator: inputs
+    options: dict[str, float] = field(default_factory=dict)
+    """Arguments that every contestant is given."""
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -86,6 +88,14 @@ def gpt(text: str, train_characters: int = 1_000_000) -> Workload:
     train, validation = ids.split([len(part) for part in _split(text, train_characters)])
     model = partial(models.GPT, vocabulary, CONTEXT)
     return _next_token("gpt", model, train, validation, batch_size=32, budget=1200)
+
+
+def llama(text: str, train_characters: int = 1_000_000) -> Workload:
+    """gpt's task for a Llama-style decoder, with weight decay and three times the steps."""
+    base = gpt(text, train_characters)
+    model = partial(models.llama, vocabulary=len(set(text)))
+    options = {"weight_decay": 0.1}
+    return replace(base, name="llama", model=model, batch_size=16, budget=3600, options=options)
 
 
 def subword(text: str, train_characters: int = 1_000_000) -> Workload:
