@@ -17,9 +17,8 @@ from benchmarks import data, models, workloads
 from benchmarks.contestants import CONTESTANTS, VARIANTS
 from benchmarks.training import Run
 from kfacopt import KFAC
-from kfacopt.distributed.decompositions import assign, cost
-from kfacopt.optim.schedule import EIGEN_EVERY, TURNS, turn
-from kfacopt.preconditioners.eigen import decompose
+from kfacopt.curvature.eigen import assign, cost, decompose
+from kfacopt.optim.schedule import EIGEN_EVERY, SPREAD, decomposition_delay
 
 
 def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
@@ -29,8 +28,11 @@ def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
 
 def factors_by_turn(optimizer: KFAC) -> list[list[Tensor]]:
     """The factors that each step of a round decomposes."""
-    blocks = optimizer._plan.preconditioners.values()
-    return [[f for b in blocks if turn(b) == index for f in b.factors()] for index in range(TURNS)]
+    blocks = optimizer._plan.blocks.values()
+    return [
+        [f for b in blocks if decomposition_delay(b) == index for f in b.factors()]
+        for index in range(SPREAD)
+    ]
 
 
 def triangle_bytes(optimizer: KFAC) -> float:

@@ -15,6 +15,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def zeros(like: Tensor, *shape: int) -> Tensor:
+    """On the device of `like`, in its working precision."""
+    return torch.zeros(shape, dtype=working_dtype(like), device=like.device)
+
+
 @contextmanager
 def full_precision(devices: Iterable[torch.device]) -> Iterator[None]:
     """Turn off autograd, autocast on these devices, and TF32 or bfloat16 in float32 products."""

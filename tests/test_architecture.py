@@ -18,9 +18,10 @@ ORDER = [
     "layers",
     "contractions",
     "engine",
-    "preconditioners",
     "distributed",
     "samples",
+    "curvature",
+    "preconditioners",
     "optim",
     "stats",
     "diagnostics",
@@ -41,7 +42,7 @@ def imports(path):
 def test_a_file_keeps_to_its_place(path):
     part = path.relative_to(ROOT).parts[0].removesuffix(".py")
     allowed = set(ORDER[: ORDER.index(part) + 1]) - (
-        {"engine"} if part == "preconditioners" else set()
+        {"engine"} if part in ("curvature", "preconditioners") else set()
     )
     assert {name.split(".")[1] for name in imports(path) if name.startswith("kfacopt.")} <= allowed
 

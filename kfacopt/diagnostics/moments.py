@@ -7,10 +7,12 @@ from torch import Tensor
 
 from kfacopt import contractions
 from kfacopt.contractions import by_group, join
+from kfacopt.curvature.estimator import Estimator, counted_rows
+from kfacopt.curvature.structure import SIDES, Structure
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, chunks
+from kfacopt.layers.discovery import Block
 from kfacopt.layers.rows import dense
-from kfacopt.preconditioners.kronecker import counted_rows
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, entry_bytes
 
@@ -25,13 +27,16 @@ class Moments(GradientStatistic):
         super().__init__(max_bytes=max_bytes)
         self._layers = layers
         self._sums: dict[str, dict[str, Tensor]] = {}
+        self._estimators: dict[Layer, Estimator] = {}
         self.rows: dict[str, float] = {}
         self.ignored: Tensor | None = None
         """The positions that the loss leaves out of the present batch."""
 
     def means(self, layer: Layer) -> dict[str, Tensor]:
         """By group: `E[a]`, `E[b]`, `E[a aᵀ]`, `E[b bᵀ]`, `E[b aᵀ]`, and each feature's zeros."""
-        return {key: total / self.rows[layer.name] for key, total in self._sums[layer.name].items()}
+        rows = self.rows[layer.name]
+        bb, aa = (factor.squeeze(1) for factor in self._estimators[layer].factors(1 / rows))
+        return {"aa": aa, "bb": bb} | {key: x / rows for key, x in self._sums[layer.name].items()}
 
     def _bytes(self, batch: Batch) -> int:
         return sum(
@@ -41,13 +46,18 @@ class Moments(GradientStatistic):
 
     def _absorb(self, batch: Batch) -> None:
         for layer in self._layers:
+            if (estimator := self._estimators.get(layer)) is None:
+                whole = dict(zip(SIDES, (Structure(n, 1) for n in layer.shape[1:]), strict=True))
+                estimator = self._estimators[layer] = Estimator(Block([layer]), whole)
             for (chunk,) in (one for call in _calls(batch, layer) for one in chunks([call])):
+                estimator.add_inputs([chunk], self.ignored)
+                estimator.add_output_grads([chunk])
                 b, a = chunk.b(), dense(chunk.a())
                 counted = counted_rows(chunk, self.ignored)
                 counted = torch.ones_like(b[:, :1, :, 0]) if counted is None else counted
                 b, a, counted = map(by_group, (b, a, counted.unsqueeze(-1)))
                 a = a * counted
-                terms = {"aa": a.mT @ a, "bb": b.mT @ b, "ba": b.mT @ a}
+                terms = {"ba": b.mT @ a}
                 for key, x in ("a", a), ("b", b):
                     terms |= {key: x.sum(1), f"{key}_zeros": ((x == 0) * counted).sum(1)}
                 sums = self._sums.setdefault(layer.name, {})

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfacopt.engine.losses import random_signs
+from kfacopt.curvature.vectors import random_signs
+from kfacopt.precision import zeros
 from kfacopt.samples.batch import Batch
-from kfacopt.stats.statistic import GradientStatistic, entry_bytes, zeros
+from kfacopt.stats.statistic import GradientStatistic, entry_bytes
 
 WIDTH = 4093
 """The longest row. It is a prime, so that folding a weight does not stack its columns."""

@@ -32,7 +32,7 @@ class Ranks:
         self.size: int = dist.get_world_size(group) if running else 1
         self.rank: int = dist.get_rank(group) if running else 0
 
-    def add_up(self, tensors: Sequence[Tensor], symmetric: Collection[Tensor] = ()) -> None:
+    def all_reduce_sum(self, tensors: Sequence[Tensor], symmetric: Collection[Tensor] = ()) -> None:
         """Replace each tensor by its sum over the ranks.
 
         Of those in the set `symmetric`, `[..., d, d]`, one triangle travels. Each bucket is on its
@@ -53,7 +53,7 @@ class Ranks:
             else:
                 tensor.copy_(total.view_as(tensor))
 
-    def share(self, owned: Sequence[Sequence[Tensor]]) -> None:
+    def broadcast_from_owners(self, owned: Sequence[Sequence[Tensor]]) -> None:
         """Overwrite the tensors in `owned[r]`, on every rank, with those of rank r."""
         if self.size == 1:
             return
@@ -70,11 +70,8 @@ class Ranks:
 
     def largest(self, value: int, device: torch.device) -> int:
         """The largest of the ranks' values."""
-        if self.size == 1:
-            return value
-        values = torch.zeros(self.size, dtype=torch.long, device=device)
-        values[self.rank] = value
-        self.add_up([values])
+        values = torch.tensor([value * (r == self.rank) for r in range(self.size)], device=device)
+        self.all_reduce_sum([values])
         return int(values.max())
 
     def agree(self, facts: Mapping[str, object], seed: int, device: torch.device) -> int:
@@ -87,7 +84,7 @@ class Ranks:
         digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7], "big")
         table = torch.zeros(self.size, 2, dtype=torch.long, device=device)
         table[self.rank] = torch.tensor([digest, seed])
-        self.add_up([table])
+        self.all_reduce_sum([table])
         digests, seeds = table.T.tolist()
         if len(set(digests)) == 1:
             return int(seeds[0])
@@ -103,19 +100,6 @@ class Ranks:
             f"{other.get(key)!r} on rank {rank}. Build and load them alike on every rank, or pass "
             "process_group= with just the ranks that train this model."
         )
-
-
-def check_process_group(group: object) -> None:
-    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(
-            "process_group must be None or a torch.distributed.ProcessGroup that this rank is in, "
-            f"not {group!r}."
-        )
-
-
-def unless_world(group: ProcessGroup) -> ProcessGroup | None:
-    """None for the default group, which unlike the group itself can be copied."""
-    return None if group is dist.group.WORLD else group
 
 
 def _arrivals(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -142,16 +126,12 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-def _lower(matrices: Tensor) -> Tensor:
-    return torch.tril_indices(*matrices.shape[-2:], device=matrices.device)
-
-
 def _triangle(matrices: Tensor) -> Tensor:
-    rows, columns = _lower(matrices)
+    rows, columns = torch.tril_indices(*matrices.shape[-2:], device=matrices.device)
     return matrices[..., rows, columns].flatten()
 
 
 def _fill_from_triangle(matrices: Tensor, triangle: Tensor) -> None:
-    rows, columns = _lower(matrices)
+    rows, columns = torch.tril_indices(*matrices.shape[-2:], device=matrices.device)
     values = triangle.view(*matrices.shape[:-2], -1)
     matrices[..., rows, columns] = matrices[..., columns, rows] = values

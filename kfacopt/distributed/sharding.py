@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kfacopt.distributed.ranks import ProcessGroup, Ranks
-
 _INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard)."
 
 
@@ -15,13 +13,13 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def whole(tensor: Any) -> Tensor:
+def gather_full(tensor: Any) -> Tensor:
     """All of a tensor. For a sharded one this is a collective."""
     result: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return result
 
 
-def split_like(tensor: Tensor, parameter: Any) -> Tensor:
+def local_shard(tensor: Tensor, parameter: Any) -> Tensor:
     """This rank's part of a tensor that every rank holds whole. Nothing is sent."""
     if not is_sharded(parameter) or is_sharded(tensor):
         return tensor
@@ -38,19 +36,6 @@ def reshard(models: Sequence[nn.Module]) -> None:
     for module in modules:
         if _is_a(module, "FSDPModule"):
             module.reshard()
-
-
-def process_group(parameters: Iterable[Any]) -> ProcessGroup | None:
-    """The ranks that the parameters are sharded over, unless that is all of them or none."""
-    mesh = next((p.device_mesh for p in parameters if is_sharded(p)), None)
-    if mesh is None or mesh.size() == Ranks().size:
-        return None
-    if mesh.ndim > 1:
-        raise ValueError(
-            "The model is sharded over a mesh of several dimensions that leaves some ranks out. "
-            "Pass process_group= with all the ranks of that mesh."
-        )
-    return mesh.get_group()
 
 
 def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -> None:

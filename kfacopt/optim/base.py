@@ -1,7 +1,7 @@
 """The optimizer that KFAC, EKFAC and DiagGGN all are."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
@@ -17,15 +18,16 @@ from kfacopt.engine.uses import Uses
 from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.optim import checkpoint, schedule
 from kfacopt.optim.collector import Collector
-from kfacopt.optim.damping import Trial
+from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.refresh import Refresh
 from kfacopt.optim.settings import MAX_PATCHES, Settings, check_group
 from kfacopt.optim.summary import Summary, summarize
-from kfacopt.optim.updates import Update
 from kfacopt.precision import full_precision
-from kfacopt.preconditioners.base import Preconditioner, Recipe
+from kfacopt.preconditioners.natural import Natural
+from kfacopt.preconditioners.normalized import Normalized
+from kfacopt.preconditioners.rule import UpdateRule
 
 NATURAL_DAMPING = 1e-3
 
@@ -40,7 +42,7 @@ class Tuning(NamedTuple):
 class CurvatureOptimizer(Optimizer):
     """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps."""
 
-    _preconditioner: ClassVar[type[Preconditioner]]
+    _block: ClassVar[type[CurvatureBlock]]
     _ggn_tuning: ClassVar[Tuning]
     _empirical_tuning: ClassVar[Tuning]
     _factor_every: ClassVar[int] = 19
@@ -151,14 +153,15 @@ class CurvatureOptimizer(Optimizer):
             adapts_damping=damping == "auto",
         )
         tuning = self._empirical_tuning if curvature == "empirical" else self._ggn_tuning
+        rule: UpdateRule = Normalized(self._block, max_factor_dim, tuning.exponent)
+        if update == "natural":
+            rule = Natural(self._block, max_factor_dim, kl_clip)
         if damping is None or damping == "auto":
-            damping = NATURAL_DAMPING if settings.natural else tuning.damping
-        exponent = None if settings.natural else tuning.exponent
-        recipe = Recipe(exponent, max_factor_dim, reduce=sharing == "reduce")
-        self._objective = Objective(settings, loss, class_dim, output, grad_scaler)
-        self._plan = Plan(
-            model, self._preconditioner, recipe, layer_types or {}, skip, process_group
+            damping = NATURAL_DAMPING if rule.true_scale else tuning.damping
+        self._objective = Objective(
+            curvature, rule.true_scale, loss, class_dim, output, grad_scaler
         )
+        self._plan = Plan(model, rule, layer_types or {}, skip, process_group)
         self._closed = True  # no hooks until every argument has passed
         defaults = {
             "lr": lr,
@@ -170,7 +173,8 @@ class CurvatureOptimizer(Optimizer):
         # The seed is read, not drawn, so that torch's random stream stays as it was.
         run = {"settings": asdict(settings), "seed": torch.initial_seed() % 2**63, "step": 0}
         super().__init__(params, {**defaults, **run, "format_version": checkpoint.FORMAT_VERSION})
-        if model is not None and set(model.parameters()).isdisjoint(self._parameters()):
+        held = (p for group in self.param_groups for p in group["params"])
+        if model is not None and set(model.parameters()).isdisjoint(held):
             raise ValueError("None of the parameters belongs to model. Pass the model they are in.")
         self._closed = False
         self._prepare()
@@ -180,30 +184,29 @@ class CurvatureOptimizer(Optimizer):
         """Update the parameters. A closure, if given, runs first and its result is returned."""
         if self._closed:
             raise RuntimeError("This optimizer has been closed. Build a new one to go on training.")
-        settings, trial = self._settings, None
+        settings, adaptive = self._settings, None
         if settings.adapts_damping:
             if closure is None:
                 raise ValueError(
                     'damping="auto" needs step(closure), with one that returns the loss.'
                 )
-            trial = Trial(self._plan, closure)
+            adaptive = AdaptiveDamping(self._plan, closure)
         with torch.enable_grad():
             loss: Any = None if closure is None else closure()
-        if trial is not None and not isinstance(loss, Tensor):
+        if adaptive is not None and not isinstance(loss, Tensor):
             raise ValueError(f'damping="auto" needs the closure to return the loss, not {loss!r}.')
-        self._plan.follow(self._parameters(), self.state)
+        self._plan.sync_parameters(self.param_groups, self.state)
         if all(parameter.grad is None for parameter in self._plan.trainable):
             return loss
 
-        preconditioners = list(self._plan.preconditioners.values())
         self._agree()
-        refresh = Refresh(preconditioners, settings, self._plan.ranks)
+        refresh = Refresh(list(self._plan.blocks.values()), settings, self._plan.placement.ranks)
         with full_precision(parameter.device for parameter in self._plan.trainable):
             refresh.run(self._stop_collecting(), self._objective, self._run["step"])
-            Update(self.param_groups, self.state).apply(preconditioners, settings)
-        if trial is not None:
+            self._plan.update.apply(self._plan.rule)
+        if adaptive is not None:
             with torch.no_grad():
-                trial.judge(loss.detach(), self.param_groups, self.state)
+                adaptive.adapt(loss.detach(), self.param_groups, self.state)
         for group in self.param_groups:
             group["step"] += 1
         if self._searching and self._saw_forward:
@@ -228,7 +231,7 @@ class CurvatureOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`. One that does not fit is refused, and nothing changes."""
-        self._plan.follow(self._parameters(), self.state)
+        self._plan.sync_parameters(self.param_groups, self.state)
         states = checkpoint.read(state_dict, self.param_groups, self._settings, self._plan)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
@@ -239,7 +242,7 @@ class CurvatureOptimizer(Optimizer):
 
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share under curvature."""
-        self._plan.follow(self._parameters(), self.state)
+        self._plan.sync_parameters(self.param_groups, self.state)
         return summarize(self._plan, self.state, self._blind)
 
     def close(self) -> None:
@@ -259,7 +262,7 @@ class CurvatureOptimizer(Optimizer):
     @classmethod
     def _family(cls) -> str:
         """The name of the class of ours that this is, or derives from."""
-        return next(base.__name__ for base in cls.__mro__ if "_preconditioner" in vars(base))
+        return next(base.__name__ for base in cls.__mro__ if "_block" in vars(base))
 
     @property
     def _run(self) -> dict[str, Any]:
@@ -270,12 +273,9 @@ class CurvatureOptimizer(Optimizer):
     def _settings(self) -> Settings:
         return Settings(**self._run["settings"])
 
-    def _parameters(self) -> Iterator[Tensor]:
-        return (parameter for group in self.param_groups for parameter in group["params"])
-
     def _agree(self) -> None:
         """Check that all ranks' optimizers are alike, at the first step and after any change."""
-        plan, ranks = self._plan, self._plan.ranks
+        plan, ranks = self._plan, self._plan.placement.ranks
         if self._agreed_on == (plan.changes, ranks.size):
             return
         facts = {**self._run["settings"], "step": self._run["step"], "loss": self._objective.name}
@@ -283,7 +283,7 @@ class CurvatureOptimizer(Optimizer):
             options = ("lr", "momentum", "weight_decay", "damping")
             facts |= {f"{key} of group {index}": float(group[key]) for key in options}
         for index, parameter in enumerate(plan.trainable):
-            block = plan.preconditioners.get(parameter)
+            block = plan.blocks.get(parameter)
             facts[f"parameter {index}"] = list(parameter.shape), block and block.describe()
         seed = ranks.agree(facts, self._run["seed"], plan.trainable[0].device)
         for group in self.param_groups:
@@ -297,10 +297,11 @@ class CurvatureOptimizer(Optimizer):
         if self._closed:
             return
         plan, settings, step = self._plan, self._settings, self._run["step"]
-        plan.follow(self._parameters(), self.state)
+        if changed:
+            plan.sync_parameters(self.param_groups, self.state)
         if self._blind:
             return
-        unseen = any(not p.state["offered"] for p in plan.preconditioners.values())
+        unseen = any(not p.state["offered"] for p in plan.blocks.values())
         collects = schedule.collects(settings, step, self._factor_every) or unseen
         self._searching = bool(plan.unplaced) and (collects or changed)
         if not (collects or self._searching):

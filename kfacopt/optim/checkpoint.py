@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from kfacopt.distributed.sharding import split_like
+from kfacopt.curvature.block import State
+from kfacopt.distributed.sharding import local_shard
 from kfacopt.optim.plan import Plan, describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
-from kfacopt.preconditioners.base import State
 
 FORMAT_VERSION = 1
 
@@ -38,9 +38,7 @@ def read(
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
             if state := saved["state"].get(key):
                 _check_fit(state, parameter, plan, plan.survey.names.get(parameter, key))
-                states[parameter] = {
-                    name: _copy(name, value, parameter) for name, value in state.items()
-                }
+                states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
     return states
 
 
@@ -67,11 +65,10 @@ def _check_origin(group: Mapping[str, Any], settings: Settings) -> None:
 
 def _check_fit(state: State, parameter: Tensor, plan: Plan, name: object) -> None:
     expected = {"momentum": tuple(parameter.shape)}
-    preconditioner = plan.preconditioners.get(parameter)
-    here = state.get("layout")
-    if preconditioner is not None and here is not None:
-        here = layout(preconditioner.block)
-        expected |= preconditioner.state_shapes() if state["layout"] == here else {}
+    block, here = plan.blocks.get(parameter), state.get("layout")
+    if block is not None and here is not None:
+        here = layout(block.block)
+        expected |= block.state_shapes() if state["layout"] == here else {}
     for key, shape in expected.items():
         found = tuple(state[key].shape) if key in state else None
         if found != shape:
@@ -92,7 +89,7 @@ def _check_fit(state: State, parameter: Tensor, plan: Plan, name: object) -> Non
 def _copy(name: str, value: object, parameter: Tensor) -> object:
     if isinstance(value, Tensor):
         copy = value.detach().to(parameter.device, working_dtype(parameter), copy=True)
-        return split_like(copy, parameter) if name in ("momentum", "second_moment") else copy
+        return local_shard(copy, parameter) if name in ("momentum", "second_moment") else copy
     return value
 
 

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.curvature.estimator import Estimator
+from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.losses import MAX_EXACT_PASSES
 from kfacopt.engine.outputs import tensors_in
 from kfacopt.engine.uses import Uses
 from kfacopt.layers.call import Call, Chunk, chunks
@@ -18,7 +20,6 @@ from kfacopt.optim.plan import Plan, move_state
 from kfacopt.optim.schedule import round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision
-from kfacopt.preconditioners.base import Preconditioner, Sums
 
 
 class Collector:
@@ -49,15 +50,16 @@ class Collector:
         self._plan, self._settings, self._objective = plan, settings, objective
         self._seed, self._step, self._plan_changes = seed, step, plan.changes
         self.sends = settings.curvature != "empirical"
-        self.joins_calls = plan.kind.uses_moments or plan.recipe.reduce
-        self.keeps_calls = any(map(self.awaits_basis, plan.preconditioners.values())) or (
-            settings.natural and plan.kind.uses_moments and bool(plan.unplaced)
+        has_scales, self._reduces = plan.rule.kind.has_scales, settings.sharing == "reduce"
+        self.joins_calls = has_scales or self._reduces
+        self.keeps_calls = any(map(self.awaits_basis, plan.blocks.values())) or (
+            plan.rule.true_scale and has_scales and bool(plan.unplaced)
         )
         self.restart()
 
     def restart(self) -> None:
         # All are keyed by a block's first parameter.
-        self.sums: dict[Tensor, Sums] = {}
+        self._estimators: dict[Tensor, Estimator] = {}
         self.measured: set[Tensor] = set()
         self.deferred: dict[Tensor, list[list[Chunk]]] = {}
         self.met_empty_batch = False
@@ -76,7 +78,13 @@ class Collector:
         return self._divisor if self._objective.loss else max(self._samples.values(), default=0)
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
-        self._plan.note_wrapper(internals.running_wrapper())
+        if (wrapper := internals.running_wrapper()) is not None and internals.is_joining(wrapper):
+            raise RuntimeError(
+                "DDP's Join is not supported: a rank that has run out of batches would miss the "
+                "optimizer's collectives. Give all ranks the same number of batches; an empty "
+                "batch will do."
+            )
+        self._plan.placement.note_wrapper(wrapper)
         if self._plan.in_lockstep:
             self._agree()  # ranks that differ would hang in backward, before `step()` could tell
         if self.uses is not None:
@@ -93,7 +101,7 @@ class Collector:
         assert self._objective.loss is not None
         exact = self._settings.curvature == "exact"
         if exact:
-            _check_size(logits)
+            check_exact_passes(logits, 'curvature="exact"', 'Use curvature="sampled" for one pass.')
         with full_precision([logits.device]):
             hessian = self._objective.loss.hessian(logits, grad, forward.module)
         forward.empty = not hessian.divisor
@@ -103,75 +111,56 @@ class Collector:
             forward.ignored = hessian.ignored
         if self.sends:
             # Even for an empty batch: FSDP and SyncBatchNorm need all ranks to make every pass.
-            vectors = hessian.exact if exact else hessian.sampled
-            for vector in vectors(self._generator(logits.device)):
-                send(vector.view(logits.shape))
+            generator = self._generator(logits.device)
+            for vector in curvature_vectors(hessian.logits, None if exact else 1, generator):
+                send(hessian.root(vector).view(logits.shape))
         if exact and self._plan.in_lockstep:
             passes = math.prod(hessian.logits.shape[1:])
-            for _ in range(passes, self._plan.ranks.largest(passes, logits.device)):
+            for _ in range(passes, self._plan.placement.ranks.largest(passes, logits.device)):
                 send(torch.zeros_like(logits))
 
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]
-        if self.outdated or (preconditioner := self._plan.preconditioners.get(key)) is None:
+        if self.outdated or forward.empty or (block := self._plan.blocks.get(key)) is None:
             return
-        if forward.empty:
-            return
-        move_state(preconditioner.state, key)
-        is_curvature = sent == self.sends
+        move_state(block.state, key)
         self.met_empty_batch |= not any(call.grad.numel() for call in calls)
         if not sent:
             self._samples[forward.module] += forward.samples
             forward.samples = 0
-        sums = self.sums_of(preconditioner)
-        max_patches = self._settings.max_patches
+        estimator = self.estimator(block)
         with full_precision([key.device]):
-            for joined in chunks(calls, max_patches, self._generator(key.device)):
+            for joined in chunks(calls, self._settings.max_patches, self._generator(key.device)):
                 if not sent:
-                    preconditioner.add_activations(sums, joined, forward.ignored)
-                if is_curvature:
+                    estimator.add_inputs(joined, forward.ignored)
+                if sent == self.sends:
                     self.measured.add(key)
-                    preconditioner.add_backprops(sums, joined)
-                    if self.awaits_basis(preconditioner):
+                    estimator.add_output_grads(joined)
+                    if self.awaits_basis(block):
                         self.deferred.setdefault(key, []).append(joined)
-                    elif self._measures_now(preconditioner):
-                        preconditioner.add_moments(sums, joined)
 
-    def sums_of(self, preconditioner: Preconditioner) -> Sums:
-        key = preconditioner.parameter
-        if key not in self.sums:
-            moments = preconditioner.moment_shapes() if self._measures_now(preconditioner) else {}
-            self.sums[key] = preconditioner.zeros(preconditioner.factor_shapes() | moments)
-        return self.sums[key]
+    def estimator(self, block: CurvatureBlock) -> Estimator:
+        if block.parameter not in self._estimators:
+            has_basis = block.state["ready"] or not block.structures
+            measures = block.has_scales and has_basis and not self.awaits_basis(block)
+            basis = block.eigenbasis() if measures else None
+            estimator = Estimator(block.block, block.structures, self._reduces, basis)
+            self._estimators[block.parameter] = estimator
+        return self._estimators[block.parameter]
 
-    def _measures_now(self, preconditioner: Preconditioner) -> bool:
-        has_basis = preconditioner.state["ready"] or not preconditioner.factors()
-        return has_basis and not self.awaits_basis(preconditioner)
+    def awaits_basis(self, block: CurvatureBlock) -> bool:
+        """Whether its scales are measured after this step's decomposition.
 
-    def awaits_basis(self, preconditioner: Preconditioner) -> bool:
-        """Whether second moments are measured after this step's decomposition.
-
-        That keeps every A and B until then. The natural update pays for it, to be exact.
+        That keeps every A and B until then. An update at true scale pays for it, to be exact.
         """
-        rebases = round_starts(self._settings, self._step) or not preconditioner.state["ready"]
-        has_both = preconditioner.uses_moments and bool(preconditioner.factors())
-        return self._settings.natural and has_both and rebases
+        if not (block.true_scale and block.has_scales and block.structures):
+            return False
+        return round_starts(self._settings, self._step) or not block.state["ready"]
 
     def _generator(self, device: torch.device) -> torch.Generator:
         source = torch.device("cpu") if device.type == "meta" else device
         if source not in self._generators:
             # A tuple of integers hashes alike in every process.
-            seed = (
-                hash((self._seed, self._step, self._plan.ranks.rank, len(self._generators))) % 2**63
-            )
-            self._generators[source] = torch.Generator(source).manual_seed(seed)
+            keys = self._seed, self._step, self._plan.placement.ranks.rank, len(self._generators)
+            self._generators[source] = torch.Generator(source).manual_seed(hash(keys) % 2**63)
         return self._generators[source]
-
-
-def _check_size(logits: Tensor) -> None:
-    outputs = math.prod(logits.shape[1:])
-    if outputs > MAX_EXACT_PASSES:
-        raise ValueError(
-            f'curvature="exact" takes a backward pass for each of a sample\'s {outputs:,} outputs, '
-            f'and the limit is {MAX_EXACT_PASSES:,}. Use curvature="sampled", which takes one.'
-        )

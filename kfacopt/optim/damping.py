@@ -7,19 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.sharding import whole
+from kfacopt.curvature.block import State
+from kfacopt.distributed.sharding import gather_full
 from kfacopt.isolation import buffers_kept, random_states, streams_at
 from kfacopt.optim.plan import Plan
-from kfacopt.optim.updates import gradient
 from kfacopt.precision import full_precision, working_dtype
-from kfacopt.preconditioners.base import State
+from kfacopt.preconditioners.bucket import gradient
 
 _FACTOR = 2.0
 _LIMITS = 1e-10, 1e10
 
 
-class Trial:
-    """One step on trial. Build it before the closure first runs; `judge` it after the update."""
+class AdaptiveDamping:
+    """Adapts damping by actual over predicted decrease (Martens and Grosse, 2015).
+
+    Build it before the closure first runs, and call `adapt` after the update.
+    """
 
     def __init__(self, plan: Plan, closure: Callable[[], Any]) -> None:
         self._plan, self._closure = plan, closure
@@ -27,15 +30,15 @@ class Trial:
         self._random = random_states(self._devices)
         self._before = {p: p.detach().clone() for p in plan.trainable}
 
-    def judge(
+    def adapt(
         self, loss: Tensor, groups: Iterable[dict[str, Any]], state: Mapping[Any, State]
     ) -> None:
         """Scale every group's damping by how the step did, and take back an uphill step."""
         predicted = self._predicted_decrease()
         with self._replay():
             losses = torch.stack([loss, self._closure().detach()]).to(working_dtype(loss))
-        self._plan.ranks.add_up([losses])
-        before, after = (losses / self._plan.ranks.size).tolist()
+        self._plan.placement.ranks.all_reduce_sum([losses])
+        before, after = (losses / self._plan.placement.ranks.size).tolist()
         actual, resolution = before - after, 4 * abs(before) * torch.finfo(loss.dtype).eps
         if not actual >= -resolution:  # which NaN is not
             factor = _FACTOR
@@ -55,16 +58,12 @@ class Trial:
         """`−gᵀδ − ½ δᵀFδ` for the change δ that the weights have just made."""
         with full_precision(self._devices):
             change = {p: p.to(working_dtype(p)) - before for p, before in self._before.items()}
-            terms = [
-                whole((gradient(p).conj() * d).sum()).real
-                for p, d in change.items()
-                if p.grad is not None
-            ]
-            for preconditioner in self._plan.preconditioners.values():
-                if preconditioner.state["ready"]:
-                    layer = preconditioner.block.layer
-                    matrix = layer.pack([whole(change[p]) for p in layer.parameters])
-                    terms.append(preconditioner.quadratic(matrix) / 2)
+            moved = (p for p in change if p.grad is not None)
+            terms = [gather_full((gradient(p).conj() * change[p]).sum()).real for p in moved]
+            for block in self._plan.blocks.values():
+                if block.state["ready"]:
+                    parts = [gather_full(change[p]) for p in block.layer.parameters]
+                    terms.append(block.quadratic(block.layer.pack(parts)) / 2)
         return -sum(map(float, terms))
 
     @contextmanager

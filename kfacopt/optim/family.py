@@ -1,15 +1,14 @@
 """The three optimizers. They take the same arguments."""
 
+from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.curvature.scales import CorrectedBlock, DiagonalBlock
 from kfacopt.optim.base import CurvatureOptimizer, Tuning
-from kfacopt.preconditioners.corrected import Corrected
-from kfacopt.preconditioners.diagonal import Diagonal
-from kfacopt.preconditioners.kronecker import Kronecker
 
 
 class KFAC(CurvatureOptimizer):
     """Each layer's curvature is `BB ⊗ AA`: the covariances of its output gradients and inputs."""
 
-    _preconditioner = Kronecker
+    _block = CurvatureBlock
     _ggn_tuning = Tuning(exponent=0.75, damping=0.03)
     _empirical_tuning = Tuning(exponent=0.5, damping=0.001)
 
@@ -17,7 +16,7 @@ class KFAC(CurvatureOptimizer):
 class EKFAC(CurvatureOptimizer):
     """KFAC's eigenbasis, with the per-sample gradients' second moments in it as eigenvalues."""
 
-    _preconditioner = Corrected
+    _block = CorrectedBlock
     _ggn_tuning = Tuning(exponent=0.75, damping=0.01)
     _empirical_tuning = Tuning(exponent=0.5, damping=0.001)
 
@@ -25,7 +24,7 @@ class EKFAC(CurvatureOptimizer):
 class DiagGGN(CurvatureOptimizer):
     """The diagonal of the generalized Gauss-Newton matrix. It needs `loss`, or an empirical one."""
 
-    _preconditioner = Diagonal
+    _block = DiagonalBlock
     _ggn_tuning = Tuning(exponent=0.75, damping=1e-4)
     _empirical_tuning = Tuning(exponent=0.5, damping=1e-4)
     # A diagonal goes out of date much sooner than a basis does.

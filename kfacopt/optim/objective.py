@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from kfacopt.engine.losses import KNOWN_LOSSES, describe
+from kfacopt.curvature.losses import KNOWN_LOSSES, describe
 from kfacopt.engine.outputs import logits_in, tensors_in
-from kfacopt.optim.settings import Settings
 
 
 class Objective:
     def __init__(
         self,
-        settings: Settings,
+        curvature: str,
+        true_scale: bool,
         loss: str | nn.Module | None,
         class_dim: int | None,
         output: Callable[[Any], Tensor] | None,
@@ -27,25 +27,25 @@ class Objective:
             raise TypeError(f"output must be a function of the model's output, not {output!r}.")
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}.")
-        self._empirical = settings.curvature == "empirical"
+        self._empirical, self._true_scale = curvature == "empirical", true_scale
         self._output, self._grad_scaler = output, grad_scaler
         self._reduction = getattr(loss, "reduction", "mean")
-        self.loss = describe(loss, class_dim, literal=settings.natural)
+        self.loss = describe(loss, class_dim, literal=true_scale)
         if self.loss is None:
             if loss is not None and not callable(loss):
                 raise ValueError(f"loss must be one of {KNOWN_LOSSES}, not {loss!r}.")
             if not self._empirical:
                 raise ValueError(
-                    f'curvature="{settings.curvature}" needs a loss with a known Hessian, but loss '
+                    f'curvature="{curvature}" needs a loss with a known Hessian, but loss '
                     f"is {loss!r}. Pass loss= as one of {KNOWN_LOSSES}, or use "
                     'curvature="empirical", which works with any loss.'
                 )
-        if settings.natural and self._reduction not in ("mean", "batchmean", "sum"):
+        if true_scale and self._reduction not in ("mean", "batchmean", "sum"):
             raise ValueError(
                 f'update="natural" needs the loss\'s reduction to be "mean" or "sum", not '
                 f"{self._reduction!r}."
             )
-        if self._empirical and not settings.natural:
+        if self._empirical and not true_scale:
             self.loss = None  # nothing about it could change the step
         self.name = f"{type(self.loss).__name__} ({self._reduction})"
 
@@ -57,12 +57,8 @@ class Objective:
             with suppress(LookupError, TypeError, AttributeError):  # written for the whole model
                 output = self._output(output)
         logits = logits_in(output)
-        if (
-            logits is None
-            and required
-            and self.loss
-            and any(t.requires_grad for t in tensors_in(output))
-        ):
+        trains = any(tensor.requires_grad for tensor in tensors_in(output))
+        if logits is None and required and self.loss and trains:
             kind = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
                 f"loss= needs the model's logits, but its output is {kind}. Return them as a "
@@ -78,6 +74,8 @@ class Objective:
         averages. Sent vectors are those of `Σ ℓ`, so they need c. The user's own B is
         `c · ranks · ∇ℓ`, times any loss scale, and the empirical Fisher is `c Σ ∇ℓ ∇ℓᵀ`.
         """
+        if not self._true_scale:
+            return 1.0
         inverse = ranks if self._reduction == "sum" else count or 1
         if not self._empirical:
             return 1 / inverse

@@ -1,14 +1,15 @@
-"""Which parameters are under which preconditioner, and the state that this takes."""
+"""Which parameters are in which block, and the state that this takes."""
 
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.distributed import sharding
-from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group, unless_world
-from kfacopt.engine import internals
+from kfacopt.distributed.placement import Placement
+from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import (
     Block,
@@ -20,9 +21,10 @@ from kfacopt.layers.discovery import (
     survey,
     unwrap,
 )
-from kfacopt.precision import working_dtype
+from kfacopt.optim.update import Update
+from kfacopt.precision import working_dtype, zeros
 from kfacopt.preconditioners import adamw
-from kfacopt.preconditioners.base import Preconditioner, Recipe, State
+from kfacopt.preconditioners.rule import UpdateRule
 
 _NEW_BLOCK = {
     "collections": 0,  # how many steps' statistics are in the averages
@@ -43,18 +45,14 @@ class Plan:
     def __init__(
         self,
         model: nn.Module | None,
-        kind: type[Preconditioner],
-        recipe: Recipe,
+        rule: UpdateRule,
         layer_types: LayerTypes,
         skip: Selection,
         process_group: ProcessGroup | None,
     ) -> None:
         self.models = [] if model is None else [unwrap(model)]
-        check_process_group(process_group)
-        self._process_group = process_group
-        for module in () if model is None else model.modules():
-            self.note_wrapper(module)
-        self.kind, self.recipe, self.layer_types = kind, recipe, checked_types(layer_types)
+        self.placement = Placement(process_group, model)
+        self.rule, self.layer_types = rule, checked_types(layer_types)
         self.skipped = selected(skip, self.models, "skip")
         self.trainable: list[Tensor] = []
         self.survey = Survey()
@@ -64,36 +62,36 @@ class Plan:
         """Whether backward passes hold collectives, so that all ranks must make the same ones."""
         self.bare: set[Tensor] = set()
         """Parameters that were used while no module that ran held them."""
-        self.preconditioners: dict[Tensor, Preconditioner] = {}
-
-    @property
-    def ranks(self) -> Ranks:
-        """Looked up at each use, as the process group may be made after the optimizer."""
-        return Ranks(self._process_group)
+        self.blocks: dict[Tensor, CurvatureBlock] = {}
+        """Each under its first parameter."""
+        self.update = Update((), {}, {})
+        self._places: object = None
 
     @property
     def layers(self) -> Iterator[Layer]:
-        return (layer for block in self.survey.blocks for layer in block.layers)
+        return (layer for block in self.blocks.values() for layer in block.block.layers)
 
     @property
     def unplaced(self) -> set[Tensor]:
         """Parameters whose module may yet be found."""
         return {p for p in self.trainable if p not in self.survey.names} - self.bare
 
-    def follow(self, parameters: Iterable[Tensor], state: MutableMapping[Any, State]) -> None:
-        """Catch up with whatever has happened to the parameters."""
-        parameters = list(parameters)
+    @torch.inference_mode(False)
+    def sync_parameters(
+        self, groups: Sequence[dict[str, Any]], state: MutableMapping[Any, State]
+    ) -> None:
+        """Rebuild the blocks if a parameter was added, frozen or thawed. Move state with it."""
+        parameters = {p: group for group in groups for p in group["params"]}
         trainable = [p for p in parameters if p.requires_grad or p.grad is not None]
         if len(trainable) < len(parameters):
             kept = {*trainable, *self._resting(set(trainable))}
             trainable = [p for p in parameters if p in kept]
         if list(map(id, trainable)) != list(map(id, self.trainable)):
             sharding.reshard(self.models)
-            if removed := state.keys() - set(parameters):
+            if removed := state.keys() - parameters.keys():
                 sharding.refuse_replacements(self.models, set(trainable) - state.keys())
             sharding.refuse_other_kinds(self.models, trainable)
-            if self._process_group is None:
-                self._process_group = sharding.process_group(trainable)
+            self.placement.note_shards(trainable)
             for parameter in removed:
                 del state[parameter]
             self.trainable = trainable
@@ -101,6 +99,10 @@ class Plan:
             self.rebuild(state)
         for parameter in trainable:
             move_state(state[parameter], parameter)
+        places = [(id(parameters[p]), id(state[p]), p.dtype, p.device) for p in trainable]
+        if places != self._places or not all(b.owns_state() for b in self.update.buckets):
+            self.update = Update(self.blocks.values(), {p: parameters[p] for p in trainable}, state)
+            self._places = places
 
     def _resting(self, active: set[Tensor]) -> set[Tensor]:
         """Frozen parameters that keep their place, as a loop may thaw them on every other step.
@@ -116,26 +118,13 @@ class Plan:
         if self.unplaced.isdisjoint(module.parameters()):
             return False
         if unwrap(module) is not module:
-            self.note_wrapper(module)
+            self.placement.note_wrapper(module)
             return False
         sharding.refuse_other_kinds([module], self.trainable)
         parts = set(module.modules())
         self.models = [model for model in self.models if model not in parts] + [module]
         self.rebuild(state)
         return True
-
-    def note_wrapper(self, module: nn.Module | None) -> None:
-        """Unless told otherwise, work with the ranks that DDP averages the gradients over."""
-        if not isinstance(module, nn.parallel.DistributedDataParallel):
-            return
-        if internals.is_joining(module):
-            raise RuntimeError(
-                "DDP's Join is not supported: a rank that has run out of batches would miss the "
-                "optimizer's collectives. Give all ranks the same number of batches; an empty "
-                "batch will do."
-            )
-        if self._process_group is None:
-            self._process_group = unless_world(module.process_group)
 
     @torch.inference_mode(False)  # layers may first be found in a validation pass
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
@@ -152,20 +141,18 @@ class Plan:
             if "momentum" not in state[parameter]:
                 momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
                 state[parameter].update(momentum=momentum, adam_steps=0)
-            grafted = self.kind.grafted and self.recipe.exponent is not None
-            if grafted or parameter in self.survey.reasons:
+            if self.rule.grafted or parameter in self.survey.reasons:
                 adamw.allocate(state[parameter])
-        self.preconditioners = {}
+        self.blocks, self._places = {}, None
         for block in self.survey.blocks:
             first, *others = block.layer.parameters
-            preconditioner = self.preconditioners[first] = self.kind(
-                block, state[first], self.recipe
-            )
+            self.blocks[first] = self.rule.curvature(block, state[first])
             for other in others:
                 _drop_block(state[other])
             if state[first].get("layout") != layout(block):
                 _drop_block(state[first])
-                tensors = preconditioner.zeros(preconditioner.state_shapes())
+                shapes = self.blocks[first].state_shapes()
+                tensors = {key: zeros(first, *shape) for key, shape in shapes.items()}
                 state[first].update(tensors, **_NEW_BLOCK, layout=layout(block))
 
 
@@ -188,9 +175,8 @@ def move_state(state: State, parameter: Tensor) -> None:
     """Bring a parameter's state to its device and working precision."""
     momentum, dtype = state["momentum"], working_dtype(parameter)
     if momentum.device != parameter.device or momentum.dtype != dtype:
-        state.update(
-            {k: v.to(parameter.device, dtype) for k, v in state.items() if torch.is_tensor(v)}
-        )
+        tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+        state.update({key: value.to(parameter.device, dtype) for key, value in tensors.items()})
 
 
 def _drop_block(state: State) -> None:

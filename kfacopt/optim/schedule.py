@@ -1,37 +1,31 @@
 """Which steps collect statistics, and which decompose the factors of which blocks."""
 
-from collections.abc import Sequence
-
+from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.optim.settings import Settings
-from kfacopt.preconditioners.base import Preconditioner
 
 EIGEN_EVERY = 38
 
-TURNS = 4
+SPREAD = 4
 """The default decompositions follow a collection over so many steps, so that none is very slow."""
 
-_TURNS_FROM = 32
-"""Before this step, the curvature changes too fast to wait for a turn."""
+_SPREAD_FROM = 32
+"""Before this step, the curvature changes too fast to wait."""
 
 
 def collects(settings: Settings, step: int, default_interval: int) -> bool:
     return step % (settings.factor_every or _interval(default_interval, within=step // 4)) == 0
 
 
-def decomposing(
-    settings: Settings, step: int, preconditioners: Sequence[Preconditioner]
-) -> list[Preconditioner]:
-    """The blocks whose factors are decomposed at this step, if they have changed."""
-    if settings.eigen_every or settings.natural or step < _TURNS_FROM:
-        return list(preconditioners) if round_starts(settings, step) else []
-    for delay in range(min(TURNS, step - _TURNS_FROM)):
-        if round_starts(settings, step - 1 - delay):
-            return [p for p in preconditioners if turn(p) == delay]
-    return []
+def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:
+    """Whether the block's factors are decomposed at this step, if they have changed."""
+    if settings.eigen_every or block.true_scale or step < _SPREAD_FROM:
+        return round_starts(settings, step)
+    start = step - 1 - decomposition_delay(block)
+    return start >= _SPREAD_FROM and round_starts(settings, start)
 
 
 def round_starts(settings: Settings, step: int) -> bool:
-    """Whether a round of decompositions is due. The natural update's all happen at once."""
+    """Whether a round of decompositions is due. At true scale they all happen at once."""
     every = settings.eigen_every or _interval(EIGEN_EVERY, within=step // 2)
     if settings.factor_every and not settings.eigen_every:
         # The nearest multiple, so that fresh statistics do not lie unused.
@@ -39,14 +33,13 @@ def round_starts(settings: Settings, step: int) -> bool:
     return step % every == 0
 
 
-def turn(preconditioner: Preconditioner) -> int:
-    """Parts the widening layers from the narrowing ones, and neighbouring octaves of size.
+def decomposition_delay(block: CurvatureBlock) -> int:
+    """How many steps, 0 to 3, this block waits for its decomposition.
 
-    Equal shapes stay together, to be batched or divided among ranks. Nothing but the shape counts,
-    so neither another rank nor a resumed run can disagree.
+    Equal shapes wait alike, to be batched or divided among ranks. Nothing but the shape counts, so
+    neither another rank nor a resumed run can disagree.
     """
-    outputs, inputs = preconditioner.outputs, preconditioner.inputs
-    return 2 * (outputs > inputs) + max(outputs, inputs).bit_length() % 2
+    return 2 * (block.outputs > block.inputs) + max(block.outputs, block.inputs).bit_length() % 2
 
 
 def _interval(settled: int, within: int) -> int:

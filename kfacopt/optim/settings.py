@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kfacopt.arguments import check_choice, check_count, check_number
 
+MAX_FACTOR_DIM = 1024
 MAX_PATCHES = 1024
 
 
@@ -39,12 +40,8 @@ class Settings:
             check_number("kl_clip", self.kl_clip, positive=True)
         natural_only = {"kl_clip": self.kl_clip is not None, 'damping="auto"': self.adapts_damping}
         for option, given in natural_only.items():
-            if given and not self.natural:
+            if given and self.update != "natural":
                 raise ValueError(f'{option} needs update="natural".')
-
-    @property
-    def natural(self) -> bool:
-        return self.update == "natural"
 
     def decay(self, collections: int) -> float:
         """The weight left to an average of so many collections. The first ones count alike."""

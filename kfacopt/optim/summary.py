@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.optim.plan import Plan
-from kfacopt.preconditioners.base import Preconditioner, State
 from kfacopt.tables import aligned
 
 
@@ -33,17 +33,9 @@ class Summary:
         return sum(row.parameters for row in self._rows if row.treatment != "AdamW") / (total or 1)
 
     def __repr__(self) -> str:
-        table = [("layer", "treatment", "parameters", "output ⊗ input", "memory", "note")] + [
-            (
-                row.name,
-                row.treatment,
-                f"{row.parameters:,}",
-                row.factors,
-                _size(row.bytes),
-                row.note,
-            )
-            for row in self._rows
-        ]
+        table = [("layer", "treatment", "parameters", "output ⊗ input", "memory", "note")]
+        for name, treatment, count, factors, size, note in self._rows:
+            table.append((name, treatment, f"{count:,}", factors, _size(size), note))
         lines = aligned(table, "<<><><")
         parameters = sum(row.parameters for row in self._rows)
         lines.append(
@@ -54,13 +46,14 @@ class Summary:
 
 
 def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summary:
-    covered = {p for block in plan.survey.blocks for p in block.layer.parameters}
+    covered = {p for block in plan.blocks.values() for p in block.layer.parameters}
+    cached = {b: bucket.cached_bytes() for bucket in plan.update.buckets for b in bucket.blocks}
     rows = []
     for index, parameter in enumerate(plan.trainable):
         if not parameter.requires_grad:
             continue
-        if parameter in plan.preconditioners:
-            rows.append(_block_row(plan.preconditioners[parameter], state, is_private))
+        if block := plan.blocks.get(parameter):
+            rows.append(_block_row(block, state, cached[block], is_private))
         elif parameter not in covered:
             name = plan.survey.names.get(parameter, f"parameter {index}")
             reason = plan.survey.reasons.get(parameter, "in no module that has been called")
@@ -69,32 +62,26 @@ def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summa
     return Summary(rows)
 
 
-def _block_row(preconditioner: Preconditioner, state: Mapping[Any, State], is_private: bool) -> Row:
-    layer, *others = preconditioner.block.layers
-    treatment = preconditioner.treatment
+def _block_row(
+    block: CurvatureBlock, state: Mapping[Any, State], cached: int, is_private: bool
+) -> Row:
+    layer, *others = block.block.layers
+    own, treatment = block.state, block.treatment
     notes = [f"shared with {', '.join(other.name for other in others)}"] if others else []
-    own = preconditioner.state
+    took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
     if is_private:
         treatment = "AdamW"
         notes.append("it collects nothing once a PrivateOptimizer has wrapped it")
-    elif (
-        own["offered"]
-        and not own["ready"]
-        and any(state[p]["adam_steps"] for p in layer.parameters)
-    ):
+    elif own["offered"] and not own["ready"] and took_adams_steps:
         treatment = "AdamW"
-        notes.append(
-            "no decomposition yet" if own["collections"] else "no statistics have reached it"
-        )
-    held = [
-        value for p in layer.parameters for value in state[p].values()
-    ] + preconditioner.cached()
+        missing = "no decomposition yet" if own["collections"] else "no statistics have reached it"
+        notes.append(missing)
     return Row(
         layer.name or type(layer.module).__name__,
         treatment,
         sum(p.numel() for p in layer.parameters),
-        preconditioner.describe(),
-        _bytes(held),
+        block.describe(),
+        cached + _bytes(value for p in layer.parameters for value in state[p].values()),
         "; ".join(notes),
     )
 

@@ -1,1 +1,1 @@
-"""From A and B to a curvature estimate, and from a gradient to a direction. No hooks here."""
+"""The update rules, one to a file: from gradients and curvature to new weights."""

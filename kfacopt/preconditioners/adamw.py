@@ -1,11 +1,10 @@
-"""The direction for a parameter that has no curvature."""
-
-from collections.abc import Sequence
+"""AdamW (Loshchilov and Hutter, 2019), for a parameter that has no curvature."""
 
 import torch
 from torch import Tensor
 
-from kfacopt.preconditioners.base import State
+from kfacopt.curvature.block import State
+from kfacopt.preconditioners.bucket import Column
 
 BETA2 = 0.999
 # Adam's usual 1e-8 would make the step depend on the loss's scale. This is just large enough to
@@ -27,21 +26,20 @@ def release(state: State) -> None:
         del state["second_moment"]
 
 
-def directions(
-    states: Sequence[State], grads: Sequence[Tensor], beta1: float, beta2: float
-) -> list[Tensor]:
-    """Update Adam's moments and return `m̂ / √v̂`, for parameters of one dtype and step count."""
-    for state in states:
+def directions(column: Column, beta2: float = BETA2) -> list[Tensor]:
+    """Update Adam's moments and return `m̂ / √v̂`."""
+    for state in column.states:
         allocate(state)
         state["adam_steps"] += 1
-    steps, is_complex = states[0]["adam_steps"], grads[0].is_complex()
-    lists = [s["momentum"] for s in states], [s["second_moment"] for s in states], grads
+    beta1, steps = column.group["momentum"], [state["adam_steps"] for state in column.states]
+    is_complex = column.parameters[0].is_complex()
+    lists = column.momenta(), [s["second_moment"] for s in column.states], column.gradients()
     first, second, g = ([torch.view_as_real(x) if is_complex else x for x in xs] for xs in lists)
     torch._foreach_lerp_(first, g, 1 - beta1)
     torch._foreach_mul_(second, beta2)
     torch._foreach_addcmul_(second, g, g, value=1 - beta2)
-    roots = torch._foreach_div(second, 1 - beta2**steps)
+    roots = torch._foreach_div(second, [1 - beta2**count for count in steps])
     torch._foreach_sqrt_(roots)
     torch._foreach_add_(roots, EPSILON)
-    torch._foreach_mul_(roots, 1 - beta1**steps)
+    torch._foreach_mul_(roots, [1 - beta1**count for count in steps])
     return [torch.view_as_complex(x) if is_complex else x for x in torch._foreach_div(first, roots)]

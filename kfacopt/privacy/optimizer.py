@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate
 
 from kfacopt.arguments import check_count, check_number
-from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group
+from kfacopt.distributed.placement import Placement
+from kfacopt.distributed.ranks import ProcessGroup, Ranks
 from kfacopt.layers.discovery import LayerTypes
 from kfacopt.precision import full_precision, working_dtype
 from kfacopt.privacy import wrapped
@@ -75,7 +76,6 @@ class PrivateOptimizer(Optimizer):
         wrapped.check_optimizer(optimizer, whitens=whiten is not None)
         check_number("noise_multiplier", noise_multiplier)
         check_number("expected_batch_size", expected_batch_size, positive=True)
-        check_process_group(process_group)
         self._rate = 1.0
         if noise_multiplier or dataset_size is not None:
             self._rate = sampling_rate(expected_batch_size, dataset_size)
@@ -99,10 +99,10 @@ class PrivateOptimizer(Optimizer):
             self._guard = Guard(model, optimizer, layer_types)
             stack.callback(self._guard.close)
             self._bounds = Bounds(max_norm, self._guard.model)
+            self._placement = Placement(process_group, self._guard.wrapper)
             for parameter in self._guard.names:
                 self._bounds.owner(parameter)
             stack.enter_context(wrapped.without_reduction(model, self._guard.wrapper))
-            self._group = process_group or getattr(self._guard.wrapper, "process_group", None)
             self._synchronize()
             self._finalizer = weakref.finalize(self, stack.pop_all().close)
         wrapped.stop_collecting(optimizer)
@@ -138,7 +138,7 @@ class PrivateOptimizer(Optimizer):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        ranks = Ranks(self._group)
+        ranks = self._placement.ranks
         share = range(ranks.rank, len(dataset), ranks.size)
         batches = PoissonBatches(share, self._rate, steps or round(1 / self._rate), self._drawn)
         collate = Collate(options.pop("collate_fn", None) or default_collate, dataset)
@@ -201,12 +201,12 @@ class PrivateOptimizer(Optimizer):
             )
         ranks = self._synchronize()
         if self._whitening is not None and (self._steps + 1) % self._whitening.interval == 0:
-            self._whitening.renew(self._guard, self._steps + 1, ranks)
+            self._whitening.refit(self._guard, self._steps + 1, ranks)
         with torch.no_grad():
             totals = self._noised_sums(ranks)
             unsampled = int(not self._drawn or self._drawn.popleft() != self._examples)
             self._discard()
-            ranks.add_up(list(totals.values()))
+            ranks.all_reduce_sum(list(totals.values()))
             sampled = not ranks.largest(unsampled, next(iter(totals)).device)
             self._ledger.steps[Entry(self._run, self._rate, self._noise_multiplier, sampled)] += 1
             self._whole_ledger()
@@ -262,7 +262,7 @@ class PrivateOptimizer(Optimizer):
         self._whole_ledger()
         self._discard()
         if self._whitening is not None:
-            self._whitening.renew(self._guard, self._steps, Ranks(self._group))
+            self._whitening.refit(self._guard, self._steps, self._placement.ranks)
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The ledger stays."""
@@ -289,7 +289,7 @@ class PrivateOptimizer(Optimizer):
     def _synchronize(self) -> Ranks:
         """Check that the ranks are alike, and renew the factors, if the parameters have changed."""
         self._guard.follow()
-        ranks, whitening, names = Ranks(self._group), self._whitening, self._guard.names
+        ranks, whitening, names = self._placement.ranks, self._whitening, self._guard.names
         trainable = [(name, list(p.shape), p.dtype, p.device.type) for p, name in names.items()]
         if self._agreed_on != (ranks.size, trainable):
             facts = {
@@ -302,7 +302,7 @@ class PrivateOptimizer(Optimizer):
             }
             self._run = ranks.agree(facts, self._run, next(iter(names)).device)
             if whitening is not None:
-                whitening.renew(self._guard, self._steps, ranks)
+                whitening.refit(self._guard, self._steps, ranks)
             self._agreed_on = ranks.size, trainable
         return ranks
 

@@ -1,7 +1,7 @@
 """Private K-FAC: per-example gradients are whitened by factors that no private example touched."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import torch
@@ -10,24 +10,24 @@ from torch import Tensor, nn
 from kfacopt import contractions
 from kfacopt.arguments import check_count, check_number
 from kfacopt.contractions import Pair
-from kfacopt.distributed.decompositions import decompose_together
+from kfacopt.curvature.eigen import decompose_blocks
+from kfacopt.curvature.estimator import Estimator, oriented_pairs, sum_over_ranks
+from kfacopt.curvature.factor import Factor, Kronecker
+from kfacopt.curvature.losses import CrossEntropy, known_loss
+from kfacopt.curvature.structure import choose_structures
+from kfacopt.curvature.vectors import curvature_vectors
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.engine.losses import CrossEntropy, known_loss, random_signs
 from kfacopt.engine.outputs import logits_in
 from kfacopt.isolation import own_stream
 from kfacopt.layers.call import Call, Chunk, chunks
+from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
-from kfacopt.optim.settings import MAX_PATCHES
+from kfacopt.optim.settings import MAX_FACTOR_DIM, MAX_PATCHES
 from kfacopt.precision import full_precision, working_dtype
-from kfacopt.preconditioners.base import Recipe, Sums
-from kfacopt.preconditioners.kronecker import Kronecker
-from kfacopt.preconditioners.side import Side
 from kfacopt.privacy.guard import Guard
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
-
-_RECIPE = Recipe(exponent=None, max_factor_dim=1024, reduce=False)
 
 
 class Whitener:
@@ -36,11 +36,8 @@ class Whitener:
     Its gradients are laid out as the layer stores its weight, which keeps an embedding's as ids.
     """
 
-    def __init__(self, kronecker: Kronecker, damping: float, gain: Tensor) -> None:
-        self.layer, self._kronecker = kronecker.block.layer, kronecker
-        left, right = kronecker.side_inverses(gain, damping, 0.5)
-        self._left, self._right = left * gain, right
-        kronecker.state.clear()
+    def __init__(self, block: Block, roots: Kronecker) -> None:
+        self.layer, self._block, (self._left, self._right) = block.layer, block, roots
 
     def gradients(self, calls: Sequence[Call]) -> Factored:
         _, outputs, inputs = self.layer.shape
@@ -49,13 +46,10 @@ class Whitener:
         looks_up = any(isinstance(call.layer, Embedding) for call in calls)
         positions = sum(call.positions for call in calls)
         if not looks_up and outputs * inputs <= positions * (outputs + inputs):
-            parts = [self._formed(self._kronecker.pairs(joined)) for joined in chunks(calls)]
+            parts = [self._formed(oriented_pairs(self._block, joined)) for joined in chunks(calls)]
             return Factored.explicit(torch.cat(parts))
-        output, input_ = self._kronecker.sides.values()
-        pairs = [
-            (_times(b, output, self._left), _times(a, input_, self._right))
-            for b, a in self._kronecker.pairs([Chunk(call, slice(None), None) for call in calls])
-        ]
+        whole = oriented_pairs(self._block, [Chunk(call, slice(None), None) for call in calls])
+        pairs = [(_times(b, self._left, outputs), _times(a, self._right, inputs)) for b, a in whole]
         return Factored([pair[::-1] if self.layer.transposed else pair for pair in pairs], dtype)
 
     def unpack(self, flat: Tensor) -> dict[Tensor, Tensor]:
@@ -67,20 +61,17 @@ class Whitener:
 
     def _formed(self, pairs: Sequence[Pair]) -> Tensor:
         """Where positions are many, it is cheaper to whiten `Bᵀ A` than B and A."""
-        output, input_ = self._kronecker.sides.values()
-        pairs = [(b, widened(a, input_.size)) for b, a in pairs]  # a use may lack the bias
-        rows = dense(_times(contractions.sample_gradients(pairs), input_, self._right))
-        columns = dense(_times(rows.mT, output, self._left))
+        _, outputs, inputs = self.layer.shape
+        pairs = [(b, widened(a, inputs)) for b, a in pairs]  # a use may lack the bias
+        rows = dense(_times(contractions.sample_gradients(pairs), self._right, inputs))
+        columns = dense(_times(rows.mT, self._left, outputs))
         return columns if self.layer.transposed else columns.mT
 
 
-def _times(rows: Rows, side: Side, matrix: Tensor) -> Rows:
-    """`[N, G, T, size]` times a block-diagonal matrix."""
-    if isinstance(rows, OneHot) and side.width == 1:
-        return OneHot(rows.ids, rows.values * matrix.flatten()[rows.ids], side.size)
-    rows = dense(widened(rows, side.size))
-    product = side.multiply(contractions.by_group(rows), matrix)[..., : side.size]
-    return product.unflatten(1, (len(rows), rows.shape[2])).transpose(0, 1)
+def _times(rows: Rows, root: Factor, size: int) -> Rows:
+    """Rows of `size` features times the root, without the padding of a split side."""
+    product = root.multiply_rows(rows)
+    return product if isinstance(product, OneHot) else product[..., :size]
 
 
 class Whitening:
@@ -112,15 +103,15 @@ class Whitening:
         self._batch: Any = None
         self.whiteners: dict[Tensor, Whitener] = {}
 
-    def renew(self, guard: Guard, step: int, ranks: Ranks) -> None:
-        """A collective."""
+    def refit(self, guard: Guard, step: int, ranks: Ranks) -> None:
+        """Estimate the factors again from the next public batch. Every rank must call this."""
         devices = [parameter.device for parameter in guard.names]
         with own_stream(hash((self._seed, step, ranks.rank)) % 2**63, devices):
             batch = self._public_pass(guard, devices[0])
             with full_precision(devices):
-                sums = _sums(guard, batch)
-                ranks.add_up([x for own in sums.values() for x in own.values()])
-                self.whiteners = _whiteners(sums, self.damping, ranks)
+                estimators = {block: _estimate(block, batch) for block in guard.whole_blocks}
+                sum_over_ranks(estimators.values(), ranks)
+                self.whiteners = _whiteners(estimators, self.damping, ranks)
 
     def apply(self, batch: Batch) -> tuple[dict[Tensor, Factored], dict[Tensor, Whitener]]:
         """The batch's gradients, and the whiteners of those that stand for a whole block."""
@@ -161,43 +152,40 @@ class Whitening:
                 "holds the classes: -1 for a language model."
             )
         with full_precision([logits.device]):
-            z = logits.detach().to(working_dtype(logits))
-            vector = self._loss.root(z, None)(random_signs(z, None)).to(logits.dtype)
+            (signs,) = curvature_vectors(logits, 1, None)
+            vector = self._loss.root(logits.detach(), None)(signs).to(logits.dtype)
         return Batch(guard.send([logits], [vector], retain_graph=False), len(logits))
 
 
-def _sums(guard: Guard, batch: Batch) -> dict[Kronecker, Sums]:
-    everyones = {}
-    for block in guard.whole_blocks:
-        kronecker = Kronecker(block, {}, _RECIPE)
-        sums = everyones[kronecker] = kronecker.zeros(kronecker.factor_shapes())
-        for joined in chunks(batch.by_matrix.get(kronecker.parameter, ()), 2 * MAX_PATCHES):
-            kronecker.add_activations(sums, joined, None)
-            kronecker.add_backprops(sums, joined)
-    return everyones
+def _estimate(block: Block, batch: Batch) -> Estimator:
+    estimator = Estimator(block, choose_structures(block.layer, MAX_FACTOR_DIM))
+    for joined in chunks(batch.by_matrix.get(block.layer.parameters[0], ()), 2 * MAX_PATCHES):
+        estimator.add_inputs(joined)
+        estimator.add_output_grads(joined)
+    return estimator
 
 
-def _whiteners(sums: dict[Kronecker, Sums], damping: float, ranks: Ranks) -> dict[Tensor, Whitener]:
+def _whiteners(
+    estimators: Mapping[Block, Estimator], damping: float, ranks: Ranks
+) -> dict[Tensor, Whitener]:
     """Each block is brought to the mean curvature of all. One that has none is left as it is."""
-    for kronecker, own in sums.items():
-        kronecker.state.update(kronecker.zeros(kronecker.state_shapes()))
-        kronecker.absorb_factors(own, scale=1.0, decay=0.0)
-    eigens = iter(decompose_together([f for k in sums for f in k.factors()], ranks))
-    traces = {}
-    for kronecker in sums:
-        output, input_ = islice(eigens, 2)
-        if output is None or input_ is None:
+    results = decompose_blocks([estimator.factors() for estimator in estimators.values()], ranks)
+    found = {}
+    for block, eigens in zip(estimators, results, strict=True):
+        if eigens is None:
             raise ValueError(
-                f"The factors of {kronecker.block.layer.name!r} are not finite. Check the inputs "
-                "in whiten=, and that the weights have not diverged."
+                f"The factors of {block.layer.name!r} are not finite. Check the inputs in whiten=, "
+                "and that the weights have not diverged."
             )
-        kronecker.rebase([output, input_])
+        output, input_ = eigens
         if trace := float((output.values.sum((1, 2)) * input_.values.sum((1, 2))).sum()):
-            traces[kronecker] = trace
-    sizes = {k: k.groups * k.outputs * k.inputs for k in traces}
-    mean = sum(traces.values()) / max(1, sum(sizes.values()))
-    gains = {k: (mean * sizes[k] / trace) ** 0.5 for k, trace in traces.items()}
-    return {
-        k.parameter: Whitener(k, damping, k.factors()[0].new_tensor(gain))
-        for k, gain in gains.items()
-    }
+            found[block] = output, input_, trace
+    entries = sum(math.prod(block.layer.shape) for block in found)
+    mean = sum(trace for _, _, trace in found.values()) / max(1, entries)
+    whiteners: dict[Tensor, Whitener] = {}
+    for block, (output, input_, trace) in found.items():
+        layer, gain = block.layer, (mean * math.prod(block.layer.shape) / trace) ** 0.5
+        left = Factor.of(output.root(0.5, damping, layer.shape[1], layer) * gain)
+        right = Factor.of(input_.root(0.5, damping, layer.shape[2], layer))
+        whiteners[layer.parameters[0]] = Whitener(block, Kronecker(left, right))
+    return whiteners

@@ -21,7 +21,7 @@ def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
     if not isinstance(optimizer, CurvatureOptimizer):
         return
     check_state(optimizer.state)
-    if not whitens or optimizer._settings.natural:
+    if not whitens or optimizer._plan.rule.true_scale:
         raise ValueError(
             f"Curvature from private batches would void the guarantee, so {optimizer._family()} "
             "may collect none here. For private K-FAC pass whiten= with public or synthetic "

@@ -1,14 +1,15 @@
 """Backward passes whose per-sample gradients are the rows of a root of a curvature matrix."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from kfacopt.arguments import check_count
-from kfacopt.engine.losses import MAX_EXACT_PASSES, known_loss, random_signs, unit_vectors
-from kfacopt.precision import full_precision, working_dtype
+from kfacopt.curvature.losses import known_loss
+from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
+from kfacopt.precision import full_precision
 from kfacopt.samples.independence import batch_norm_problem
 from kfacopt.samples.recorder import Reached, Receiver, send
 from kfacopt.stats.collection import Collection, open_collections
@@ -92,11 +93,8 @@ def _check(output: Tensor, samples: int | None) -> None:
             "computed with gradients enabled."
         )
     check_count("samples", samples, optional=True)
-    if samples is None and (outputs := math.prod(output.shape[1:])) > MAX_EXACT_PASSES:
-        raise ValueError(
-            f"The exact matrix takes a backward pass for each of a sample's {outputs:,} outputs, "
-            f"and the limit is {MAX_EXACT_PASSES:,}. Pass samples= to estimate it."
-        )
+    if samples is None:
+        check_exact_passes(output, "The exact matrix", "Pass samples= to estimate it.")
 
 
 def _send(
@@ -107,7 +105,8 @@ def _send(
     passes = samples or math.prod(output.shape[1:])
     # Where rows need not be samples none were probed. Signs cancel any cross terms on average.
     signed = exact and not any(collection.needs_samples for collection in collections)
-    for index, vector in enumerate(_vectors(output, samples, signed)):
+    generator = torch.Generator().manual_seed(0) if exact else None
+    for index, vector in enumerate(curvature_vectors(output, samples, generator, signed)):
         vector = (vector if root is None else root(vector)).to(output.dtype)
         retains = retain_graph or index + 1 < passes
         for collection, reached in _one_pass(output, vector, retains).items():
@@ -137,13 +136,3 @@ def _shared_samples(collection: Collection, output: Tensor, exact: bool) -> int 
     several = len({forward for _, forward in graph.taps.values()}) > 1
     joins = several and not problem_behind(collection, graph, [(output, 0)], len(output))
     return len(output) if joins else None
-
-
-def _vectors(output: Tensor, samples: int | None, signed: bool) -> Iterator[Tensor]:
-    """Vectors whose outer products add up to the identity in each sample, at least on average."""
-    like = torch.empty((), dtype=working_dtype(output), device=output.device).expand(output.shape)
-    if samples is None:
-        each = like.new_ones(len(like), *[1] * (like.dim() - 1))
-        generator = torch.Generator().manual_seed(0)
-        return (x * random_signs(each, generator) if signed else x for x in unit_vectors(like))
-    return (random_signs(like, None).div_(math.sqrt(samples)) for _ in range(samples))

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from kfacopt.layers.rows import dense, take
+from kfacopt.precision import zeros
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
-from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes, zeros
+from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
 
 _Vectors = tuple[Tensor, ...]
 """`[N, ·]` tensors, whose rows' Kronecker products are the gradients."""

@@ -1,17 +1,17 @@
 """The Kronecker factors of each layer's block."""
 
+import math
 import sys
 from typing import Literal
 
 from torch import Tensor
 
 from kfacopt.arguments import check_choice
+from kfacopt.curvature.estimator import Estimator
+from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.call import chunks
 from kfacopt.layers.embedding import Embedding
-from kfacopt.preconditioners.base import Recipe, Sums
-from kfacopt.preconditioners.kronecker import Kronecker
 from kfacopt.samples.batch import Batch
-from kfacopt.samples.recorder import Recorder
 from kfacopt.stats.statistic import MAX_BYTES, Statistic, entry_bytes
 
 
@@ -33,8 +33,8 @@ class KroneckerFactors(Statistic):
     ) -> None:
         check_choice("sharing", sharing, "expand", "reduce")
         super().__init__(max_bytes=max_bytes)
-        self._recipe = Recipe(None, max_factor_dim=sys.maxsize, reduce=sharing == "reduce")
-        self._sums: dict[Tensor, Sums] = {}
+        self._reduce = sharing == "reduce"
+        self._estimators: dict[Tensor, Estimator] = {}
 
     def result(self) -> dict[str, tuple[Tensor, Tensor]]:
         """`(AA, BB)` under the name of each layer that was reached.
@@ -44,32 +44,27 @@ class KroneckerFactors(Statistic):
         """
         self._named()
         result = {}
-        for key, kronecker in self._kroneckers.items():
-            if key in self._sums:
-                layer = kronecker.block.layer
-                bb, aa = kronecker.mean_factors(self._sums[key], scale=1.0)
+        for layer in (block.layer for block in self._blocks):
+            if estimator := self._estimators.get(layer.parameters[0]):
+                bb, aa = estimator.factors()
                 aa = aa.flatten(1) if isinstance(layer, Embedding) else aa.squeeze(1)
                 result[layer.name] = aa.squeeze(0), bb.squeeze(1).squeeze(0)
         return result
 
-    def _bind(self, recorder: Recorder) -> None:
-        super()._bind(recorder)
-        kroneckers = (Kronecker(block, {}, self._recipe) for block in recorder.blocks)
-        self._kroneckers = {kronecker.parameter: kronecker for kronecker in kroneckers}
-
     def _bytes(self, batch: Batch) -> int:
         return sum(
-            kronecker.groups * side.blocks * side.width**2 * entry_bytes(key)
-            for key, kronecker in self._kroneckers.items()
-            for side in kronecker.sides.values()
+            math.prod(side.shape(block.layer.groups)) * entry_bytes(block.layer.parameters[0])
+            for block in self._blocks
+            for side in choose_structures(block.layer, sys.maxsize).values()
         )
 
     def _absorb(self, batch: Batch) -> None:
-        for key, calls in batch.by_matrix.items():
-            kronecker = self._kroneckers[key]
-            if key not in self._sums:
-                self._sums[key] = kronecker.zeros(kronecker.factor_shapes())
-            for joined in chunks(calls):
+        for block in self._blocks:
+            key = block.layer.parameters[0]
+            if key in batch.by_matrix and key not in self._estimators:
+                structures = choose_structures(block.layer, sys.maxsize)
+                self._estimators[key] = Estimator(block, structures, self._reduce)
+            for joined in chunks(batch.by_matrix.get(key, ())):
                 if batch.index == 0:
-                    kronecker.add_activations(self._sums[key], joined, None)
-                kronecker.add_backprops(self._sums[key], joined)
+                    self._estimators[key].add_inputs(joined)
+                self._estimators[key].add_output_grads(joined)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kfacopt.precision import zeros
 from kfacopt.samples.batch import Batch
-from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, zeros
+from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic
 
 
 class SampleGradients(GradientStatistic):

@@ -11,14 +11,14 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kfacopt.arguments import check_count
-from kfacopt.engine.losses import random_signs
+from kfacopt.curvature.vectors import random_signs
 from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk
 from kfacopt.layers.discovery import Selection, selected, unwrap
 from kfacopt.layers.rows import dense, take
+from kfacopt.precision import zeros
 from kfacopt.samples.recorder import Recorder
-from kfacopt.stats.statistic import zeros
 
 MAX_PRODUCTS = 2**14
 
@@ -141,14 +141,8 @@ def _shortcuts(recorder: Recorder, value: Tensor) -> dict[GradientEdge, Call]:
 
 def _places(layer: Layer, grad: Tensor) -> Tensor:
     """Where each entry of B lies in the flattened output."""
-    return dense(
-        take(
-            layer.backprops(torch.arange(grad.numel(), device=grad.device).view(grad.shape)),
-            slice(None),
-            None,
-            torch.long,
-        )
-    )
+    places = torch.arange(grad.numel(), device=grad.device).view(grad.shape)
+    return dense(take(layer.backprops(places), slice(None), None, torch.long))
 
 
 def _keeps_samples_apart(value: Tensor, edge: GradientEdge, layer: Layer) -> bool:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from kfacopt.engine.losses import known_loss, unit_vectors
+from kfacopt.curvature.losses import known_loss
+from kfacopt.curvature.vectors import curvature_vectors
 from kfacopt.precision import full_precision, working_dtype
 
 
@@ -45,7 +46,7 @@ def kfra(
     factors = {}
     with full_precision([x.device]):
         root, x = described.root(x, target), x.to(working_dtype(x))
-        columns = torch.cat([root(unit) for unit in unit_vectors(x)])
+        columns = torch.cat([root(unit) for unit in curvature_vectors(x, None, None, signed=False)])
         bb = columns.T @ columns
         for name, module, saved in reversed(steps):
             saved = saved.to(bb)

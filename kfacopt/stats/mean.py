@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.distributed.ranks import ProcessGroup, Ranks, check_process_group
+from kfacopt.distributed.placement import Placement
+from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.engine.outputs import tensors_in
 from kfacopt.layers.discovery import unwrap
-from kfacopt.stats.statistic import zeros
+from kfacopt.precision import zeros
 
 
 def mean_gradient(
@@ -31,8 +32,7 @@ def mean_gradient(
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function such as nn.CrossEntropyLoss(), not {loss!r}.")
-    check_process_group(process_group)
-    ranks = Ranks(process_group or getattr(model, "process_group", None))
+    ranks = Placement(process_group, model).ranks
     model = unwrap(model)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not named:
@@ -51,7 +51,7 @@ def mean_gradient(
             own.add_(grad, alpha=scale)
         total += scale * value.detach().to(total)
         count += weight
-    ranks.add_up([total, count, *sums])
+    ranks.all_reduce_sum([total, count, *sums])
     if not count:
         raise ValueError("batches holds no sample that the loss counts.")
     return total / count, {name: own / count.to(own) for name, own in zip(named, sums, strict=True)}

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kfacopt.precision import working_dtype
+from kfacopt.precision import working_dtype, zeros
 from kfacopt.samples.batch import Batch
-from kfacopt.stats.statistic import GradientStatistic, zeros
+from kfacopt.stats.statistic import GradientStatistic
 
 
 class Diagonal(GradientStatistic):

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from kfacopt.precision import zeros
 from kfacopt.samples.batch import Batch
-from kfacopt.stats.statistic import GradientStatistic, zeros
+from kfacopt.stats.statistic import GradientStatistic
 
 
 class SampleNorms(GradientStatistic):

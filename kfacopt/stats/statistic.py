@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from kfacopt.contractions import join
@@ -113,7 +112,3 @@ class GradientStatistic(Statistic):
 
 def entry_bytes(parameter: Tensor) -> int:
     return working_dtype(parameter).itemsize
-
-
-def zeros(parameter: Tensor, *shape: int) -> Tensor:
-    return torch.zeros(shape, dtype=working_dtype(parameter), device=parameter.device)

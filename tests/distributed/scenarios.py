@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 from kfacopt import EKFAC, KFAC, DiagGGN
-from kfacopt.distributed.sharding import whole
+from kfacopt.distributed.sharding import gather_full
 from tests.distributed.launch import device
 from tests.helpers import INTERVALS, Tagger, tagger_batches, token_loss
 
@@ -193,7 +193,8 @@ def snapshot(model, optimizer):
         v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)
     ]
     weights, state = (
-        torch.cat([whole(x).detach().flatten() for x in xs]) for xs in (model.parameters(), tensors)
+        torch.cat([gather_full(x).detach().flatten() for x in xs])
+        for xs in (model.parameters(), tensors)
     )
     return {"weights": weights.cpu(), "state": state.cpu()}
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from kfacopt import KFAC
-from kfacopt.distributed.decompositions import assign, cost
+from kfacopt.curvature.eigen import assign, cost
 from kfacopt.layers.normalization import SyncBatchNorm
 from tests.distributed import scenarios
 from tests.distributed.launch import device, join, launch
@@ -355,7 +355,7 @@ def resume(rank, size, folder, saved):
 @pytest.mark.skipif(torch.cuda.device_count() >= 3, reason="NCCL's watchdog aborts the survivors")
 def test_a_dead_rank_fails_the_others_and_fewer_resume(tmp_path):
     survivors = launch(until_a_rank_dies, 3, tmp_path / "first", joins=False, exit_codes=[0, 0, 7])
-    assert all("add_up" in frames for frames in survivors)
+    assert all("all_reduce_sum" in frames for frames in survivors)
     saved = tmp_path / "first" / "last"
     for results in [resume(0, 1, None, saved), *launch(resume, 2, tmp_path / "second", saved)]:
         for kind, weights in results.items():

@@ -11,7 +11,7 @@ from torch import nn
 
 from kfacopt import DiagGGN
 from kfacopt.optim.plan import describe_layout
-from kfacopt.optim.updates import STEP_RMS
+from kfacopt.preconditioners.normalized import STEP_RMS
 from tests.helpers import (
     INTERVALS,
     Tagger,

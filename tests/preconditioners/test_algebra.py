@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kfacopt import contractions
+from kfacopt.curvature.eigen import decompose
 from kfacopt.layers.rows import OneHot, dense
-from kfacopt.preconditioners.eigen import decompose
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
-from kfacopt.optim.updates import STEP_RMS
+from kfacopt.preconditioners.normalized import STEP_RMS
 from tests import oracles
 from tests.helpers import factors, mlp, natural_step, train
 from tests.zoo import Net

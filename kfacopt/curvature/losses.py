@@ -1,14 +1,13 @@
 """Losses, described by a square root of their Hessian in the logits.
 
-With `H = R Rᵀ`, sending `R e` backward for every unit vector e gives the GGN exactly, and sending
-`R s` for random signs s gives it in expectation. The optimizer never sees the targets. What it
-needs of them, the ignored positions and each position's weight, is read off the loss's gradient.
+The root R has `H = R Rᵀ`. The optimizer never sees the targets. What it needs of them, the ignored
+positions and each position's weight, is read off the loss's gradient.
 """
 
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch import Tensor, nn
 
 from kfacopt.precision import working_dtype
 
-MAX_EXACT_PASSES = 1024
 _SATURATED = 60.0  # a logit whose probability is 1, even in float64
 
 
@@ -34,36 +32,6 @@ class Hessian:
     """How many positions a mean is over, each with a loss of its own."""
     ignored: Tensor | None
     """For each position, whether the loss leaves it out."""
-
-    def sampled(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """One vector v with `E[v vᵀ] = H`."""
-        yield self.root(random_signs(self.logits, generator))
-
-    def exact(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """A vector for each output of a sample, with `Σ v vᵀ = H` in every sample.
-
-        All samples go at once. Each gets a random sign, which changes nothing while samples stay
-        apart, and cancels their cross terms in expectation where they mix, as under BatchNorm.
-        """
-        each = self.logits.new_empty(len(self.logits), *[1] * (self.logits.dim() - 1))
-        return (
-            self.root(unit * random_signs(each, generator)) for unit in unit_vectors(self.logits)
-        )
-
-
-def random_signs(like: Tensor, generator: torch.Generator | None) -> Tensor:
-    device = like.device if generator is None else generator.device
-    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device=device)
-    return bits.to(like).mul_(2).sub_(1)
-
-
-def unit_vectors(like: Tensor) -> Iterator[Tensor]:
-    """For each output of a sample, a tensor that is 1 there in every sample."""
-    outputs = math.prod(like.shape[1:])
-    for index in range(outputs):
-        unit = like.new_zeros(len(like), outputs)
-        unit[:, index] = 1
-        yield unit.view(like.shape)
 
 
 class Loss(ABC):
@@ -143,9 +111,8 @@ class CrossEntropy(Loss):
         weight = label_weight = counted.to(p.dtype)
         if (classes := self._weights("weight", logits)) is not None:
             last = (tensor.movedim(axis, -1) for tensor in (p, grad, weight))
-            weight, label_weight = (
-                w.movedim(-1, axis) for w in self._label_weights(classes, *last)
-            )
+            weights = self._label_weights(classes, *last)
+            weight, label_weight = (w.movedim(-1, axis) for w in weights)
         divisor = label_weight.sum()
         root = _softmax_root(p, weight, axis)
         return Hessian(logits, root, divisor, divisor, ~counted.squeeze(axis))
@@ -159,9 +126,8 @@ class CrossEntropy(Loss):
             )
         low = torch.zeros_like(logits.movedim(axis, 1))
         if target is None:
-            target = torch.full_like(
-                low[:, 0], int(self.module.ignore_index == 0), dtype=torch.long
-            )
+            label = int(self.module.ignore_index == 0)
+            target = torch.full_like(low[:, 0], label, dtype=torch.long)
         elif target.is_floating_point():
             target = target.movedim(axis, 1)
         elif target.shape != low[:, 0].shape:

@@ -1,0 +1,101 @@
+"""K-FAC (Martens and Grosse, 2015): a block's curvature as the running average of `BB ⊗ AA`."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from kfacopt.curvature.eigen import Eigen
+from kfacopt.curvature.estimator import Estimator
+from kfacopt.curvature.factor import Factor, Identity, Kronecker
+from kfacopt.curvature.scaling import normalize, trace
+from kfacopt.curvature.structure import Structures
+from kfacopt.layers.discovery import Block
+
+State = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]
+
+
+class CurvatureBlock:
+    """The curvature of one matrix of parameters, `[G, O, I]`. All that lasts is in `state`.
+
+    Args:
+        true_scale: Whether the averages keep their scale. If not, each step counts alike in them.
+    """
+
+    treatment: ClassVar[str] = "Kronecker"
+    has_factors: ClassVar[bool] = True
+    has_scales: ClassVar[bool] = False
+    """Whether it measures per-sample gradients."""
+
+    def __init__(self, block: Block, state: State, sides: Structures, true_scale: bool) -> None:
+        self.block, self.layer, self.state = block, block.layer, state
+        self.structures, self.true_scale = sides if self.has_factors else {}, true_scale
+        self.groups, self.outputs, self.inputs = block.layer.shape
+        self.decompositions = 0
+        """How many it has been given, for those who keep anything derived from them."""
+
+    @property
+    def parameter(self) -> Tensor:
+        """The parameter that the state is filed under, and whose device it is on."""
+        return self.layer.parameters[0]
+
+    def state_shapes(self) -> Shapes:
+        shapes = {}
+        for name, side in self.structures.items():
+            shapes[f"{name}_factor"] = shapes[f"{name}_basis"] = side.shape(self.groups)
+            shapes[f"{name}_eigenvalues"] = side.shape(self.groups)[:-1]
+        return shapes
+
+    def describe(self) -> str:
+        """The sizes of what is kept, for people."""
+        product = " ⊗ ".join(map(str, self.structures.values()))
+        return product if self.groups == 1 else f"{self.groups} × ({product})"
+
+    def update_averages(self, estimator: Estimator, scale: float, decay: float) -> None:
+        """Move the averages toward one step's sums. `scale` makes `Σ b bᵀ` the curvature's."""
+        for average, factor in zip(self.factors(), estimator.factors(scale), strict=False):
+            new = factor if self.true_scale else normalize(factor, trace(factor), self.layer)
+            average.lerp_(new, 1 - decay)
+
+    def factors(self) -> list[Tensor]:
+        return [self.state[f"{name}_factor"] for name in self.structures]
+
+    def eigens(self) -> list[Eigen]:
+        state = self.state
+        return [Eigen(state[f"{x}_eigenvalues"], state[f"{x}_basis"]) for x in self.structures]
+
+    def set_decomposition(self, eigens: Sequence[Eigen]) -> None:
+        """Store the eigenvalues and eigenvectors of `factors()`."""
+        for old, new in zip(self.eigens(), eigens, strict=True):
+            old.values.copy_(new.values)
+            old.basis.copy_(new.basis)
+        self.decompositions += 1
+
+    def eigenbasis(self, inverse: bool = False) -> Kronecker:
+        """`Q_B ⊗ Q_A`, or its inverse."""
+        bases = (eigen.basis.mT if inverse else eigen.basis for eigen in self.eigens())
+        return Kronecker(*(Factor(q) if q.shape[2] > 1 else Identity(q.shape[1]) for q in bases))
+
+    def spectrum(self) -> Tensor:
+        """The curvature along each direction of the eigenbasis, `[G, O, I]`, padded."""
+        bb, aa = (eigen.values.flatten(1) for eigen in self.eigens())
+        return bb.unsqueeze(2) * aa.unsqueeze(1)
+
+    def scale_in_basis(self, matrix: Tensor, scales: Tensor) -> Tensor:
+        """`Q_B (scales ⊙ Q_Bᵀ M Q_A) Q_Aᵀ`."""
+        scaled = self.eigenbasis().multiply(matrix) * scales
+        return self.cropped(self.eigenbasis(inverse=True).multiply(scaled))
+
+    def roots(self, exponents: Sequence[float], damping: float) -> Kronecker:
+        """`(factor / its mean eigenvalue + damping)⁻ᵖ` for each side."""
+        sides = zip(self.eigens(), exponents, self.structures.values(), strict=True)
+        return Kronecker(*(Factor.of(e.root(p, damping, s.size, self.layer)) for e, p, s in sides))
+
+    def quadratic(self, matrix: Tensor) -> Tensor:
+        """`vec(M)ᵀ F vec(M)` for the undamped curvature F."""
+        return (self.eigenbasis().multiply(matrix).square() * self.spectrum()).sum()
+
+    def cropped(self, matrix: Tensor) -> Tensor:
+        """Without the padding of split sides."""
+        return matrix[:, : self.outputs, : self.inputs]

@@ -1,0 +1,136 @@
+"""The sums that a block's curvature is estimated from, for every caller that needs AA and BB."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kfacopt.contractions import Pair, join, squared_gradient_sum
+from kfacopt.curvature.factor import Factor, Kronecker
+from kfacopt.curvature.scaling import divide, trace
+from kfacopt.curvature.structure import Structures
+from kfacopt.distributed.ranks import Ranks
+from kfacopt.layers.call import Chunk
+from kfacopt.layers.discovery import Block
+from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.rows import Rows, dense, scaled, widened
+from kfacopt.precision import zeros
+
+_Sums = tuple[Factor, Factor, Tensor]  # BB, AA and the count of rows
+_Entry = tuple[Rows, Tensor | None, float]
+"""Rows of A, which of them count, and how many rows each stands for."""
+
+
+class Estimator:
+    """Plain sums over passes, micro-batches and ranks, at true scale.
+
+    AA is the mean of `a aᵀ` over rows, and BB the sum of `b bᵀ` (Martens and Grosse, 2015). A row
+    is one position of one sample, or with `reduce` one sample, with A averaged and B summed over
+    its positions (Eschenhagen et al., 2023). Embeddings are never reduced, so AA stays diagonal.
+
+    Args:
+        sides: The factors to sum. May be empty.
+        basis: If given, `Σₙ (Q_Bᵀ g[n] Q_A)²` is summed too (George et al., 2018).
+    """
+
+    def __init__(
+        self, block: Block, sides: Structures, reduce: bool = False, basis: Kronecker | None = None
+    ) -> None:
+        self._block, self._reduce, self._basis = block, reduce, basis
+        like, groups = block.layer.parameters[0], block.layer.groups
+        # Layers that use the matrix transposed have sums of their own.
+        self._sums: dict[bool, _Sums] = {}
+        for flipped in sorted(set(map(block.flips, block.layers))) if sides else ():
+            both = [Factor.of(zeros(like, *side.shape(groups))) for side in sides.values()]
+            bb, aa = both[::-1] if flipped else both
+            self._sums[flipped] = bb, aa, zeros(like)
+        self.squares = basis and zeros(like, groups, basis.left.size, basis.right.size)
+        self.symmetric = [x.data for bb, aa, _ in self._sums.values() for x in (bb, aa)]
+        self.sums = self.symmetric + [rows for _, _, rows in self._sums.values()]
+        self.sums += [] if self.squares is None else [self.squares]
+
+    def add_inputs(self, chunks: Sequence[Chunk], ignored: Tensor | None = None) -> None:
+        """Add what the layer saw, once for each forward. `ignored` is as for `counted_rows`."""
+        for (_, aa, rows), part in self._by_orientation(chunks):
+            entries = [(c.a(), counted_rows(c, ignored), c.weight) for c in part]
+            if self._reduces(part):
+                entries = [_mean_over_positions(entries, aa.size)]
+            for a, counted, weight in entries:
+                aa.add_rows(a if counted is None else scaled(a, counted), weight)
+                rows += weight * (a.shape[0] * a.shape[2] if counted is None else counted.sum())
+
+    def add_output_grads(self, chunks: Sequence[Chunk]) -> None:
+        """Add what one curvature pass brought back."""
+        for (bb, _, _), part in self._by_orientation(chunks):
+            rows = [chunk.b() for chunk in part]
+            for b in [join(rows).sum(2, keepdim=True)] if self._reduces(part) else rows:
+                bb.add_rows(b)
+        if self._basis is not None and self.squares is not None:
+            left, right = self._basis
+            pairs = oriented_pairs(self._block, chunks)
+            rotated = [(left.multiply_rows(b), right.multiply_rows(a)) for b, a in pairs]
+            self.squares += squared_gradient_sum(rotated)
+
+    def factors(self, scale: float = 1.0) -> Sequence[Tensor]:
+        """BB times `scale`, and AA."""
+        products = [
+            (bb.data * scale, aa.data / rows.clamp_min(1))[:: -1 if flipped else 1]
+            for flipped, (bb, aa, rows) in self._sums.items()
+        ]
+        return _one_product(*products) if len(products) > 1 else next(iter(products), ())
+
+    def _by_orientation(self, chunks: Sequence[Chunk]) -> Iterator[tuple[_Sums, list[Chunk]]]:
+        for flipped, sums in self._sums.items():
+            if part := [c for c in chunks if self._block.flips(c.call.layer) == flipped]:
+                yield sums, part
+
+    def _reduces(self, chunks: Sequence[Chunk]) -> bool:
+        return self._reduce and not any(isinstance(c.call.layer, Embedding) for c in chunks)
+
+
+def sum_over_ranks(estimators: Collection[Estimator], ranks: Ranks, *others: Tensor) -> None:
+    """All-reduce the estimators' sums, and any other tensors along with them."""
+    sums = [*others, *(x for estimator in estimators for x in estimator.sums)]
+    ranks.all_reduce_sum(sums, {x for estimator in estimators for x in estimator.symmetric})
+
+
+def oriented_pairs(block: Block, chunks: Sequence[Chunk]) -> list[Pair]:
+    """Each call's B and A, in the block's own orientation."""
+    return [(c.a(), c.b()) if block.flips(c.call.layer) else (c.b(), c.a()) for c in chunks]
+
+
+def _one_product(*products: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The Kronecker product that has the same two partial traces as a sum of them."""
+    left = torch.stack([b * trace(a).view(-1, 1, 1, 1) for b, a in products]).sum(0)
+    right = torch.stack([a * trace(b).view(-1, 1, 1, 1) for b, a in products]).sum(0)
+    return left, divide(right, trace(right))
+
+
+def _mean_over_positions(entries: Sequence[_Entry], size: int) -> _Entry:
+    rows = join([dense(widened(a, size)) for a, _, _ in entries])
+    counted = join(
+        [
+            rows.new_ones(len(rows), 1, a.shape[2]) if mask is None else mask
+            for a, mask, _ in entries
+        ]
+    )
+    total = counted.sum(2, keepdim=True)
+    return (counted / total.clamp_min(1)).unsqueeze(2) @ rows, total.clamp_max(1), 1.0
+
+
+def counted_rows(chunk: Chunk, ignored: Tensor | None) -> Tensor | None:
+    """`[n, 1, t]`, zero for padding, which must not shape AA, and otherwise one. None is all ones.
+
+    A row is padding if the loss ignores its position, or its whole sample, and no gradient reached
+    it by way of another position. So a wrong match of rows to positions drops nothing that counts.
+    """
+    call = chunk.call
+    if ignored is None or ignored.numel() % call.samples:
+        return None
+    if call.layer.sample_axis and ignored.shape == (call.positions, call.samples):
+        ignored = ignored.T
+    ignored = ignored.to(call.grad.device).reshape(call.samples, 1, -1, 1)
+    if ignored.shape[2] != call.positions:
+        ignored = ignored.all(2, keepdim=True).expand(-1, -1, call.positions, -1)
+    reached = chunk.b().any(dim=(1, 3)).unsqueeze(1)
+    return (1 - dense(chunk.select(ignored)).squeeze(3)).masked_fill_(reached, 1)

@@ -1,0 +1,89 @@
+"""The matrix along one side of a layer: a Kronecker factor, its eigenbasis or its root."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kfacopt.contractions import by_group
+from kfacopt.layers.rows import OneHot, Rows, dense, widened
+
+
+class Factor:
+    """A block-diagonal matrix F for each group, as `[G, blocks, width, width]`. Dense is one block.
+
+    It takes rows with fewer features than its `size` as padded with zeros.
+    """
+
+    def __init__(self, data: Tensor) -> None:
+        self.data, self.size = data, data.shape[1] * data.shape[2]
+
+    @staticmethod
+    def of(data: Tensor) -> "Factor":
+        return Diagonal(data) if data.shape[2] == 1 else Factor(data)
+
+    def add_rows(self, rows: Rows, weight: float = 1.0) -> None:
+        """Add `weight · Σ x xᵀ` over the rows, `[N, G, T, size]`."""
+        rows = widened(rows, self.size)
+        if isinstance(rows, OneHot):
+            counts = self.data.new_zeros(self.size)
+            counts.index_add_(0, rows.ids.flatten(), rows.values.flatten().square(), alpha=weight)
+            self.data.diagonal(dim1=2, dim2=3).add_(counts.view(self.data.shape[1:3]))
+        else:
+            self._add_dense_rows(rows, weight)
+
+    def _add_dense_rows(self, rows: Tensor, weight: float) -> None:
+        x = by_group(rows).unflatten(2, self.data.shape[1:3]).transpose(1, 2).flatten(0, 1)
+        self.data.flatten(0, 1).baddbmm_(x.mT, x, alpha=weight)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """`x F`, for x of `[G, R, size]`."""
+        x = dense(widened(x, self.size))
+        if self.data.shape[1] == 1:
+            return x.bmm(self.data.squeeze(1))
+        # Transposed, the blocks' results lie end to end and need no copy to be joined.
+        return (self.data.mT @ x.mT.unflatten(1, self.data.shape[1:3])).flatten(1, 2).mT
+
+    def multiply_rows(self, rows: Rows) -> Rows:
+        """`x F` for each of the rows, `[N, G, T, size]`."""
+        samples, _, positions, _ = rows.shape
+        product = self.multiply(by_group(dense(rows)))
+        return product.unflatten(1, (samples, positions)).transpose(0, 1)
+
+
+class Diagonal(Factor):
+    """Blocks of width 1."""
+
+    def _add_dense_rows(self, rows: Tensor, weight: float) -> None:
+        self.data.add_(rows.square().sum((0, 2))[..., None, None], alpha=weight)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return dense(widened(x, self.size)) * self.data.view(-1, 1, self.size)
+
+    def multiply_rows(self, rows: Rows) -> Rows:
+        if isinstance(rows, OneHot):
+            return OneHot(rows.ids, rows.values * self.data.flatten()[rows.ids], self.size)
+        return super().multiply_rows(rows)
+
+
+class Identity(Factor):
+    """The eigenbasis of a diagonal. It holds no data."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return dense(widened(x, self.size))
+
+    def multiply_rows(self, rows: Rows) -> Rows:
+        return widened(rows, self.size)
+
+
+class Kronecker(NamedTuple):
+    """The product `L ⊗ R` of a matrix along the output side and one along the input side."""
+
+    left: Factor
+    right: Factor
+
+    def multiply(self, matrix: Tensor) -> Tensor:
+        """`Lᵀ M R`, for M of `[G, O, I]`. The result is padded to the factors' sizes."""
+        return self.right.multiply(self.left.multiply(matrix.mT).mT)

@@ -1,0 +1,62 @@
+"""Sorts the parameters into buckets and columns, and hands each to its rule."""
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+
+from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.distributed.sharding import is_sharded
+from kfacopt.grouping import alike
+from kfacopt.preconditioners import adamw
+from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.rule import UpdateRule
+
+
+class Update:
+    """It lasts until the parameters, their groups or the place of their state change."""
+
+    def __init__(
+        self,
+        blocks: Collection[CurvatureBlock],
+        groups: Mapping[Tensor, dict[str, Any]],
+        state: Mapping[Any, State],
+    ) -> None:
+        def place(p: Tensor) -> Hashable:
+            # A sharded parameter goes alone, so that a rank gathers one layer at most.
+            return id(p) if is_sharded(p) else (id(groups[p]), p.dtype, p.device)
+
+        def kind(block: CurvatureBlock) -> Hashable:
+            parameters = ((p.shape, place(p)) for p in block.layer.parameters)
+            return type(block.layer), block.state["layout"], block.layer.units, *parameters
+
+        def column(parameters: Sequence[Tensor]) -> Column:
+            states, group = [state[p] for p in parameters], groups[parameters[0]]
+            return Column(list(parameters), states, group, range(len(parameters)))
+
+        def bucket(members: list[CurvatureBlock]) -> Bucket:
+            matrices = (block.layer.parameters for block in members)
+            return Bucket(members, list(map(column, zip(*matrices, strict=True))))
+
+        self.buckets = list(map(bucket, alike(blocks, kind, _largest_tensor)))
+        self._columns = list(map(column, alike(groups, place, Tensor.numel)))
+
+    def apply(self, rule: UpdateRule) -> None:
+        """One step for every parameter that has a gradient: AdamW's, if it has no curvature."""
+        selected = {bucket: columns for bucket in self.buckets if (columns := bucket.select())}
+        covered: set[Tensor] = set()
+        for column in chain.from_iterable(selected.values()):
+            covered.update(column.parameters)
+            for state in () if rule.grafted else column.states:
+                adamw.release(state)
+        rule.step(list(selected))
+        for whole in self._columns:
+            if (column := whole.with_gradients(p not in covered for p in whole.parameters)).places:
+                column.descend(adamw.directions(column))
+
+
+def _largest_tensor(block: CurvatureBlock) -> int:
+    """Its number of entries. A thin layer's factors outgrow its weight."""
+    return max(map(math.prod, (block.parameter.shape, *block.state_shapes().values())))

@@ -1,0 +1,142 @@
+"""Parameters and blocks that are alike take their step together, in one set of operations."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.curvature.factor import Kronecker
+from kfacopt.distributed.sharding import gather_full, local_shard
+from kfacopt.precision import working_dtype
+
+
+class Column(NamedTuple):
+    """Parameters of one group, dtype and device, each with its state."""
+
+    parameters: list[Tensor]
+    states: list[State]
+    group: dict[str, Any]
+    places: Sequence[int]
+    """Where each parameter is in the column that this one was selected from."""
+
+    def with_gradients(self, wanted: Iterable[bool]) -> "Column":
+        """Those of the wanted parameters that have a gradient."""
+        at = [i for i, ok in enumerate(wanted) if ok and self.parameters[i].grad is not None]
+        states = [self.states[i] for i in at]
+        return Column([self.parameters[i] for i in at], states, self.group, at)
+
+    def gradients(self) -> list[Tensor]:
+        return [gradient(parameter) for parameter in self.parameters]
+
+    def momenta(self) -> list[Tensor]:
+        return [state["momentum"] for state in self.states]
+
+    def descend(self, directions: Sequence[Tensor], size: float = 1.0) -> None:
+        """Apply decoupled weight decay, then subtract `lr · size` times the directions."""
+        lr, decay = self.group["lr"], self.group["weight_decay"]
+        if decay:
+            torch._foreach_mul_(self.parameters, 1 - lr * decay)
+        torch._foreach_sub_(self.parameters, list(directions), alpha=lr * size)
+
+
+class Bucket:
+    """K blocks of one layout, whose matrices make one tensor `[K·G, O, I]`. It lasts between steps.
+
+    `curvature` is one block with all their groups end to end. It owns the memory, and each member's
+    state holds views of it. A member with no gradient or no curvature yet goes through the
+    arithmetic as zeros, and is not stepped.
+
+    Args:
+        columns: The blocks' weights, then their biases.
+    """
+
+    def __init__(self, blocks: Sequence[CurvatureBlock], columns: Sequence[Column]) -> None:
+        self.blocks, self.columns, self.layer = blocks, columns, blocks[0].layer
+        self.curvature = copy.copy(blocks[0])
+        self.curvature.state, self.curvature.groups = {}, len(blocks) * self.layer.groups
+        for key in blocks[0].state_shapes():
+            whole = self.curvature.state[key] = torch.cat([block.state[key] for block in blocks])
+            for block, view in zip(blocks, whole.chunk(len(blocks)), strict=True):
+                block.state[key] = view
+        self._selected: dict[int, Column] = {}
+        self._roots: tuple[object, Kronecker] | None = None
+
+    @property
+    def damping(self) -> float:
+        return self.columns[0].group["damping"]
+
+    def owns_state(self) -> bool:
+        """Whether the members still hold its views. Offloading or copying the state ends that."""
+        return all(
+            block.state[key].untyped_storage() is whole.untyped_storage()
+            for key, whole in self.curvature.state.items()
+            for block in self.blocks
+        )
+
+    def select(self) -> list[Column]:
+        """Settle which parameters take this step, and return them."""
+        ready = [block.state["ready"] for block in self.blocks]
+        columns = (column.with_gradients(ready) for column in self.columns)
+        self._selected = {n: column for n, column in enumerate(columns) if column.places}
+        return list(self._selected.values())
+
+    def gather(self, source: Callable[[Column], Sequence[Tensor]]) -> Tensor:
+        """The matrices of the tensors that `source` gives in the parameters' shapes."""
+        stacks = {n: self._stacked(column, source(column)) for n, column in self._selected.items()}
+        like, count = next(iter(stacks.values())), len(self.blocks)
+        parts = [
+            stacks[n] if n in stacks else like.new_zeros(count, *column.parameters[0].shape)
+            for n, column in enumerate(self.columns)
+        ]
+        return self.layer.pack(parts).flatten(0, 1)
+
+    def scatter(self, matrices: Tensor) -> Iterator[tuple[Column, list[Tensor]]]:
+        """The inverse of `gather`: each column that takes the step, with its parts."""
+        stacks = self.unpack(matrices)
+        for n, column in self._selected.items():
+            # A GPU takes a list in one kernel only if it is laid out as the parameters are.
+            rows = (stacks[n].contiguous() if len(self.blocks) > 1 else stacks[n]).unbind()
+            parts = (rows[i] for i in column.places)
+            yield column, list(map(local_shard, parts, column.parameters))
+
+    def unpack(self, matrices: Tensor) -> list[Tensor]:
+        """`[K, *shape]` for each column."""
+        return self.layer.unpack(matrices.unflatten(0, (len(self.blocks), -1)))
+
+    def have_gradients(self) -> Tensor:
+        """Whether any entry of each block's gradient is not zero, as `[K]` on the device."""
+        columns = self._selected.values()
+        norms = (self._stacked(c, torch._foreach_norm(c.gradients())) for c in columns)
+        return reduce(torch.add, norms) != 0
+
+    def roots(self, exponents: Sequence[float], damping: float) -> Kronecker:
+        """`curvature.roots`, kept until a decomposition or an argument changes."""
+        key = exponents, damping, [block.decompositions for block in self.blocks]
+        if self._roots is None or self._roots[0] != key:
+            self._roots = key, self.curvature.roots(exponents, damping)
+        return self._roots[1]
+
+    def cached_bytes(self) -> int:
+        """The memory held for each member beside its state."""
+        roots = () if self._roots is None else self._roots[1]
+        return sum(root.data.nbytes for root in roots) // len(self.blocks)
+
+    def _stacked(self, column: Column, tensors: Sequence[Tensor]) -> Tensor:
+        at = column.places
+        parts = dict(zip(at, map(gather_full, tensors), strict=True))
+        if len(self.blocks) == 1:
+            return parts[0].unsqueeze(0)
+        absent = parts[at[0]] if len(at) == len(self.blocks) else torch.zeros_like(parts[at[0]])
+        return torch.stack([parts.get(i, absent) for i in range(len(self.blocks))])
+
+
+def gradient(parameter: Tensor) -> Tensor:
+    """The parameter's gradient, dense and in the working precision."""
+    grad, dtype = parameter.grad, working_dtype(parameter)
+    assert grad is not None
+    grad = grad.to_dense() if grad.is_sparse else grad
+    return grad if grad.dtype == dtype else grad.to(dtype)

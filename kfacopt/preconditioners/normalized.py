@@ -1,0 +1,106 @@
+"""Momentum, divided by a power of the curvature, and given a length that is known beforehand."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kfacopt.curvature.scales import DiagonalBlock
+from kfacopt.curvature.scaling import to_unit_mean
+from kfacopt.distributed.sharding import is_sharded
+from kfacopt.layers.embedding import Embedding
+from kfacopt.preconditioners import adamw
+from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.rule import UpdateRule
+
+STEP_RMS = 0.4
+"""The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
+
+TOKEN_CAP = 8.0
+"""The longest step for one token's embedding, as a multiple of the table's root mean square."""
+
+GRAFT_BETA2 = 0.95
+_OWN_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Normalized(UpdateRule):
+    """`(F / mean F + damping)⁻ᵖ M` for Nesterov's momentum M, rescaled in each layer."""
+
+    exponent: float
+
+    @property
+    def grafted(self) -> bool:
+        """A diagonal's step takes the length of Adam's (Agarwal et al., 2020), not a fixed one.
+
+        A curvature that misses the stiff directions lets the weights oscillate along them. Adam's
+        step then shrinks, and a fixed one does not.
+        """
+        return self.kind is DiagonalBlock
+
+    def step(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            self._step(bucket)
+
+    def _step(self, bucket: Bucket) -> None:
+        count, units = len(bucket.blocks), bucket.layer.units
+        length = partial(torch.linalg.vector_norm, dim=(2, 3, 4), keepdim=True)
+
+        def by_unit(matrices: Tensor) -> Tensor:
+            return matrices.unflatten(0, (count, units, -1))
+
+        adams_step = partial(adamw.directions, beta2=GRAFT_BETA2)
+        graft = length(by_unit(bucket.gather(adams_step))) if self.grafted else None
+        direction = self.direction(bucket, bucket.gather(self._with_momentum))
+        parts = by_unit(direction)
+        scale = length(parts).reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
+        # Momentum alone, however faded, would be stretched to a full step.
+        scale *= bucket.have_gradients().view(-1, 1, 1, 1, 1)
+        parts *= scale if graft is None else scale * graft
+        if graft is None and isinstance(bucket.layer, Embedding):
+            _cap_tokens(direction)
+        size = 1.0 if self.grafted else STEP_RMS * math.sqrt(math.prod(parts.shape[2:]))
+        for column, steps in bucket.scatter(direction):
+            column.descend(steps, size)
+
+    def direction(self, bucket: Bucket, momentum: Tensor) -> Tensor:
+        """The step up to its length, `[K·G, O, I]`, as a new tensor."""
+        curvature, damping = bucket.curvature, bucket.damping
+        if not curvature.has_scales:
+            roots = bucket.roots((self.exponent, self.exponent), damping)
+            return curvature.cropped(roots.multiply(momentum))
+        scales = damped_scales(bucket, momentum).pow_(-self.exponent)
+        return curvature.scale_in_basis(momentum, scales)
+
+    def _with_momentum(self, column: Column) -> Sequence[Tensor]:
+        grads, averages, momentum = column.gradients(), column.momenta(), column.group["momentum"]
+        if not self.grafted:  # else Adam's step has just done this
+            torch._foreach_lerp_(averages, grads, 1 - momentum)
+        if is_sharded(grads[0]):  # older versions of torch lack the list form for these
+            return [grads[0].lerp(averages[0], momentum)]
+        return torch._foreach_lerp(grads, averages, momentum)
+
+
+def damped_scales(bucket: Bucket, momentum: Tensor) -> Tensor:
+    """The scales plus the damping, as a new tensor."""
+    curvature = bucket.curvature
+    damped = curvature.spectrum() + bucket.damping
+    if isinstance(curvature, DiagonalBlock):
+        # The diagonal is a few steps old. A token or unit that has come alive since then would
+        # take up the layer's whole step, so each entry's own square counts for a little too.
+        count = curvature.outputs * curvature.inputs
+        damped.add_(to_unit_mean(momentum.square(), count, bucket.layer), alpha=_OWN_SHARE)
+    return damped
+
+
+def _cap_tokens(direction: Tensor) -> None:
+    """Keep the few tokens of a batch from sharing a step sized for the whole table.
+
+    Each table in `direction`, `[K, width, tokens]`, has length 1. The cap is about Adam's step for
+    a rare token.
+    """
+    cap = TOKEN_CAP / math.sqrt(direction.shape[2])
+    direction *= cap / torch.linalg.vector_norm(direction, dim=1, keepdim=True).clamp_min_(cap)
