@@ -18,7 +18,8 @@ from benchmarks.contestants import CONTESTANTS, VARIANTS
 from benchmarks.training import Run
 from kfacopt import KFAC
 from kfacopt.curvature.eigen import assign, cost, decompose
-from kfacopt.optim.schedule import EIGEN_EVERY, SPREAD, decomposition_delay
+from kfacopt.optim.defaults import ORTHOGONAL
+from kfacopt.optim.schedule import SPREAD, decomposition_delay
 
 
 def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
@@ -128,7 +129,9 @@ def compute() -> None:
             shared = (factor for due in turns for share in due for factor in share)
             bases = sum(f.nbytes + f.nbytes / f.shape[-1] for f in shared)
             ddp = sent_per_rank(sum(p.nbytes for p in model.parameters()), 0, ranks)
-            ours = sent_per_rank(triangles / KFAC._factor_every, bases / EIGEN_EVERY, ranks)
+            ours = sent_per_rank(
+                triangles / ORTHOGONAL.factor_every, bases / ORTHOGONAL.eigen_every, ranks
+            )
             print(
                 f"| {name} | {ranks} | {ddp / 1e6:.0f} | {ours / 1e6:.0f} | {ours / ddp:.1%} "
                 f"| {busiest(turns, lambda share: sum(map(cost, share))):.1%} |"

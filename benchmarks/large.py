@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from benchmarks import models
 from benchmarks.contestants import BASELINE, CONTESTANTS, VARIANTS
 from benchmarks.workloads import Workload, token_loss
-from kfacopt.optim.schedule import EIGEN_EVERY
+from kfacopt.optim.defaults import ORTHOGONAL
 
 NAMES = [BASELINE, "muon", "kfac", *VARIANTS]
 LR = 3e-4
-WARM_UP = 4 * EIGEN_EVERY
+WARM_UP = 4 * ORTHOGONAL.eigen_every
 """By then the default intervals have settled."""
 
 Batch = Callable[[int], tuple[Tensor, Tensor]]
@@ -40,7 +40,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Batch, int]] = {
 
 def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tensor) -> list[float]:
     """Milliseconds for each step of one whole interval. The host never waits for the device."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + EIGEN_EVERY)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + ORTHOGONAL.eigen_every)]
     for mark in marks:
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):

@@ -12,7 +12,7 @@ from benchmarks import models, workloads
 from benchmarks.contestants import BASELINE, CONTESTANTS
 from benchmarks.memory import peak_bytes
 from benchmarks.training import Run, interleave
-from kfacopt.optim.schedule import EIGEN_EVERY
+from kfacopt.optim.defaults import ORTHOGONAL
 
 CONTEXT, VOCABULARY = 32, 64
 
@@ -51,11 +51,11 @@ def start(name: str, size: Size) -> Run:
 
 
 def settled(name: str, size: Size) -> Run:
-    """A run whose next `EIGEN_EVERY` steps are one whole round of the settled intervals."""
+    """A run that is at the start of one whole round of the settled intervals."""
     run = start(name, size)
     run.train(2)
     for group in run.learner.optimizers[0].param_groups:
-        group["step"] = 4 * EIGEN_EVERY - 1
+        group["step"] = 4 * ORTHOGONAL.eigen_every - 1
     run.step_times.clear()
     return run
 
@@ -65,9 +65,9 @@ def measure(size: Size) -> list[float]:
     names, cpu = ("kfac", BASELINE), torch.device("cpu")
     counted = settled("kfac", size)
     runs = [settled(name, size) for name in names]
-    interleave(dict.fromkeys(runs, EIGEN_EVERY))
+    interleave(dict.fromkeys(runs, ORTHOGONAL.eigen_every))
     return [
-        operations(lambda: counted.train(EIGEN_EVERY)),
+        operations(lambda: counted.train(ORTHOGONAL.eigen_every)),
         *(run.seconds for run in runs),
         *(peak_bytes(lambda n=name: start(n, size).train(3), cpu) for name in names),
     ]

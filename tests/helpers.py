@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 INTERVALS = {"factor_every": 2, "eigen_every": 4}
+UPDATES = ["orthogonal", "normalized", "natural"]
 
 
 def mlp(*widths):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from kfacopt import stats
 from tests import zoo
 from tests.distributed.launch import join
-from tests.helpers import INTERVALS, Tagger, flat, tagger_batches, train
+from tests.helpers import INTERVALS, UPDATES, Tagger, flat, tagger_batches, train
 from tests.privacy.mechanism import private, step_on
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -28,7 +28,7 @@ def on_gpu(batches):
     return [(x.cuda(), y.cuda()) for x, y in batches]
 
 
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("curvature", ["empirical", "exact"])
 def test_training_equals_the_cpus_with_all_state_on_the_device(kind, curvature, update):
     options = {"loss": "cross_entropy", "curvature": curvature, "update": update, **INTERVALS}

@@ -11,6 +11,8 @@ from kfacopt.curvature.factor import Factor, Identity, Kronecker
 from kfacopt.curvature.scaling import normalize, trace
 from kfacopt.curvature.structure import Structures
 from kfacopt.layers.discovery import Block
+from kfacopt.layers.roles import Role
+from kfacopt.precision import zeros
 
 State = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -21,6 +23,7 @@ class CurvatureBlock:
 
     Args:
         true_scale: Whether the averages keep their scale. If not, each step counts alike in them.
+        exponents: The power of each side that `roots` gives.
     """
 
     treatment: ClassVar[str] = "Kronecker"
@@ -28,8 +31,17 @@ class CurvatureBlock:
     has_scales: ClassVar[bool] = False
     """Whether it measures per-sample gradients."""
 
-    def __init__(self, block: Block, state: State, sides: Structures, true_scale: bool) -> None:
-        self.block, self.layer, self.state = block, block.layer, state
+    def __init__(
+        self,
+        block: Block,
+        role: Role,
+        state: State,
+        sides: Structures,
+        true_scale: bool,
+        exponents: Sequence[float] = (),
+    ) -> None:
+        self.block, self.layer, self.role, self.state = block, block.layer, role, state
+        self.exponents = exponents
         self.structures, self.true_scale = sides if self.has_factors else {}, true_scale
         self.groups, self.outputs, self.inputs = block.layer.shape
         self.decompositions = 0
@@ -46,6 +58,19 @@ class CurvatureBlock:
             shapes[f"{name}_factor"] = shapes[f"{name}_basis"] = side.shape(self.groups)
             shapes[f"{name}_eigenvalues"] = side.shape(self.groups)[:-1]
         return shapes
+
+    def new_state(self) -> State:
+        tensors = {key: zeros(self.parameter, *shape) for key, shape in self.state_shapes().items()}
+        return tensors | {
+            "collections": 0,  # how many steps' statistics are in the averages
+            "offered": False,  # whether it has been through a step that collects
+            "stale": False,  # whether the averages have moved since the last decomposition
+            "ready": False,  # whether it can precondition; until then it takes AdamW steps
+        }
+
+    def suits(self, damping: float) -> bool:
+        """Whether the last decomposition serves this damping."""
+        return True
 
     def describe(self) -> str:
         """The sizes of what is kept, for people."""
@@ -65,7 +90,7 @@ class CurvatureBlock:
         state = self.state
         return [Eigen(state[f"{x}_eigenvalues"], state[f"{x}_basis"]) for x in self.structures]
 
-    def set_decomposition(self, eigens: Sequence[Eigen]) -> None:
+    def set_decomposition(self, eigens: Sequence[Eigen], damping: float) -> None:
         """Store the eigenvalues and eigenvectors of `factors()`."""
         for old, new in zip(self.eigens(), eigens, strict=True):
             old.values.copy_(new.values)
@@ -87,9 +112,9 @@ class CurvatureBlock:
         scaled = self.eigenbasis().multiply(matrix) * scales
         return self.cropped(self.eigenbasis(inverse=True).multiply(scaled))
 
-    def roots(self, exponents: Sequence[float], damping: float) -> Kronecker:
+    def roots(self, damping: float) -> Kronecker:
         """`(factor / its mean eigenvalue + damping)⁻ᵖ` for each side."""
-        sides = zip(self.eigens(), exponents, self.structures.values(), strict=True)
+        sides = zip(self.eigens(), self.exponents, self.structures.values(), strict=True)
         return Kronecker(*(Factor.of(e.root(p, damping, s.size, self.layer)) for e, p, s in sides))
 
     def quadratic(self, matrix: Tensor) -> Tensor:
@@ -98,4 +123,5 @@ class CurvatureBlock:
 
     def cropped(self, matrix: Tensor) -> Tensor:
         """Without the padding of split sides."""
-        return matrix[:, : self.outputs, : self.inputs]
+        is_whole = matrix.shape[1:] == (self.outputs, self.inputs)
+        return matrix if is_whole else matrix[:, : self.outputs, : self.inputs]

@@ -16,6 +16,7 @@ class Factor:
 
     def __init__(self, data: Tensor) -> None:
         self.data, self.size = data, data.shape[1] * data.shape[2]
+        self._blocks = data.flatten(0, 1)
 
     @staticmethod
     def of(data: Tensor) -> "Factor":
@@ -33,15 +34,17 @@ class Factor:
 
     def _add_dense_rows(self, rows: Tensor, weight: float) -> None:
         x = by_group(rows).unflatten(2, self.data.shape[1:3]).transpose(1, 2).flatten(0, 1)
-        self.data.flatten(0, 1).baddbmm_(x.mT, x, alpha=weight)
+        self._blocks.baddbmm_(x.mT, x, alpha=weight)
 
     def multiply(self, x: Tensor) -> Tensor:
         """`x F`, for x of `[G, R, size]`."""
-        x = dense(widened(x, self.size))
-        if self.data.shape[1] == 1:
-            return x.bmm(self.data.squeeze(1))
+        x, blocks = dense(widened(x, self.size)), self._blocks
+        if blocks.shape[0] == x.shape[0]:
+            return x.bmm(blocks)
         # Transposed, the blocks' results lie end to end and need no copy to be joined.
-        return (self.data.mT @ x.mT.unflatten(1, self.data.shape[1:3])).flatten(1, 2).mT
+        groups, rows, _ = x.shape
+        parts = x.mT.reshape(*blocks.shape[:2], rows)
+        return blocks.mT.bmm(parts).view(groups, self.size, rows).mT
 
     def multiply_rows(self, rows: Rows) -> Rows:
         """`x F` for each of the rows, `[N, G, T, size]`."""

@@ -25,7 +25,7 @@ class Hessian:
 
     logits: Tensor
     root: Callable[[Tensor], Tensor]
-    """Multiplies a tensor shaped like the logits by R."""
+    """Multiplies a tensor shaped like the logits by R, and may overwrite it."""
     divisor: Tensor | float
     """What a mean reduction divides the sum by."""
     terms: Tensor | float
@@ -107,14 +107,14 @@ class CrossEntropy(Loss):
             )
         p = logits.softmax(axis)
         # A position that is right beyond the reach of rounding has no gradient either, but counts.
-        counted = grad.any(axis, keepdim=True) | (p.count_nonzero(axis).unsqueeze(axis) == 1)
+        counted = grad.any(axis, keepdim=True) | (p.sign().sum(axis, keepdim=True) == 1)
         weight = label_weight = counted.to(p.dtype)
         if (classes := self._weights("weight", logits)) is not None:
             last = (tensor.movedim(axis, -1) for tensor in (p, grad, weight))
             weights = self._label_weights(classes, *last)
             weight, label_weight = (w.movedim(-1, axis) for w in weights)
         divisor = label_weight.sum()
-        root = _softmax_root(p, weight, axis)
+        root = _softmax_root(logits, weight, axis)
         return Hessian(logits, root, divisor, divisor, ~counted.squeeze(axis))
 
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -138,7 +138,7 @@ class CrossEntropy(Loss):
             )
         low[:, 0] = -_SATURATED
         weight = self._rise(low, -low, target)[:, :1].movedim(1, axis)
-        return _softmax_root(logits.softmax(axis), weight, axis)
+        return _softmax_root(logits, weight, axis)
 
     def _label_weights(
         self, classes: Tensor, p: Tensor, grad: Tensor, counted: Tensor
@@ -170,12 +170,13 @@ class CrossEntropy(Loss):
         return (hard[labels] + smoothing * classes.mean()) * counted, classes[labels] * counted
 
 
-def _softmax_root(p: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor], Tensor]:
-    sqrt_p, sqrt_weight = p.sqrt(), weight.sqrt()
+def _softmax_root(logits: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor], Tensor]:
+    """It works in place and keeps no probabilities, as logits can be a model's largest tensor."""
 
     def root(vector: Tensor) -> Tensor:
-        u = sqrt_p * vector
-        return u.addcmul_(p, u.sum(axis, keepdim=True), value=-1).mul_(sqrt_weight)
+        sqrt_p = logits.softmax(axis).sqrt_()
+        total = vector.mul_(sqrt_p).sum(axis, keepdim=True)
+        return vector.addcmul_(sqrt_p.square_(), total, value=-1).mul_(weight.sqrt())
 
     return root
 

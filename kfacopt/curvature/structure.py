@@ -9,6 +9,9 @@ from kfacopt.layers.embedding import Embedding
 VOCABULARY_SIZE = 8192
 """A side longer than this, and than `max_factor_dim`, keeps only its factor's diagonal."""
 
+BLOCK_WIDTHS = 128, 1024
+"""The bounds on a block's width, where that is chosen by the layer's shape."""
+
 
 class Structure(NamedTuple):
     """`size` features in `blocks` diagonal blocks of equal `width`, the last padded with zeros."""
@@ -34,13 +37,20 @@ Structures = dict[str, Structure]
 """By side, in that order."""
 
 
-def choose_structures(layer: Layer, max_width: int) -> Structures:
-    """Split each side into blocks no wider than `max_width`. One-hot inputs have a diagonal."""
+def choose_structures(layer: Layer, max_width: int | None) -> Structures:
+    """Split each side into blocks no wider than `max_width`. One-hot inputs have a diagonal.
 
-    def split(size: int, width: int) -> Structure:
-        diagonal = size > max(width, VOCABULARY_SIZE)
-        return Structure(size, size if diagonal else math.ceil(size / width))
-
+    None makes blocks about as wide as the matrix's short side. A factor is then no larger than its
+    weight, and multiplying by it costs no more than the weight's Gram matrix does.
+    """
     _, outputs, inputs = layer.shape
-    input_width = 1 if isinstance(layer, Embedding) else max_width
-    return {"output": split(outputs, max_width), "input": split(inputs, input_width)}
+    # A bias's column is not worth one more block.
+    spare = int(max_width is None and layer.bias is not None and inputs > 1)
+    width = max_width or min(max(BLOCK_WIDTHS[0], min(outputs, inputs - spare)), BLOCK_WIDTHS[1])
+
+    def split(size: int, spare: int = 0) -> Structure:
+        diagonal = size > max(width, VOCABULARY_SIZE)
+        return Structure(size, size if diagonal else math.ceil((size - spare) / width))
+
+    input_ = Structure(inputs, inputs) if isinstance(layer, Embedding) else split(inputs, spare)
+    return {"output": split(outputs), "input": input_}

@@ -83,7 +83,7 @@ class Layer(ABC):
         return self.groups, outputs, inputs + (self.bias is not None)
 
     def _stored_rows(self, weight: Tensor) -> int:
-        return len(weight) // self.groups
+        return weight.shape[0] // self.groups
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor `[..., *shape]` for each of `parameters`, as the matrix `[..., G, O, I]`."""

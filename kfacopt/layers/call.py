@@ -75,11 +75,15 @@ class Chunk:
 
 
 def chunks(
-    calls: Sequence[Call], max_patches: int | None = None, generator: torch.Generator | None = None
+    calls: Sequence[Call],
+    max_patches: int | None = None,
+    generator: torch.Generator | None = None,
+    elements: int = CHUNK_ELEMENTS,
 ) -> Iterator[list[Chunk]]:
     """Walk through calls that share a weight. Each list holds the same samples of every call.
 
     Calls with different numbers of samples cannot be about the same samples, and go separately.
+    `elements` asks for smaller chunks.
     """
     by_size: dict[int, list[Call]] = {}
     for call in calls:
@@ -88,7 +92,9 @@ def chunks(
     for size, joined in by_size.items():
         picks = [(call, _pick_positions(call, max_patches, generator)) for call in joined]
         per_sample = sum(_elements_per_sample(call, positions) for call, positions in picks)
-        length = max(1, CHUNK_ELEMENTS // per_sample)
+        # A chunk that adds to a whole matrix should be no smaller than that matrix.
+        budget = min(max(elements, 2 * math.prod(joined[0].layer.shape)), CHUNK_ELEMENTS)
+        length = max(1, budget // per_sample)
         for start in range(0, size, length):
             part = slice(start, start + length)
             yield [Chunk(call, part, None if at is None else at[part]) for call, at in picks]

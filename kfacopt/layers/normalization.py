@@ -13,7 +13,7 @@ from kfacopt.layers.rows import channels_first, features_last
 from kfacopt.precision import working_dtype
 
 
-class _Normalization(Layer):
+class Normalization(Layer):
     """G is the number of channels, and A the normalized input, computed again in backward."""
 
     @property
@@ -33,7 +33,7 @@ class _Normalization(Layer):
         return (x if usable else x.clone(),)
 
 
-class LayerNorm(_Normalization):
+class LayerNorm(Normalization):
     def _normalize(self, x: Tensor) -> Tensor:
         shape = self.parameters[0].shape
         return F.layer_norm(x.to(working_dtype(x)), shape, eps=self.module.eps)
@@ -52,7 +52,7 @@ class RMSNorm(LayerNorm):
         )
 
 
-class GroupNorm(_Normalization):
+class GroupNorm(Normalization):
     sliding = True
 
     def activations(self, x: Tensor) -> Tensor:

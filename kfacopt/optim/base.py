@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,40 +16,27 @@ from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.uses import Uses
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.optim import checkpoint, schedule
+from kfacopt.optim import checkpoint, schedule, unpickling
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.refresh import Refresh
-from kfacopt.optim.settings import MAX_PATCHES, Settings, check_group
+from kfacopt.optim.settings import Settings, check_group
 from kfacopt.optim.summary import Summary, summarize
 from kfacopt.precision import full_precision
-from kfacopt.preconditioners.natural import Natural
-from kfacopt.preconditioners.normalized import Normalized
-from kfacopt.preconditioners.rule import UpdateRule
 
-NATURAL_DAMPING = 1e-3
+DEFAULT_UPDATE = "orthogonal"
 
-
-class Tuning(NamedTuple):
-    """The normalized update's power of the curvature, and its default damping."""
-
-    exponent: float
-    damping: float
+unpickling.register_old_names()
 
 
 class CurvatureOptimizer(Optimizer):
     """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps."""
 
     _block: ClassVar[type[CurvatureBlock]]
-    _ggn_tuning: ClassVar[Tuning]
-    _empirical_tuning: ClassVar[Tuning]
-    _factor_every: ClassVar[int] = 19
-    """A prime, so that a layer used on every second or third step is not always missed."""
-    _factor_decay: ClassVar[float] = 0.8
-    _estimates: ClassVar[bool] = True
-    """Whether it may, unasked, use the empirical Fisher and a subset of the pixels."""
+    _needs_loss: ClassVar[bool] = False
+    """Whether the empirical Fisher has to be asked for by name."""
 
     _engine: Engine | None = None
     _collector: Collector | None = None
@@ -67,7 +54,7 @@ class CurvatureOptimizer(Optimizer):
         model: nn.Module | None = None,
         loss: str | nn.Module | None = None,
         curvature: Literal["empirical", "sampled", "exact"] | None = None,
-        update: Literal["normalized", "natural"] = "normalized",
+        update: Literal["orthogonal", "normalized", "natural"] | None = None,
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         damping: float | Literal["auto"] | None = None,
@@ -75,7 +62,7 @@ class CurvatureOptimizer(Optimizer):
         factor_every: int | None = None,
         eigen_every: int | None = None,
         factor_decay: float | None = None,
-        max_factor_dim: int = 1024,
+        max_factor_dim: int | None = None,
         max_patches: int | Literal["auto"] | None = "auto",
         sharing: Literal["expand", "reduce"] = "expand",
         class_dim: int | None = None,
@@ -96,26 +83,30 @@ class CurvatureOptimizer(Optimizer):
             curvature: `"empirical"` (the default without `loss`) uses the loss's own gradient.
                 `"sampled"` (the default with it) estimates the GGN with one more backward pass, and
                 `"exact"` takes one for each of a sample's outputs, up to 1,024.
-            update: `"normalized"` gives each layer a step of fixed size, whatever the loss's scale.
-                `"natural"` is the textbook's `(F + damping)⁻¹ g`.
-            momentum: Nesterov's on the gradient if normalized, heavy-ball on the step if natural.
+            update: `"orthogonal"` whitens a layer's momentum half-way, sets its singular values
+                near 1, and whitens it again. `"normalized"` divides it by a power of the curvature.
+                Both take a step of fixed size, whatever the loss's scale. `"natural"` is the
+                textbook's `(F + damping)⁻¹ g`. None is a loaded checkpoint's, else `"orthogonal"`.
+            momentum: As AdamW's β₁. The orthogonal update takes Nesterov's momentum at its square,
+                and the normalized one at this value. The natural one's is heavy-ball, on the step.
             weight_decay: Decoupled, as in AdamW.
-            damping: Relative to the mean eigenvalue if normalized, absolute if natural. A layer
-                uses that of its weight's group. `"auto"` adapts the natural update's, and needs a
+            damping: Relative to the mean eigenvalue, but absolute if natural. A layer uses that of
+                its weight's group. `"auto"` adapts the natural update's, and needs a
                 closure.
             kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
-            factor_every: Steps between statistics. By default it starts at 1 and settles at 19
-                (DiagGGN: 5).
+            factor_every: Steps between statistics. By default it starts at 1 and settles at 37,
+                or under the other updates at 19 (DiagGGN: 5).
             eigen_every: Steps between eigendecompositions. By default it starts at 1 and settles
-                at 38, or at the nearest multiple of a given `factor_every`; and the normalized
-                update spreads each round over four steps.
+                at 37 (the other updates: 38), or at the nearest multiple of a given `factor_every`.
+                Each round is then spread over four steps, unless the update is natural.
             factor_decay: The weight that the running average keeps at each collection. By default
-                0.8 (DiagGGN: 0.6).
+                0.8 (DiagGGN under the other updates: 0.6).
             max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
-                longer than 8,192 keeps only its diagonal.
+                longer than 8,192 keeps only its diagonal. By default the layer's shorter side,
+                within 128 and 1,024; under the other updates, 1,024.
             max_patches: About how many pixels of a batch a convolution's or image norm's statistics
                 use; None for all. `"auto"` is all where exactness is asked for (the natural update,
-                `sharing="reduce"`, DiagGGN) and 1,024 otherwise.
+                `sharing="reduce"`, a normalized DiagGGN) and 1,024 otherwise.
             sharing: How the factors treat positions that share a weight: `"expand"` as rows of
                 their own, `"reduce"` as one row for each sample.
             class_dim: The axis of cross-entropy's classes, if it is neither the last nor axis 1.
@@ -133,46 +124,35 @@ class CurvatureOptimizer(Optimizer):
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
         if curvature is None:
-            if loss is None and not self._estimates:
+            if loss is None and self._needs_loss:
                 raise ValueError(f'{self._family()} needs loss=, or else curvature="empirical".')
             curvature = "empirical" if loss is None else "sampled"
-        if max_patches == "auto":
-            estimates = self._estimates and update == "normalized" and sharing == "expand"
-            max_patches = MAX_PATCHES if estimates else None
-        settings = Settings(
-            optimizer=self._family(),
-            curvature=curvature,
-            update=update,
-            sharing=sharing,
-            max_factor_dim=max_factor_dim,
-            max_patches=max_patches,
-            factor_every=factor_every,
-            eigen_every=eigen_every,
-            factor_decay=self._factor_decay if factor_decay is None else factor_decay,
-            kl_clip=kl_clip,
-            adapts_damping=damping == "auto",
-        )
-        tuning = self._empirical_tuning if curvature == "empirical" else self._ggn_tuning
-        rule: UpdateRule = Normalized(self._block, max_factor_dim, tuning.exponent)
-        if update == "natural":
-            rule = Natural(self._block, max_factor_dim, kl_clip)
-        if damping is None or damping == "auto":
-            damping = NATURAL_DAMPING if rule.true_scale else tuning.damping
+        self._arguments: dict[str, Any] = {
+            "optimizer": self._family(),
+            "curvature": curvature,
+            "update": update,
+            "sharing": sharing,
+            "max_factor_dim": max_factor_dim,
+            "max_patches": max_patches,
+            "factor_every": factor_every,
+            "eigen_every": eigen_every,
+            "factor_decay": factor_decay,
+            "kl_clip": kl_clip,
+            "adapts_damping": damping == "auto",
+            "damping": None if damping == "auto" else damping,
+        }
+        settings = Settings.of(self._arguments, DEFAULT_UPDATE if update is None else update)
+        rule = settings.rule(self._block)
         self._objective = Objective(
             curvature, rule.true_scale, loss, class_dim, output, grad_scaler
         )
         self._plan = Plan(model, rule, layer_types or {}, skip, process_group)
         self._closed = True  # no hooks until every argument has passed
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "weight_decay": weight_decay,
-            "damping": damping,
-        }
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        defaults |= self._defaults_under(settings)
         check_group(defaults)
         # The seed is read, not drawn, so that torch's random stream stays as it was.
-        run = {"settings": asdict(settings), "seed": torch.initial_seed() % 2**63, "step": 0}
-        super().__init__(params, {**defaults, **run, "format_version": checkpoint.FORMAT_VERSION})
+        super().__init__(params, {**defaults, "seed": torch.initial_seed() % 2**63, "step": 0})
         held = (p for group in self.param_groups for p in group["params"])
         if model is not None and set(model.parameters()).isdisjoint(held):
             raise ValueError("None of the parameters belongs to model. Pass the model they are in.")
@@ -200,7 +180,7 @@ class CurvatureOptimizer(Optimizer):
             return loss
 
         self._agree()
-        refresh = Refresh(list(self._plan.blocks.values()), settings, self._plan.placement.ranks)
+        refresh = Refresh(self._plan, settings)
         with full_precision(parameter.device for parameter in self._plan.trainable):
             refresh.run(self._stop_collecting(), self._objective, self._run["step"])
             self._plan.update.apply(self._plan.rule)
@@ -230,12 +210,24 @@ class CurvatureOptimizer(Optimizer):
         self._prepare()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from `state_dict()`. One that does not fit is refused, and nothing changes."""
-        self._plan.sync_parameters(self.param_groups, self.state)
-        states = checkpoint.read(state_dict, self.param_groups, self._settings, self._plan)
+        """Resume from `state_dict()`. One that does not fit is refused, and nothing changes.
+
+        If no `update` was named, the checkpoint's is taken, as though it had been named.
+        """
+        plan, saved = self._plan, checkpoint.saved_settings(state_dict, self._family())
+        plan.sync_parameters(self.param_groups, self.state)
+        settings = Settings.of(self._arguments, self._arguments["update"] or saved.update)
+        checkpoint.check_settings(saved, settings)
+        rule = saved.rule(self._block)
+        objective = self._objective.under(saved.curvature, rule.true_scale)
+        blocks = plan.blocks_under(rule, self.state)
+        states = checkpoint.read(state_dict, self.param_groups, blocks, plan.survey.names)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
+        if settings.update != self.defaults["settings"]["update"]:
+            self.defaults.update(self._defaults_under(settings))
+        plan.rule, self._objective = rule, objective
         self._plan.rebuild(self.state)
         self._agreed_on = None
         self._prepare()
@@ -251,13 +243,25 @@ class CurvatureOptimizer(Optimizer):
         self._stop_collecting()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_objective": self._objective, "_plan": self._plan, "_closed": self._closed}
-        return {**super().__getstate__(), **own}
+        own = "_arguments", "_objective", "_plan", "_closed"
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        is_copy = "_plan" in state  # rather than torch's own use of this in load_state_dict
+        if is_copy and "_arguments" not in state:
+            unpickling.upgrade(state, self._block)
         super().__setstate__(state)
-        if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
+        if is_copy:
             self._prepare()
+
+    def _defaults_under(self, settings: Settings) -> dict[str, Any]:
+        """Those of a group's entries that depend on the update."""
+        damping = self._arguments.get("damping")
+        return {
+            "damping": settings.defaults.damping if damping is None else damping,
+            "settings": asdict(settings),
+            "format_version": checkpoint.FORMAT_VERSIONS[settings.update],
+        }
 
     @classmethod
     def _family(cls) -> str:
@@ -302,7 +306,7 @@ class CurvatureOptimizer(Optimizer):
         if self._blind:
             return
         unseen = any(not p.state["offered"] for p in plan.blocks.values())
-        collects = schedule.collects(settings, step, self._factor_every) or unseen
+        collects = schedule.collects(settings, step) or unseen
         self._searching = bool(plan.unplaced) and (collects or changed)
         if not (collects or self._searching):
             return

@@ -1,35 +1,65 @@
 """Reads a `state_dict` back, after making sure that all of it fits.
 
-Format 1. Each parameter group holds `format_version`, `settings`, `seed` and `step` beside the
-usual options, as groups are the one place that every checkpointer keeps whole. A parameter's state
-is a flat dict of tensors and primitives: see `Plan`.
+Each parameter group holds `format_version`, `settings`, `seed` and `step` beside the usual options,
+as groups are the one place that every checkpointer keeps whole. A parameter's state is a flat dict
+of tensors and primitives: see `Plan`.
+
+Format 2 adds the orthogonal update. The other updates still write format 1, key for key, because
+`torch.distributed.checkpoint` cannot load a checkpoint into an optimizer whose keys differ.
 """
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
 
-from kfacopt.curvature.block import State
+from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.distributed.sharding import local_shard
-from kfacopt.optim.plan import Plan, describe_layout, layout
+from kfacopt.optim.plan import describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = {"normalized": 1, "natural": 1, "orthogonal": 2}
 
 # These decide what the saved tensors mean. The other settings are taken from the checkpoint.
 _MUST_MATCH = ("optimizer", "curvature", "update", "sharing", "max_factor_dim")
 
 
+def saved_settings(saved: Mapping[str, Any], optimizer: str) -> Settings:
+    """Raises unless the checkpoint is one of ours that this version can read."""
+    group = (saved.get("param_groups") or [{}])[0]
+    version, newest = group.get("format_version"), max(FORMAT_VERSIONS.values())
+    if version is None:
+        raise ValueError(
+            f"Cannot load the checkpoint into {optimizer}: it has no format_version, so it is from "
+            "another optimizer class, one that is not kfacopt's."
+        )
+    if version > newest:
+        raise ValueError(
+            f"Cannot load the checkpoint: its format version is {version}, and this kfacopt reads "
+            f"up to {newest}. Upgrade kfacopt."
+        )
+    return Settings(**group["settings"])
+
+
+def check_settings(saved: Settings, own: Settings) -> None:
+    for name in _MUST_MATCH:
+        if (theirs := getattr(saved, name)) != (ours := getattr(own, name)):
+            raise ValueError(
+                f"Cannot load the checkpoint: it was saved with {name}={theirs!r}, and this is "
+                f"{name}={ours!r}. Build the optimizer as it was built then."
+            )
+
+
 def read(
-    saved: Mapping[str, Any], groups: Sequence[dict[str, Any]], settings: Settings, plan: Plan
+    saved: Mapping[str, Any],
+    groups: Sequence[dict[str, Any]],
+    blocks: Mapping[Tensor, CurvatureBlock],
+    names: Mapping[Tensor, str],
 ) -> dict[Tensor, State]:
     """A copy of each parameter's saved state, on its device. Raises if anything does not fit."""
-    saved_groups = saved.get("param_groups") or [{}]
-    _check_origin(saved_groups[0], settings)
+    saved_groups = saved["param_groups"]
     sizes = [[len(group["params"]) for group in which] for which in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
         raise _refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}")
@@ -37,35 +67,14 @@ def read(
     for saved_group, group in zip(saved_groups, groups, strict=True):
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
             if state := saved["state"].get(key):
-                _check_fit(state, parameter, plan, plan.survey.names.get(parameter, key))
+                _check_fit(state, parameter, blocks.get(parameter), names.get(parameter, key))
                 states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
     return states
 
 
-def _check_origin(group: Mapping[str, Any], settings: Settings) -> None:
-    version = group.get("format_version")
-    if version is None:
-        raise ValueError(
-            f"Cannot load the checkpoint into {settings.optimizer}: it has no format_version, so "
-            "it is from another optimizer class, one that is not kfacopt's."
-        )
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"Cannot load the checkpoint: its format version is {version}, and this kfacopt reads "
-            f"up to {FORMAT_VERSION}. Upgrade kfacopt."
-        )
-    theirs, ours = asdict(Settings(**group["settings"])), asdict(settings)
-    for name in _MUST_MATCH:
-        if theirs[name] != ours[name]:
-            raise ValueError(
-                f"Cannot load the checkpoint: it was saved with {name}={theirs[name]!r}, and this "
-                f"is {name}={ours[name]!r}. Build the optimizer as it was built then."
-            )
-
-
-def _check_fit(state: State, parameter: Tensor, plan: Plan, name: object) -> None:
+def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, name: object) -> None:
     expected = {"momentum": tuple(parameter.shape)}
-    block, here = plan.blocks.get(parameter), state.get("layout")
+    here = state.get("layout")
     if block is not None and here is not None:
         here = layout(block.block)
         expected |= block.state_shapes() if state["layout"] == here else {}

@@ -14,12 +14,15 @@ from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.outputs import tensors_in
 from kfacopt.engine.uses import Uses
-from kfacopt.layers.call import Call, Chunk, chunks
+from kfacopt.layers.call import CHUNK_ELEMENTS, Call, Chunk, chunks
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
 from kfacopt.optim.schedule import round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision
+
+_CPU_CHUNK_ELEMENTS = 2**18
+"""Chunks are copied when memory is at its peak, and a CPU loses little time on small ones."""
 
 
 class Collector:
@@ -129,8 +132,10 @@ class Collector:
             self._samples[forward.module] += forward.samples
             forward.samples = 0
         estimator = self.estimator(block)
+        generator = self._generator(key.device)
+        elements = _CPU_CHUNK_ELEMENTS if key.is_cpu else CHUNK_ELEMENTS
         with full_precision([key.device]):
-            for joined in chunks(calls, self._settings.max_patches, self._generator(key.device)):
+            for joined in chunks(calls, self._settings.max_patches, generator, elements):
                 if not sent:
                     estimator.add_inputs(joined, forward.ignored)
                 if sent == self.sends:

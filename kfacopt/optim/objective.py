@@ -29,6 +29,7 @@ class Objective:
             raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}.")
         self._empirical, self._true_scale = curvature == "empirical", true_scale
         self._output, self._grad_scaler = output, grad_scaler
+        self._given = loss, class_dim
         self._reduction = getattr(loss, "reduction", "mean")
         self.loss = describe(loss, class_dim, literal=true_scale)
         if self.loss is None:
@@ -48,6 +49,12 @@ class Objective:
         if self._empirical and not true_scale:
             self.loss = None  # nothing about it could change the step
         self.name = f"{type(self.loss).__name__} ({self._reduction})"
+
+    def under(self, curvature: str, true_scale: bool) -> "Objective":
+        """The same loss, for another update."""
+        if true_scale == self._true_scale:
+            return self
+        return Objective(curvature, true_scale, *self._given, self._output, self._grad_scaler)
 
     def logits(self, output: object, required: bool) -> Tensor | None:
         """The tensor that the loss reads. Parts of a model that run on their own may have none."""

@@ -1,6 +1,6 @@
 """Which parameters are in which block, and the state that this takes."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,17 +21,13 @@ from kfacopt.layers.discovery import (
     survey,
     unwrap,
 )
+from kfacopt.layers.roles import roles
 from kfacopt.optim.update import Update
-from kfacopt.precision import working_dtype, zeros
+from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.rule import UpdateRule
 
-_NEW_BLOCK = {
-    "collections": 0,  # how many steps' statistics are in the averages
-    "offered": False,  # whether it has been through a step that collects
-    "stale": False,  # whether the averages have moved since the last decomposition
-    "ready": False,  # whether it can precondition; until then its parameters take AdamW steps
-}
+_VECTOR = "by design: curvature gains nothing for a norm or a lone bias"
 
 
 class Plan:
@@ -141,19 +137,29 @@ class Plan:
             if "momentum" not in state[parameter]:
                 momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
                 state[parameter].update(momentum=momentum, adam_steps=0)
+        self.blocks, self._places = self.blocks_under(self.rule, state), None
+        for block in self.survey.blocks:
+            if block.layer.parameters[0] not in self.blocks:
+                self.survey.reasons |= dict.fromkeys(block.layer.parameters, _VECTOR)
+        for parameter in self.trainable:
             if self.rule.grafted or parameter in self.survey.reasons:
                 adamw.allocate(state[parameter])
-        self.blocks, self._places = {}, None
-        for block in self.survey.blocks:
-            first, *others = block.layer.parameters
-            self.blocks[first] = self.rule.curvature(block, state[first])
-            for other in others:
+        for first, curvature in self.blocks.items():
+            for other in curvature.layer.parameters[1:]:
                 _drop_block(state[other])
-            if state[first].get("layout") != layout(block):
+            if state[first].get("layout") != layout(curvature.block):
                 _drop_block(state[first])
-                shapes = self.blocks[first].state_shapes()
-                tensors = {key: zeros(first, *shape) for key, shape in shapes.items()}
-                state[first].update(tensors, **_NEW_BLOCK, layout=layout(block))
+                state[first].update(curvature.new_state(), layout=layout(curvature.block))
+
+    def blocks_under(
+        self, rule: UpdateRule, state: Mapping[Any, State]
+    ) -> dict[Tensor, CurvatureBlock]:
+        """The blocks that a rule would keep curvature for. Nothing is allocated or changed."""
+        found = (
+            rule.curvature(block, role, state[block.layer.parameters[0]])
+            for block, role in roles(self.models, self.survey.blocks).items()
+        )
+        return {block.parameter: block for block in found if block is not None}
 
 
 def layout(block: Block) -> int:

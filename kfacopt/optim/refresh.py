@@ -7,9 +7,9 @@ import torch
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.curvature.eigen import decompose_blocks
 from kfacopt.curvature.estimator import Estimator, sum_over_ranks
-from kfacopt.distributed.ranks import Ranks
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.objective import Objective
+from kfacopt.optim.plan import Plan
 from kfacopt.optim.schedule import decomposes
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import zeros
@@ -41,8 +41,10 @@ class Refresh:
     same ones, and the same collectives.
     """
 
-    def __init__(self, blocks: Sequence[CurvatureBlock], settings: Settings, ranks: Ranks) -> None:
-        self._blocks, self._settings, self._ranks = blocks, settings, ranks
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._blocks, self._ranks = list(plan.blocks.values()), plan.placement.ranks
+        self._damping = {b: bucket.damping for bucket in plan.update.buckets for b in bucket.blocks}
+        self._settings = settings
         self.problems: list[str] = []
 
     def run(self, collector: Collector | None, objective: Objective, step: int) -> None:
@@ -58,10 +60,13 @@ class Refresh:
             block.state.update(collections=block.state["collections"] + 1, stale=True)
 
         def is_due(block: CurvatureBlock) -> bool:
-            is_first = collector is not None and not block.state["ready"]
-            return is_first or decomposes(self._settings, step, block)
+            state = block.state
+            if state["ready"] and not block.suits(self._damping[block]):
+                return True
+            is_first = collector is not None and not state["ready"]
+            return state["stale"] and (is_first or decomposes(self._settings, step, block))
 
-        self._decompose([b for b in self._blocks if b.state["stale"] and is_due(b)])
+        self._decompose(list(filter(is_due, self._blocks)))
 
         late = {b: Estimator(b.block, {}, basis=b.eigenbasis()) for b in awaiting}
         for block, estimator in late.items():
@@ -106,7 +111,7 @@ class Refresh:
         results = decompose_blocks([block.factors() for block in due], self._ranks)
         for block, eigens in zip(due, results, strict=True):
             if eigens is not None:
-                block.set_decomposition(eigens)
+                block.set_decomposition(eigens, self._damping[block])
                 block.state.update(ready=True, stale=False)
         self._report(_FAILED, (b for b, own in zip(due, results, strict=True) if own is None))
 

@@ -3,8 +3,6 @@
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.optim.settings import Settings
 
-EIGEN_EVERY = 38
-
 SPREAD = 4
 """The default decompositions follow a collection over so many steps, so that none is very slow."""
 
@@ -12,8 +10,9 @@ _SPREAD_FROM = 32
 """Before this step, the curvature changes too fast to wait."""
 
 
-def collects(settings: Settings, step: int, default_interval: int) -> bool:
-    return step % (settings.factor_every or _interval(default_interval, within=step // 4)) == 0
+def collects(settings: Settings, step: int) -> bool:
+    settled, ramp = settings.defaults.factor_every, settings.defaults.ramps[0]
+    return step % (settings.factor_every or _interval(settled, within=step // ramp)) == 0
 
 
 def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:
@@ -26,7 +25,8 @@ def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:
 
 def round_starts(settings: Settings, step: int) -> bool:
     """Whether a round of decompositions is due. At true scale they all happen at once."""
-    every = settings.eigen_every or _interval(EIGEN_EVERY, within=step // 2)
+    settled, ramp = settings.defaults.eigen_every, settings.defaults.ramps[1]
+    every = settings.eigen_every or _interval(settled, within=step // ramp)
     if settings.factor_every and not settings.eigen_every:
         # The nearest multiple, so that fresh statistics do not lie unused.
         every = settings.factor_every * max(1, round(every / settings.factor_every))

@@ -1,15 +1,21 @@
-"""The options that hold for a whole optimizer, their defaults and their valid values."""
+"""The options that hold for a whole optimizer, and their valid values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from kfacopt.arguments import check_choice, check_count, check_number
+from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.optim.defaults import MAX_PATCHES, Defaults, defaults_for
+from kfacopt.preconditioners.natural import Natural
+from kfacopt.preconditioners.normalized import Normalized
+from kfacopt.preconditioners.orthogonal import Orthogonal
+from kfacopt.preconditioners.rule import UpdateRule
 
-MAX_FACTOR_DIM = 1024
-MAX_PATCHES = 1024
+UPDATES = "orthogonal", "normalized", "natural"
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Settings:
     curvature: str
     update: str
     sharing: str
-    max_factor_dim: int
+    max_factor_dim: int | None
     max_patches: int | None
     factor_every: int | None
     eigen_every: int | None
@@ -28,12 +34,24 @@ class Settings:
     kl_clip: float | None
     adapts_damping: bool
 
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], update: str) -> "Settings":
+        """From the constructor's arguments, with this update's defaults for those not given."""
+        given = {**arguments, "update": update}
+        defaults = defaults_for(given["optimizer"], update, given["curvature"])
+        for name in "max_factor_dim", "factor_decay":
+            given[name] = getattr(defaults, name) if given[name] is None else given[name]
+        if given["max_patches"] == "auto":
+            is_exact = update == "natural" or given["sharing"] == "reduce"
+            is_exact |= (given["optimizer"], update) == ("DiagGGN", "normalized")
+            given["max_patches"] = None if is_exact else MAX_PATCHES
+        return cls(**{name: given[name] for name in cls.__dataclass_fields__})
+
     def __post_init__(self) -> None:
         check_choice("curvature", self.curvature, "empirical", "sampled", "exact")
-        check_choice("update", self.update, "normalized", "natural")
+        check_choice("update", self.update, *UPDATES)
         check_choice("sharing", self.sharing, "expand", "reduce")
-        check_count("max_factor_dim", self.max_factor_dim)
-        for name in ("max_patches", "factor_every", "eigen_every"):
+        for name in ("max_factor_dim", "max_patches", "factor_every", "eigen_every"):
             check_count(name, getattr(self, name), optional=True)
         check_number("factor_decay", self.factor_decay, below=1)
         if self.kl_clip is not None:
@@ -42,6 +60,16 @@ class Settings:
         for option, given in natural_only.items():
             if given and self.update != "natural":
                 raise ValueError(f'{option} needs update="natural".')
+
+    @cached_property
+    def defaults(self) -> Defaults:
+        return defaults_for(self.optimizer, self.update, self.curvature)
+
+    def rule(self, kind: type[CurvatureBlock]) -> UpdateRule:
+        if self.update == "natural":
+            return Natural(kind, self.max_factor_dim, self.kl_clip)
+        rule = Orthogonal if self.update == "orthogonal" else Normalized
+        return rule(kind, self.max_factor_dim, self.defaults.exponent)
 
     def decay(self, collections: int) -> float:
         """The weight left to an average of so many collections. The first ones count alike."""

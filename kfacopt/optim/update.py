@@ -30,7 +30,13 @@ class Update:
 
         def kind(block: CurvatureBlock) -> Hashable:
             parameters = ((p.shape, place(p)) for p in block.layer.parameters)
-            return type(block.layer), block.state["layout"], block.layer.units, *parameters
+            return (
+                type(block.layer),
+                block.state["layout"],
+                block.layer.units,
+                block.role,
+                *parameters,
+            )
 
         def column(parameters: Sequence[Tensor]) -> Column:
             states, group = [state[p] for p in parameters], groups[parameters[0]]

@@ -113,17 +113,18 @@ class Bucket:
         norms = (self._stacked(c, torch._foreach_norm(c.gradients())) for c in columns)
         return reduce(torch.add, norms) != 0
 
-    def roots(self, exponents: Sequence[float], damping: float) -> Kronecker:
-        """`curvature.roots`, kept until a decomposition or an argument changes."""
-        key = exponents, damping, [block.decompositions for block in self.blocks]
+    def roots(self) -> Kronecker:
+        """`curvature.roots`, kept until a decomposition or the damping changes."""
+        key = self.damping, [block.decompositions for block in self.blocks]
         if self._roots is None or self._roots[0] != key:
-            self._roots = key, self.curvature.roots(exponents, damping)
+            self._roots = key, self.curvature.roots(self.damping)
         return self._roots[1]
 
     def cached_bytes(self) -> int:
         """The memory held for each member beside its state."""
         roots = () if self._roots is None else self._roots[1]
-        return sum(root.data.nbytes for root in roots) // len(self.blocks)
+        held = set(self.curvature.state.values())
+        return sum(root.data.nbytes for root in roots if root.data not in held) // len(self.blocks)
 
     def _stacked(self, column: Column, tensors: Sequence[Tensor]) -> Tensor:
         at = column.places

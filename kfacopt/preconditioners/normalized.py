@@ -4,14 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.curvature.scales import DiagonalBlock
 from kfacopt.curvature.scaling import to_unit_mean
+from kfacopt.curvature.structure import choose_structures
 from kfacopt.distributed.sharding import is_sharded
-from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.discovery import Block
+from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Column
 from kfacopt.preconditioners.rule import UpdateRule
@@ -19,8 +23,8 @@ from kfacopt.preconditioners.rule import UpdateRule
 STEP_RMS = 0.4
 """The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
 
-TOKEN_CAP = 8.0
-"""The longest step for one token's embedding, as a multiple of the table's root mean square."""
+TOKEN_CAP = 3.2
+"""The most for one token's embedding, in the same units. It is about Adam's for a rare token."""
 
 GRAFT_BETA2 = 0.95
 _OWN_SHARE = 0.01
@@ -32,6 +36,8 @@ class Normalized(UpdateRule):
 
     exponent: float
 
+    momentum_power: ClassVar[int] = 1
+
     @property
     def grafted(self) -> bool:
         """A diagonal's step takes the length of Adam's (Agarwal et al., 2020), not a fixed one.
@@ -41,12 +47,19 @@ class Normalized(UpdateRule):
         """
         return self.kind is DiagonalBlock
 
+    def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
+        structures = choose_structures(block.layer, self.max_factor_dim)
+        return self.kind(block, role, state, structures, self.true_scale, [self.exponent] * 2)
+
+    def step_rms(self, role: Role) -> float:
+        return STEP_RMS
+
     def step(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
             self._step(bucket)
 
     def _step(self, bucket: Bucket) -> None:
-        count, units = len(bucket.blocks), bucket.layer.units
+        count, units, role = len(bucket.blocks), bucket.layer.units, bucket.curvature.role
         length = partial(torch.linalg.vector_norm, dim=(2, 3, 4), keepdim=True)
 
         def by_unit(matrices: Tensor) -> Tensor:
@@ -60,23 +73,26 @@ class Normalized(UpdateRule):
         # Momentum alone, however faded, would be stretched to a full step.
         scale *= bucket.have_gradients().view(-1, 1, 1, 1, 1)
         parts *= scale if graft is None else scale * graft
-        if graft is None and isinstance(bucket.layer, Embedding):
-            _cap_tokens(direction)
-        size = 1.0 if self.grafted else STEP_RMS * math.sqrt(math.prod(parts.shape[2:]))
+        size = 1.0 if self.grafted else self.step_rms(role) * math.sqrt(math.prod(parts.shape[2:]))
+        if role is Role.EMBEDDING and not self.grafted:
+            # Or the few tokens of a batch would share a step that is sized for the whole table.
+            cap = TOKEN_CAP * math.sqrt(direction.shape[1]) / size
+            tokens = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
+            direction *= cap / tokens.clamp_min_(cap)
         for column, steps in bucket.scatter(direction):
             column.descend(steps, size)
 
     def direction(self, bucket: Bucket, momentum: Tensor) -> Tensor:
         """The step up to its length, `[K·G, O, I]`, as a new tensor."""
-        curvature, damping = bucket.curvature, bucket.damping
+        curvature = bucket.curvature
         if not curvature.has_scales:
-            roots = bucket.roots((self.exponent, self.exponent), damping)
-            return curvature.cropped(roots.multiply(momentum))
+            return curvature.cropped(bucket.roots().multiply(momentum))
         scales = damped_scales(bucket, momentum).pow_(-self.exponent)
         return curvature.scale_in_basis(momentum, scales)
 
     def _with_momentum(self, column: Column) -> Sequence[Tensor]:
-        grads, averages, momentum = column.gradients(), column.momenta(), column.group["momentum"]
+        grads, averages = column.gradients(), column.momenta()
+        momentum = column.group["momentum"] ** self.momentum_power
         if not self.grafted:  # else Adam's step has just done this
             torch._foreach_lerp_(averages, grads, 1 - momentum)
         if is_sharded(grads[0]):  # older versions of torch lack the list form for these
@@ -94,13 +110,3 @@ def damped_scales(bucket: Bucket, momentum: Tensor) -> Tensor:
         count = curvature.outputs * curvature.inputs
         damped.add_(to_unit_mean(momentum.square(), count, bucket.layer), alpha=_OWN_SHARE)
     return damped
-
-
-def _cap_tokens(direction: Tensor) -> None:
-    """Keep the few tokens of a batch from sharing a step sized for the whole table.
-
-    Each table in `direction`, `[K, width, tokens]`, has length 1. The cap is about Adam's step for
-    a rare token.
-    """
-    cap = TOKEN_CAP / math.sqrt(direction.shape[2])
-    direction *= cap / torch.linalg.vector_norm(direction, dim=1, keepdim=True).clamp_min_(cap)

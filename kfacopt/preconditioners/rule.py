@@ -8,6 +8,7 @@ from typing import ClassVar
 from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.discovery import Block
+from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket
 
 
@@ -16,7 +17,7 @@ class UpdateRule(ABC):
     """Decides what each block keeps, and turns gradients into steps. It holds no state."""
 
     kind: type[CurvatureBlock]
-    max_factor_dim: int
+    max_factor_dim: int | None
 
     true_scale: ClassVar[bool] = False
     """Whether it needs the curvature of the very loss in `.grad`: its scale, and nothing stale."""
@@ -26,9 +27,10 @@ class UpdateRule(ABC):
         """Whether it needs Adam's moments beside the curvature."""
         return False
 
-    def curvature(self, block: Block, state: State) -> CurvatureBlock:
+    def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
+        """What is kept for the block, or None if it is left to AdamW."""
         structures = choose_structures(block.layer, self.max_factor_dim)
-        return self.kind(block, state, structures, self.true_scale)
+        return self.kind(block, role, state, structures, self.true_scale)
 
     @abstractmethod
     def step(self, buckets: Sequence[Bucket]) -> None:

@@ -23,7 +23,7 @@ from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
-from kfacopt.optim.settings import MAX_FACTOR_DIM, MAX_PATCHES
+from kfacopt.optim.defaults import MAX_FACTOR_DIM, MAX_PATCHES
 from kfacopt.precision import full_precision, working_dtype
 from kfacopt.privacy.guard import Guard
 from kfacopt.samples.batch import Batch

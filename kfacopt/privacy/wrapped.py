@@ -25,7 +25,7 @@ def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
         raise ValueError(
             f"Curvature from private batches would void the guarantee, so {optimizer._family()} "
             "may collect none here. For private K-FAC pass whiten= with public or synthetic "
-            'inputs, and wrap SGD, Adam, or this optimizer with update="normalized".'
+            'inputs, and wrap SGD, Adam, or this optimizer with another update than "natural".'
         )
 
 

@@ -69,10 +69,12 @@ def ddp(**options):
 
 
 EMPIRICAL, NATURAL = {"curvature": "empirical"}, {"update": "natural", "damping": 0.05}
+NORMALIZED = {"update": "normalized"}
 SCENARIOS = {
     "wrapper": {},
     "inner module": {"given": "inner", "options": EMPIRICAL},
     "parameters": {"given": "parameters", "options": EMPIRICAL},
+    "normalized": {"options": NORMALIZED},
     "natural": {"options": NATURAL | {"kl_clip": 1e-4}},
     "natural, empirical": {"options": NATURAL | EMPIRICAL},
     "no_sync": {"micro_batches": 2},
@@ -91,6 +93,7 @@ SCENARIOS = {
     "taking turns": {"first_step": 31, "options": {"factor_every": None, "eigen_every": None}},
     "compiled": {"wrap": compiled_ddp},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
+    "fsdp, normalized": {"wrap": shard, "options": NORMALIZED},
     "fsdp, natural": {"wrap": shard, "options": NATURAL | {"kl_clip": 1e-4}, "empty": True},
     "fsdp, attention": {
         "wrap": shard,
@@ -176,14 +179,15 @@ def syncing(model, now):
 @contextlib.contextmanager
 def failing_eigh(optimizer, here):
     """Every rank must hear of the failure, and keep the bases of the layers that it touched."""
-    bases = [(s, s["input_basis"].clone()) for s in optimizer.state.values() if "input_basis" in s]
+    key = "input_root" if isinstance(optimizer, KFAC) else "input_basis"
+    bases = [(state, state[key].clone()) for state in optimizer.state.values() if key in state]
     failure = patch("torch.linalg.eigh", side_effect=torch.linalg.LinAlgError)
     with (
         pytest.warns(RuntimeWarning, match="The eigendecomposition failed"),
         failure if here else contextlib.nullcontext(),
     ):
         yield
-    kept = [torch.equal(state["input_basis"], old) for state, old in bases if state["stale"]]
+    kept = [torch.equal(state[key], old) for state, old in bases if state["stale"]]
     assert kept
     assert all(kept)
 

@@ -25,6 +25,7 @@ def through_a_file(value):
     ("dtype", "options"),
     [
         (torch.float32, {"max_patches": 8}),
+        (torch.float32, {"update": "normalized"}),
         (torch.float32, {"update": "natural", "damping": 0.1}),
         (torch.bfloat16, {"curvature": "empirical"}),
     ],
@@ -85,7 +86,7 @@ def other_layer_type():
 
 def truncated():
     saved = KFAC(mlp(3, 4, 3)).state_dict()
-    del saved["state"][2]["input_basis"]
+    del saved["state"][2]["input_root"]
     return saved
 
 
@@ -95,12 +96,13 @@ def truncated():
         (lambda: KFAC(mlp(3, 5, 3)).state_dict(), r"'0.weight' has shape \(5, 3\).*another model"),
         (lambda: KFAC(mlp(3, 4, 3, 3)).state_dict(), r"\[6\] parameters"),
         (other_layer_type, "transposed weight"),
-        (truncated, "input_basis"),
+        (truncated, "input_root"),
         (lambda: EKFAC(mlp(3, 4, 3)).state_dict(), "EKFAC"),
         (lambda: torch.optim.AdamW(mlp(3, 4, 3).parameters()).state_dict(), "another optimizer"),
-        (lambda: KFAC(mlp(3, 4, 3), update="natural").state_dict(), "update='natural'"),
+        (lambda: KFAC(mlp(3, 5, 3), update="natural").state_dict(), "another model"),
+        (lambda: KFAC(mlp(3, 4, 3), loss="mse").state_dict(), "curvature='sampled'"),
         (lambda: KFAC(mlp(3, 4, 3), max_factor_dim=2).state_dict(), "max_factor_dim=2"),
-        (newer, "format version is 2"),
+        (newer, "format version is 3"),
     ],
 )
 def test_what_does_not_fit_is_refused(saved, cause):
@@ -111,6 +113,34 @@ def test_what_does_not_fit_is_refused(saved, cause):
     with pytest.raises(ValueError, match=cause):
         optimizer.load_state_dict(saved())
     assert_same_state(optimizer.state_dict(), before)
+
+
+def test_a_named_update_refuses_another():
+    with pytest.raises(ValueError, match="saved with update='natural'"):
+        KFAC(mlp(3, 3), update="orthogonal").load_state_dict(
+            KFAC(mlp(3, 3), update="natural").state_dict()
+        )
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["model", "parameters"])
+@pytest.mark.parametrize("update", ["normalized", "natural"])
+def test_an_unnamed_update_is_the_checkpoints_for_later_groups_too(kind, update, given):
+    def build(model, **options):
+        first = [p for name, p in model.named_parameters() if not name.startswith("mix")]
+        return kind(first, model=model if given else None, **CE, **options)
+
+    model, batches = Tagger(), tagger_batches(12)
+    named = build(model, update=update, lr=1e-4)
+    train(model, named, batches[:5])
+    twin = copy.deepcopy(model)
+    unnamed = build(twin, lr=1e-4)
+    unnamed.load_state_dict(through_a_file(named.state_dict()))
+    for net, optimizer in (model, named), (twin, unnamed):
+        net.zero_grad()
+        optimizer.add_param_group({"params": net.mix.parameters()})
+        train(net, optimizer, batches[5:])
+    assert torch.equal(flat(twin), flat(model))
+    assert_same_state(unnamed.state_dict(), named.state_dict())
 
 
 def test_adams_count_starts_again_with_moments_that_were_not_loaded():

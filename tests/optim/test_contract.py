@@ -14,6 +14,7 @@ from kfacopt.optim.plan import describe_layout
 from kfacopt.preconditioners.normalized import STEP_RMS
 from tests.helpers import (
     INTERVALS,
+    UPDATES,
     Tagger,
     assert_same_weights,
     flat,
@@ -29,7 +30,7 @@ CE = {"loss": "cross_entropy"}
 
 @pytest.mark.float32
 @pytest.mark.parametrize("curvature", ["empirical", "sampled"])
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", UPDATES)
 def test_it_learns(kind, curvature, update):
     model, options = Tagger(), {"lr": 0.03}
     if update == "natural":
@@ -44,17 +45,17 @@ def test_it_learns(kind, curvature, update):
 
 
 @pytest.mark.parametrize("curvature", ["empirical", "sampled"])
-@pytest.mark.parametrize("scale", [1024, 1e-3])
-def test_the_losss_scale_does_not_matter(kind, curvature, scale):
+@pytest.mark.parametrize(("update", "scale"), [(None, 1024), (None, 1e-3), ("normalized", 1024)])
+def test_the_losss_scale_does_not_matter(kind, curvature, update, scale):
     model = Tagger()
     twin = copy.deepcopy(model)
     for net, factor in (model, 1), (twin, scale):
-        optimizer = kind(net, curvature=curvature, **CE)
+        optimizer = kind(net, curvature=curvature, update=update, **CE)
         train(net, optimizer, tagger_batches(12), lambda z, y, c=factor: c * token_loss(z, y))
     assert_same_weights(model, twin)
 
 
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("curvature", ["empirical", "sampled"])
 def test_a_zero_gradient_gives_a_zero_step(kind, update, curvature):
     model = Tagger()
@@ -82,7 +83,7 @@ def test_weight_and_bias_in_different_groups(kind):
 
 def test_schedulers_and_changed_options_take_effect_at_once(kind):
     model, batches = mlp(3, 4, 3), [(torch.randn(8, 3), torch.randint(3, (8,)))]
-    optimizer = kind(model, factor_every=9, eigen_every=9, **CE)
+    optimizer = kind(model, update="normalized", factor_every=9, eigen_every=9, **CE)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10)
     for _ in range(2):
         train(model, optimizer, batches)
@@ -103,7 +104,8 @@ def test_schedulers_and_changed_options_take_effect_at_once(kind):
 def test_diag_ggns_step_is_as_long_as_adams():
     model, batch = nn.Linear(3, 3), [(torch.randn(8, 3), torch.randint(3, (8,)))]
     twin = copy.deepcopy(model)
-    ours, adam = DiagGGN(model, 0.1, **CE), torch.optim.Adam(twin.parameters(), 0.1, (0.9, 0.95), 0)
+    ours = DiagGGN(model, 0.1, update="normalized", **CE)
+    adam = torch.optim.Adam(twin.parameters(), 0.1, (0.9, 0.95), 0)
     for _ in range(4):
         twin.load_state_dict(model.state_dict())
         before = flat(model)
@@ -158,7 +160,7 @@ def test_layers_that_take_turns_all_stay_fresh(kind):
     layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
     optimizer = kind(layers, loss="mse")
     optimizer.param_groups[0]["step"] = 1000
-    for step in range(60):
+    for step in range(80):
         train(layers[step % 2], optimizer, [(torch.randn(4, 2), torch.randn(4, 2))], F.mse_loss)
     assert all(optimizer.state[layer.weight]["collections"] for layer in layers)
 
@@ -200,7 +202,7 @@ def test_hooks_go_with_the_optimizer(kind, how, given):
         ({"kl_clip": 0.1}, 'needs update="natural"'),
         ({"kl_clip": 0, "update": "natural"}, "kl_clip"),
         ({"curvature": "fisher"}, "'empirical', 'sampled', 'exact'"),
-        ({"update": "newton"}, "'normalized', 'natural'"),
+        ({"update": "newton"}, "'orthogonal', 'normalized', 'natural'"),
         ({"sharing": "sum"}, "'expand', 'reduce'"),
         ({"loss": "l1", "curvature": "empirical"}, "'cross_entropy', 'mse', 'bce_with_logits'"),
         ({"loss": nn.L1Loss()}, 'L1Loss.*curvature="empirical"'),

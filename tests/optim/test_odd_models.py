@@ -106,7 +106,7 @@ def test_a_weight_used_outside_its_layer_is_reported_once(given):
 
 def test_parts_that_are_frozen_in_turn_both_get_curvature(kind):
     model, x = mlp(3, 4, 2), torch.randn(8, 3)
-    optimizer = kind(model, loss="mse")
+    optimizer = kind(model, loss="mse", update="normalized")
     for step in range(8):
         model[0].requires_grad_(step % 2 == 0)
         model[2].requires_grad_(step % 2 == 1)

@@ -11,6 +11,7 @@ from kfacopt import KFAC
 from kfacopt.precision import full_precision
 from tests.helpers import (
     INTERVALS,
+    UPDATES,
     Tagger,
     assert_same_weights,
     factors,
@@ -31,7 +32,7 @@ def on(device, batches):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("curvature", ["empirical", "sampled"])
 def test_grad_scaler_with_clipping_and_overflows(kind, curvature, update, device):
     model, batches = Tagger().to(device), on(device, tagger_batches(7))

@@ -53,7 +53,9 @@ def _no_cycle_collection():
     gc.enable()
 
 
-@pytest.mark.parametrize("options", [{}, {"update": "natural", "kl_clip": 0.1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"update": "normalized"}, {"update": "natural", "kl_clip": 0.1}]
+)
 def test_a_step_that_collects_nothing_never_waits_for_the_device(kind, options):
     model, ((x, y),) = Tagger(), tagger_batches(1)
     optimizer = kind(model, factor_every=9, eigen_every=9, **CE, **options)
@@ -78,7 +80,11 @@ def repeated(depth):
     return nn.Sequential(*(build() for _ in range(depth) for build in kinds))
 
 
-UPDATES = [{"weight_decay": 0.1}, {"update": "natural", "kl_clip": 1e-6, "damping": 0.1}]
+UPDATES = [
+    {"weight_decay": 0.1},
+    {"update": "normalized"},
+    {"update": "natural", "kl_clip": 1e-6, "damping": 0.1},
+]
 
 
 @pytest.mark.parametrize("options", UPDATES)
@@ -91,15 +97,16 @@ def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
             optimizer.step()
         return log.names
 
-    assert operations(2) == operations(8)
+    assert operations(3) == operations(8)
 
 
-def test_a_stack_of_thin_layers_is_sized_by_their_bases(monkeypatch):
+def test_a_bucket_of_thin_layers_is_sized_by_their_factors(monkeypatch):
     monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 2 * 64**2)
     model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in [(64, 2), (2, 64)] * 8))
     optimizer = KFAC(model, factor_every=9, eigen_every=9)
     train(model, optimizer, [torch.randn(2, 5, 64)] * 2, F.mse_loss)
     with Log() as log:
+        optimizer.load_state_dict(optimizer.state_dict())  # which forms the buckets again
         optimizer.step()
     assert log.largest == grouping.BATCH_ELEMENTS
 
@@ -120,8 +127,43 @@ def test_layers_step_together_as_they_would_alone(kind, options, monkeypatch):
     assert_same_weights(together, trained(model))
 
 
+@pytest.mark.parametrize("options", UPDATES)
+def test_a_layer_that_sits_a_step_out_leaves_its_bucket_as_it_would_alone(
+    kind, options, monkeypatch
+):
+    def trained(layers):
+        optimizer = kind(layers, curvature="empirical", **INTERVALS, **options)
+        for step, x in enumerate(batches):
+            layers[2].bias.requires_grad_(step != 5)
+            used = nn.Sequential(*(layer for i, layer in enumerate(layers) if i != step % 3))
+            train(used, optimizer, [(x, x.sin())], F.mse_loss)
+        return layers
+
+    layers, batches = nn.ModuleList(nn.Linear(3, 3) for _ in range(4)), torch.randn(9, 8, 3)
+    together = trained(copy.deepcopy(layers))
+    monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 1)
+    assert_same_weights(together, trained(layers))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_state_that_was_offloaded_and_brought_back_is_still_used(kind, in_place):
+    model, batches = repeated(3), torch.randn(6, 2, 9, 4, 3)
+    twin = copy.deepcopy(model)
+    train(twin, kind(twin, loss="mse", **INTERVALS), batches, F.mse_loss)
+    optimizer = kind(model, loss="mse", **INTERVALS)
+    for batch in batches:
+        train(model, optimizer, [batch], F.mse_loss)
+        for state in optimizer.state.values():
+            for key in [key for key, value in state.items() if torch.is_tensor(value)]:
+                if in_place:
+                    state[key].data = state[key].clone()
+                else:
+                    state[key] = state[key].clone()
+    assert_same_weights(model, twin, atol=0)
+
+
 @pytest.mark.float32
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", ["orthogonal", "natural"])
 def test_a_convolution_is_never_unfolded_whole(kind, update):
     model, x = nn.Conv2d(8, 2, 5, padding=2), torch.randn(64, 8, 32, 32)
     optimizer = kind(model, loss="mse", update=update)

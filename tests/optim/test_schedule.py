@@ -16,11 +16,12 @@ def batches(count):
     return [(torch.randn(16, 3), torch.randn(16, 2)) for _ in range(count)]
 
 
-def rebased_at(steps, **options):
+def rebased_at(steps, update="normalized", **options):
     """For each layer, the steps that changed its basis."""
     model = mlp(*WIDTHS)
-    optimizer = KFAC(model, loss="mse", **options)
-    bases = [optimizer.state[layer.weight]["input_basis"] for layer in model[::2]]
+    optimizer = KFAC(model, loss="mse", update=update, **options)
+    key = "input_root" if update == "orthogonal" else "input_basis"
+    bases = [optimizer.state[layer.weight][key] for layer in model[::2]]
     changes = [[] for _ in bases]
     for step, batch in enumerate(batches(steps)):
         before = [basis.clone() for basis in bases]
@@ -36,6 +37,11 @@ EARLY, ROUNDS = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24], [32, 48, 64, 96, 152, 190]
 def test_by_default_layers_of_each_shape_take_a_turn_after_the_collection():
     delays = 3, 1, 1, 1, 4, 2
     assert rebased_at(200) == [EARLY + [step + delay for step in ROUNDS] for delay in delays]
+
+
+def test_the_orthogonal_update_decomposes_half_as_often_at_first():
+    expected = [0, 1, 2, 4, 8, 16] + [step + 3 for step in (32, 74, 111, 148, 185)]
+    assert rebased_at(200, update="orthogonal")[0] == expected
 
 
 def test_the_natural_update_takes_no_turns():

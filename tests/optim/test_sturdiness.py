@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
-from tests.helpers import Tagger, flat, mlp, tagger_batches, train
+from tests.helpers import UPDATES, Tagger, flat, mlp, tagger_batches, train
 
 pytestmark = pytest.mark.float32
 
@@ -21,7 +21,7 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("curvature", ["empirical", "sampled", "exact"])
 @pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
 @pytest.mark.parametrize("inputs", INPUTS)
@@ -38,7 +38,7 @@ def test_weights_stay_finite(kind, inputs, loss, curvature, update):
 
 
 @pytest.mark.parametrize("kind", [KFAC, EKFAC])
-@pytest.mark.parametrize("update", ["normalized", "natural"])
+@pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("good_steps", [0, 2])
 def test_a_failed_decomposition_keeps_the_last_basis(kind, update, good_steps, monkeypatch):
     def fail(matrices):
@@ -48,16 +48,17 @@ def test_a_failed_decomposition_keeps_the_last_basis(kind, update, good_steps, m
     optimizer = kind(model, loss="cross_entropy", update=update, factor_every=1, eigen_every=1)
     train(model, optimizer, tagger_batches(good_steps))
     state = optimizer.state[model.head.weight]
-    basis, before = state["input_basis"].clone(), model.head.weight.clone()
+    key = "input_root" if "input_root" in state else "input_basis"
+    basis, before = state[key].clone(), model.head.weight.clone()
     with monkeypatch.context() as patch:
         patch.setattr(torch.linalg, "eigh", fail)
         with pytest.warns(RuntimeWarning, match="eigendecomposition failed for 'tokens'"):
             train(model, optimizer, tagger_batches(2))
-    assert torch.equal(state["input_basis"], basis)
+    assert torch.equal(state[key], basis)
     assert flat(model).isfinite().all()
     assert not torch.equal(model.head.weight, before)
     train(model, optimizer, tagger_batches(1))
-    assert not torch.equal(state["input_basis"], basis)
+    assert not torch.equal(state[key], basis)
 
 
 def test_statistics_that_overflow_are_left_out(kind):
@@ -78,9 +79,10 @@ def test_a_few_tokens_of_a_large_table_take_a_modest_step(kind):
     assert torch.equal(model.weight[4:], before[4:])
 
 
-def test_a_token_that_the_diagonal_has_not_met_takes_a_modest_step():
+@pytest.mark.parametrize("update", ["orthogonal", "normalized"])
+def test_a_token_that_the_diagonal_has_not_met_takes_a_modest_step(update):
     model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 4))
-    optimizer = DiagGGN(model, lr=1e-3, loss="cross_entropy", factor_every=100)
+    optimizer = DiagGGN(model, 1e-3, loss="cross_entropy", update=update, factor_every=100)
     train(model, optimizer, [(torch.randint(49, (200,)), torch.randint(4, (200,)))])
     before = model[0].weight.clone()
     train(model, optimizer, [(torch.arange(200) % 50, torch.randint(4, (200,)))])

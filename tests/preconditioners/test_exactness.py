@@ -84,7 +84,7 @@ def test_ekfac_measures_between_decompositions():
     torch.testing.assert_close(optimizer.state[model[0].weight]["scales"].flatten(), expected)
 
 
-@pytest.mark.parametrize("update", ["natural", "normalized"])
+@pytest.mark.parametrize("update", ["natural", "normalized", "orthogonal"])
 def test_ekfac_is_blind_to_the_order_of_its_basis(update, monkeypatch):
     model, batches = convnet(), [problem() for _ in range(7)]
     twin, eigh = copy.deepcopy(model), torch.linalg.eigh
@@ -159,7 +159,7 @@ def test_one_step_solves_least_squares(kind):
     torch.testing.assert_close(oracles.as_matrix(model, torch.clone), solution.T.flatten())
 
 
-@pytest.mark.parametrize("update", ["natural", "normalized"])
+@pytest.mark.parametrize("update", ["natural", "normalized", "orthogonal"])
 def test_a_grouped_convolution_is_separate_convolutions(kind, update):
     grouped, parts = (
         nn.Conv2d(8, 12, 2, groups=4),
@@ -172,7 +172,8 @@ def test_a_grouped_convolution_is_separate_convolutions(kind, update):
     )
     scales = torch.logspace(-1, 1, 8).view(8, 1, 1)
     batches = [(torch.randn(6, 8, 3, 3) * scales, torch.randn(6, 12, 2, 2)) for _ in range(4)]
-    for model in grouped, separate:
+    head = nn.Conv2d(12, 12, 1).requires_grad_(False)  # so that the others are hidden layers
+    for model in (nn.Sequential(part, head) for part in (grouped, separate)):
         train(model, kind(model, lr=0.01, loss="mse", update=update), batches, F.mse_loss)
     torch.testing.assert_close(grouped.weight, torch.cat([part.weight for part in parts]))
 
@@ -180,7 +181,12 @@ def test_a_grouped_convolution_is_separate_convolutions(kind, update):
 def test_normalized_step_follows_its_recipe():
     model, x, y = mlp(3, 4, 3), torch.randn(9, 3), torch.randint(3, (9,))
     before = copy.deepcopy(model)
-    train(model, KFAC(model, lr=0.1, damping=0.2, **EXACT), [(x, y)], F.cross_entropy)
+    train(
+        model,
+        KFAC(model, lr=0.1, update="normalized", damping=0.2, **EXACT),
+        [(x, y)],
+        F.cross_entropy,
+    )
     F.cross_entropy(before(x), y).backward()
     sides = oracles.kronecker_factors(before, x, lambda z: F.cross_entropy(z, y), before[0])
     damped = [side + 0.2 * side.diag().mean() * torch.eye(len(side)) for side in sides]

@@ -57,6 +57,12 @@ def test_a_distributed_checkpoint_resumes_once_its_update_is_named(tmp_path):
     assert_goes_on_as_it_did("KFAC-default", *pair)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_until_then_it_is_refused(tmp_path):
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        load_distributed_checkpoint(*build("KFAC", "default"), tmp_path)
+
+
 def test_an_optimizer_that_was_pickled_whole_resumes():
     pair = torch.load(FOLDER / "KFAC-default.pickle", weights_only=False)
     assert_goes_on_as_it_did("KFAC-default", *pair)

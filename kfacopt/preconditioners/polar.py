@@ -1,0 +1,39 @@
+"""The polar factor `U Vᵀ` of `X = U Σ Vᵀ`, by Newton-Schulz rounds on the smaller Gram matrix."""
+
+import torch
+from torch import Tensor
+
+ROUNDS = (
+    (7.3626, -20.7441, 15.1612),
+    (2.9175, -2.1824, 0.4755),
+    (2.0463, -1.4295, 0.3934),
+)
+"""Each round takes a singular value s to `a·s + b·s³ + c·s⁵`.
+
+Each is the quintic that is nearest to 1 over what the rounds before it left of [0.03, 1], as in
+Polar Express (Amsel et al., 2025). Together they take that range to within 4% of 1.
+"""
+
+
+def inverse_root(gram: Tensor) -> Tensor:
+    """About `G^(-1/2)`, up to a positive number, for `G = X Xᵀ` of `[K, m, m]`.
+
+    The result times X is X's polar factor, up to that number. Singular values below 0.03 of
+    `‖G‖^½`, which bounds the largest, are raised at most 44 times and stay short of the others.
+    """
+    gram = gram / gram.amax((1, 2), keepdim=True)  # or the norm's squares could overflow
+    gram = gram.div_(torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True)).nan_to_num_()
+    root = None
+    for index, (a, b, c) in enumerate(ROUNDS):
+        step = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        step.diagonal(dim1=1, dim2=2).add_(a)
+        root = step if root is None else root.bmm(step)
+        if index + 1 < len(ROUNDS):
+            gram = step.bmm(gram).bmm(step)
+    assert root is not None
+    return root
+
+
+def polar(x: Tensor) -> Tensor:
+    """About the polar factor of `[K, m, n]`, up to a positive number."""
+    return inverse_root(x @ x.mT) @ x if x.shape[1] <= x.shape[2] else x @ inverse_root(x.mT @ x)

@@ -1,0 +1,201 @@
+"""The orthogonal update against float64 SVDs, dense roots and torch's Muon."""
+
+import copy
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.layers.discovery import survey
+from kfacopt.layers.roles import Role, roles
+from kfacopt.preconditioners import orthogonal
+from kfacopt.preconditioners.polar import ROUNDS, polar
+from tests import oracles
+from tests.helpers import Tagger, flat, mlp, tagger_batches, train
+
+EXACT = {"loss": "cross_entropy", "curvature": "exact"}
+
+
+def by_svd(matrix):
+    """What the rounds do to the singular values, with no matrix iteration."""
+    u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
+    s = s / s.pow(4).sum().pow(0.25)
+    for a, b, c in ROUNDS:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vh
+
+
+def unit(x):
+    return x / x.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("seed", range(12))
+def test_polar_is_within_four_percent_of_the_svds(seed, dtype):
+    draw = random.Random(seed)
+    u, s, vh = torch.linalg.svd(
+        torch.randn(draw.randint(1, 40), draw.randint(1, 40)), full_matrices=False
+    )
+    rank = draw.choice([len(s), draw.randint(1, len(s))])
+    u, s, vh = u[:, :rank], torch.logspace(0, -1.2, rank), vh[:rank]
+    x = u * s @ vh * 10.0 ** draw.randint(-15, 15)
+    found = polar(x.to(dtype).unsqueeze(0))[0].double()
+    in_its_basis = u.T @ found @ vh.T
+    values = in_its_basis.diag()
+    assert values.max() / values.min() < 1.04 / 0.96
+    assert (found - u * values @ vh).norm() < 1e-3 * found.norm()
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e25])
+def test_polar_stays_finite_beyond_float32s_range(scale):
+    assert polar(scale * torch.randn(2, 3, 5, dtype=torch.float32)).isfinite().all()
+
+
+def in_blocks(factor, width):
+    count = -(-len(factor) // width)
+    index = torch.arange(len(factor)) // -(-len(factor) // count)
+    return factor * (index == index.unsqueeze(1))
+
+
+def root(factor, exponent, damping):
+    values, basis = torch.linalg.eigh(factor)
+    return basis * (values / values.mean() + damping) ** -exponent @ basis.T
+
+
+def first_step(kind, widths, **options):
+    """The first layer's gradient and step as matrices, and its dense factors and GGN."""
+    model, x, y = mlp(*widths), torch.randn(20, widths[0]), torch.randint(widths[-1], (20,))
+    before, loss_of = copy.deepcopy(model), partial(F.cross_entropy, target=y)
+    train(model, kind(model, lr=0.1, **EXACT, **options), [(x, y)], F.cross_entropy)
+    loss_of(before(x)).backward()
+    old, new = (oracles.as_matrix(net[0], torch.clone) for net in (before, model))
+    grad = oracles.as_matrix(before[0], lambda p: p.grad)
+    curvature = (
+        oracles.kronecker_factors(before, x, loss_of, before[0]),
+        oracles.ggn_block(before(x), loss_of, before[0]),
+    )
+    return grad.view(widths[1], -1), (old - new).view(widths[1], -1), curvature
+
+
+def assert_is_the_step(step, direction):
+    size = 0.1 * orthogonal.STEP_RMS[Role.HIDDEN] * step.numel() ** 0.5
+    torch.testing.assert_close(step, size * unit(direction))
+
+
+@pytest.mark.parametrize("width", [100, 3, 1])
+@pytest.mark.parametrize("widths", [(6, 4, 5), (3, 8, 9), (4, 5, 6)], ids=str)
+def test_kfac_whitens_orthogonalises_and_whitens(widths, width):
+    grad, step, (sides, _) = first_step(KFAC, widths, damping=0.2, max_factor_dim=width)
+    left, right = (
+        root(in_blocks(side, width), exponent, 0.2)
+        for side, exponent in zip(sides, orthogonal.EXPONENTS, strict=True)
+    )
+    assert_is_the_step(step, left @ by_svd(left @ grad @ right) @ right)
+
+
+@pytest.mark.parametrize("widths", [(6, 4, 5), (3, 8, 9)], ids=str)
+def test_ekfac_whitens_by_its_scales(widths):
+    """At the first step they are the eigenvalues' products."""
+    grad, step, (sides, _) = first_step(EKFAC, widths, damping=0.2)
+    whitening = root(torch.kron(*sides), orthogonal.SCALES_EXPONENT, 0.2)
+    whitened = (whitening @ grad.flatten()).view_as(grad)
+    assert_is_the_step(step, (whitening @ by_svd(whitened).flatten()).view_as(grad))
+
+
+def test_diag_ggn_whitens_by_its_diagonal():
+    grad, step, (_, ggn) = first_step(DiagGGN, (6, 4, 5), damping=0.2)
+    damped = (ggn.diag() / ggn.diag().mean()).view_as(grad) + 0.2
+    scales = (damped + 0.01 * grad**2 / grad.square().mean()) ** -orthogonal.SCALES_EXPONENT
+    assert_is_the_step(step, scales * by_svd(scales * grad))
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+@pytest.mark.parametrize("shape", [(4, 24), (24, 4)], ids=str)
+def test_without_factors_it_is_muons_direction(kind, shape, monkeypatch):
+    """So much damping leaves no trace of the curvature. Muon's many rounds give the exact polar."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    model = nn.Sequential(nn.Linear(*shape, bias=False), nn.Linear(shape[1], 8))
+    weight, twin = model[0].weight, nn.Parameter(model[0].weight.detach().clone())
+    ours = kind(model, lr=0.01, momentum=0.9, damping=1e12, loss="mse")
+    exact = {"ns_coefficients": (1.5, -0.5, 0), "ns_steps": 40}
+    muon = torch.optim.Muon([twin], lr=0.01, weight_decay=0, momentum=0.81, **exact)
+    for _ in range(5):
+        before = weight.detach().clone(), twin.detach().clone()
+        train(model, ours, [(torch.randn(9, shape[0]), torch.randn(9, 8))], F.mse_loss)
+        twin.grad = weight.grad
+        muon.step()
+        assert (unit(before[0] - weight) - unit(before[1] - twin)).norm() < 0.037
+
+
+def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9))
+    twin, before = copy.deepcopy(model), copy.deepcopy(model)
+    batch = [(torch.arange(40) % 9, torch.randint(9, (40,)))]
+    train(model, KFAC(model, 0.01, **EXACT), batch, F.cross_entropy)
+    train(twin, KFAC(twin, 0.01, update="normalized", **EXACT), batch, F.cross_entropy)
+    ours, theirs = ([flat(before[i]) - flat(net[i]) for i in range(3)] for net in (model, twin))
+    torch.testing.assert_close(unit(ours[2]), unit(theirs[2]))
+    # Each token's step is capped on its own.
+    torch.testing.assert_close(*(F.normalize(x[0].view(9, 4)) for x in (ours, theirs)))
+    torch.testing.assert_close(ours[1].abs(), torch.full((8,), 0.01))
+
+
+def test_a_new_damping_takes_effect_between_decompositions(kind):
+    model, batches = Tagger(), tagger_batches(2)
+    twin = copy.deepcopy(model)
+    for net, damping in (model, 0.03), (twin, 0.5):
+        optimizer = kind(net, lr=0, damping=damping, factor_every=9, eigen_every=9, **EXACT)
+        train(net, optimizer, batches[:1])
+        optimizer.param_groups[0].update(lr=0.1, damping=0.5)
+        train(net, optimizer, batches[1:])
+    torch.testing.assert_close(flat(model), flat(twin))
+
+
+@pytest.mark.parametrize(
+    ("shape", "factors"),
+    [
+        ((128, 512), "4×128 ⊗ 129"),
+        ((512, 64), "64 ⊗ 4×129"),
+        ((768, 3072), "4×768 ⊗ 769"),
+        ((2048, 9000), "diag 9000 ⊗ 2×1025"),
+    ],
+    ids=str,
+)
+def test_blocks_are_as_wide_as_the_short_side(shape, factors):
+    assert f" {factors} " in str(KFAC(nn.Linear(*shape, device="meta")).summary())
+
+
+def tied():
+    tokens, out = nn.Embedding(5, 3), nn.Linear(3, 5)
+    out.weight = tokens.weight
+    return {"tokens": tokens, "out": out, "body": nn.Linear(3, 3), "last": nn.Linear(3, 3)}
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (
+            {"a": nn.Embedding(5, 3), "b": nn.Conv1d(3, 3, 1), "c": nn.Linear(3, 3)},
+            "embedding hidden head",
+        ),
+        (
+            {"a": nn.Linear(3, 3), "b": nn.LayerNorm(3), "c": nn.Embedding(5, 3)},
+            "head vector embedding",
+        ),
+        (
+            {"lm_head": mlp(3, 3, 3), "classifier": nn.Linear(3, 3), "body": nn.Linear(3, 3)},
+            "hidden head head hidden",
+        ),
+        ({"a": nn.Linear(3, 3), "frozen": nn.Linear(3, 3).requires_grad_(False)}, "hidden"),
+        (tied(), "head hidden head"),
+    ],
+    ids=["last", "last matrix", "named", "frozen", "tied"],
+)
+def test_roles(parts, expected):
+    model = nn.ModuleDict(parts)
+    blocks = survey([model], {p for p in model.parameters() if p.requires_grad}, {}).blocks
+    assert " ".join(role.value for role in roles([model], blocks).values()) == expected
