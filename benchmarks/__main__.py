@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks {tune,search,race,transfer}`."""
+"""The command line: `python -m benchmarks {tune,search,race}`."""
 
 import argparse
 from collections.abc import Sequence
@@ -8,14 +8,13 @@ import torch
 
 from benchmarks import data, workloads
 from benchmarks.bench import Bench
-from benchmarks.contestants import CONTESTANTS, VARIANTS
+from benchmarks.contestants import CONTESTANTS, RACE
 from benchmarks.workloads import Workload
 
 HEADERS = {
     "tune": ["steps", "best lr", "loss"],
     "search": ["steps to AdamW's loss, by seed"],
     "race": ["lr", "steps", "seconds", "speed-up (range)", "step cost", "slowest step", "memory"],
-    "transfer": ["loss at AdamW's lr", "at a third of it"],
 }
 ON_TEXT = ["gpt", "subword", "llama"]
 ON_IMAGES = ["cnn", "augmented", "autoencoder"]
@@ -40,11 +39,11 @@ def report(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    names, rivals = ON_TEXT + ON_IMAGES, [name for name in CONTESTANTS if name not in VARIANTS]
+    names = ON_TEXT + ON_IMAGES
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     parser.add_argument("command", choices=HEADERS)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=rivals)
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=RACE)
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the language models")
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--tuned", type=Path, default=Path(__file__).parent / "tuned")

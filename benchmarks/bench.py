@@ -11,7 +11,7 @@ from statistics import mean, median
 import torch
 
 from benchmarks import records, search
-from benchmarks.contestants import BASELINE, CONTESTANTS, TUNED_DECAY
+from benchmarks.contestants import AT_BASELINES_LR, BASELINE, CONTESTANTS, TUNED_DECAY
 from benchmarks.memory import peak_bytes
 from benchmarks.records import Record
 from benchmarks.training import Run, interleave
@@ -57,13 +57,16 @@ class Bench:
             record.grid = {str(lr): value for lr, value in grid.items()}
             record.options = record.options | options
 
-        if name not in TUNED_DECAY:
+        if name in AT_BASELINES_LR:
+            lr = self._record(BASELINE).lr
+            record.grid = {str(lr): loss(lr)}
+        elif name in TUNED_DECAY:
+            find_lr(centre, weight_decay=record.options.get("weight_decay", 0.1))
+            decays = {decay: loss(record.lr, weight_decay=decay) for decay in search.WEIGHT_DECAYS}
+            record.decays = {str(decay): value for decay, value in decays.items()}
+            find_lr(record.lr, weight_decay=min(decays, key=decays.__getitem__))
+        else:
             find_lr(centre)
-            return
-        find_lr(centre, weight_decay=record.options.get("weight_decay", 0.1))
-        decays = {decay: loss(record.lr, weight_decay=decay) for decay in search.WEIGHT_DECAYS}
-        record.decays = {str(decay): value for decay, value in decays.items()}
-        find_lr(record.lr, weight_decay=min(decays, key=decays.__getitem__))
 
     def search(self, names: Sequence[str]) -> Rows:
         """Find the steps to the loss that AdamW reaches with the same seed.
@@ -113,14 +116,6 @@ class Bench:
                 outcome = [f"over {budget:,}", "", "missed: {} against {}".format(*ends)]
             ratios = cost, max(settled) / median(settled), memory[name] / memory[BASELINE]
             yield [name, f"{tuned[name].lr:g}", *outcome, *(f"{x:.2f}" for x in ratios)]
-
-    def transfer(self, names: Sequence[str]) -> Rows:
-        """The loss after AdamW's budget of steps, at AdamW's best learning rate and at a third."""
-        lr, budget = self._record(BASELINE).lr, self.workload.budget
-        for name in names:
-            record = records.read(self.path).get(name, Record(budget))
-            losses = (self._loss(name, record, budget, 0, x) for x in (lr, lr / 3))
-            yield [name, *(f"{loss:.4g}" for loss in losses)]
 
     def _record(self, name: str, field: str = "grid", command: str = "tune") -> Record:
         record = records.read(self.path).get(name)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks import data, models, workloads
-from benchmarks.contestants import CONTESTANTS, VARIANTS
+from benchmarks.contestants import CONTESTANTS
 from benchmarks.training import Run
 from kfacopt import KFAC
 from kfacopt.curvature.eigen import assign, cost, decompose
@@ -77,7 +77,7 @@ def measure(rank: int, text: Path, store: str) -> None:
             + "|---" * 5
             + "|"
         )
-    for name in ["kfac", *VARIANTS]:
+    for name in "kfac", "ekfac", "diag-ggn":
         run = Run(workload, CONTESTANTS[name], 0.007, workload.budget)
         run.model = nn.parallel.DistributedDataParallel(run.model)
         run.batches = ((x[rank::2], y[rank::2]) for x, y in run.batches)

@@ -27,6 +27,7 @@ CONTESTANTS: dict[str, Contestant] = {
     BASELINE: adamw,
     "kfac": partial(ours, KFAC),
     "kfac-empirical": partial(ours, KFAC, loss=None),
+    "kfac-untuned": partial(ours, KFAC),
     "ekfac": partial(ours, EKFAC),
     "diag-ggn": partial(ours, DiagGGN),
     "sgd": peers.sgd,
@@ -36,8 +37,10 @@ CONTESTANTS: dict[str, Contestant] = {
     "asdl": peers.asdl,
 }
 
-VARIANTS = ["kfac-empirical", "ekfac", "diag-ggn"]
-"""kfacopt's other choices, which race only when they are asked for."""
+RACE = [BASELINE, "kfac", "muon", "soap"]
+"""The others race only when they are asked for."""
+
+AT_BASELINES_LR = ["kfac-untuned"]
 
 TUNED_DECAY = ["muon"]
 """The closest rival has its weight decay tuned too."""

@@ -20,8 +20,8 @@ def adamw(parameters: Iterable[Tensor], lr: float, **options: float) -> Optimize
     return torch.optim.AdamW(parameters, lr, betas=(0.9, 0.95), fused=True, **options)
 
 
-def sgd(model: nn.Module, workload: Workload, lr: float) -> Learner:
-    return Learner([torch.optim.SGD(model.parameters(), lr, momentum=0.9, fused=True)])
+def sgd(model: nn.Module, workload: Workload, lr: float, **options: float) -> Learner:
+    return Learner([torch.optim.SGD(model.parameters(), lr, momentum=0.9, fused=True, **options)])
 
 
 def muon(model: nn.Module, workload: Workload, lr: float, weight_decay: float = 0.1) -> Learner:
@@ -60,6 +60,7 @@ def singd(
     damping: float = 1e-3,
     lr_cov: float = 0.3,
     adamw_lr: float = 0.007,
+    **options: float,
 ) -> Learner:
     """At SINGD's default `lr_cov`, its factors barely leave the identity in runs this short."""
     from singd.optim.optimizer import SINGD
@@ -73,12 +74,18 @@ def singd(
         lr_cov=lr_cov,
         loss_average="batch+sequence" if _labels_per_example(workload) > 1 else "batch",
         normalize_lr_cov=True,
+        **options,
     )
-    return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr)])
+    return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr, **options)])
 
 
 def asdl(
-    model: nn.Module, workload: Workload, lr: float, damping: float = 1e-3, adamw_lr: float = 0.007
+    model: nn.Module,
+    workload: Workload,
+    lr: float,
+    damping: float = 1e-3,
+    adamw_lr: float = 0.007,
+    **options: float,
 ) -> Learner:
     """K-FAC every tenth step, clipped to norm 1, then SGD with momentum.
 
@@ -111,8 +118,8 @@ def asdl(
             maker.forward_and_backward()
         nn.utils.clip_grad_norm_(covered, 1.0)
 
-    optimizer = torch.optim.SGD(covered, lr, momentum=0.9, fused=True)
-    return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr)], backward)
+    optimizer = torch.optim.SGD(covered, lr, momentum=0.9, fused=True, **options)
+    return Learner([optimizer, *_for_the_rest(model, covered, adamw_lr, **options)], backward)
 
 
 def _matrix_layers(model: nn.Module) -> list[nn.Module]:

@@ -21,10 +21,16 @@ class Eigen(NamedTuple):
     values: Tensor
     basis: Tensor
 
-    def root(self, exponent: float, damping: float, size: int, layer: Layer) -> Tensor:
-        """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ`, for a side of the layer that has `size` features."""
-        relative = to_unit_mean(self.values, size, layer)
-        return self.basis * (relative + damping).pow(-exponent).unsqueeze(2) @ self.basis.mT
+    def root(
+        self, exponent: float, damping: float, size: int, layer: Layer, floor: float = 0
+    ) -> Tensor:
+        """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ`, for a side of the layer that has `size` features.
+
+        No damped eigenvalue counts as less than `floor` times the largest.
+        """
+        damped = to_unit_mean(self.values, size, layer) + damping
+        damped.clamp_min_(floor * damped.amax((1, 2), keepdim=True))
+        return self.basis * damped.pow_(-exponent).unsqueeze(2) @ self.basis.mT
 
 
 def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:

@@ -2,9 +2,18 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from kfacopt.curvature.block import CurvatureBlock, Shapes, State
 from kfacopt.curvature.eigen import Eigen
 from kfacopt.curvature.factor import Factor, Kronecker
+
+_ROUNDINGS = 512
+"""The least damping, in roundings of the top eigenvalue.
+
+A product leaks rounding error from the top direction into all others. With less damping than this,
+the roots would make that error the largest part of the step.
+"""
 
 
 class RootBlock(CurvatureBlock):
@@ -30,7 +39,9 @@ class RootBlock(CurvatureBlock):
     def set_decomposition(self, eigens: Sequence[Eigen], damping: float) -> None:
         sides = zip(self.structures.items(), eigens, self.exponents, strict=True)
         for (name, side), eigen, exponent in sides:
-            self.state[f"{name}_root"].copy_(eigen.root(exponent, damping, side.size, self.layer))
+            floor = _ROUNDINGS * torch.finfo(eigen.values.dtype).eps if side.width > 1 else 0
+            root = eigen.root(exponent, damping, side.size, self.layer, floor)
+            self.state[f"{name}_root"].copy_(root)
         self.state.update(self._made_with(damping))
 
     def roots(self, damping: float) -> Kronecker:

@@ -12,6 +12,9 @@ VOCABULARY_SIZE = 8192
 BLOCK_WIDTHS = 128, 1024
 """The bounds on a block's width, where that is chosen by the layer's shape."""
 
+SLIDING_BLOCK_WIDTHS = 288, 1024
+"""A convolution does far more work for each weight, and affords 32 channels of a 3 × 3 kernel."""
+
 
 class Structure(NamedTuple):
     """`size` features in `blocks` diagonal blocks of equal `width`, the last padded with zeros."""
@@ -40,13 +43,14 @@ Structures = dict[str, Structure]
 def choose_structures(layer: Layer, max_width: int | None) -> Structures:
     """Split each side into blocks no wider than `max_width`. One-hot inputs have a diagonal.
 
-    None makes blocks about as wide as the matrix's short side. A factor is then no larger than its
-    weight, and multiplying by it costs no more than the weight's Gram matrix does.
+    None makes blocks as wide as the matrix's short side, within bounds. A large layer's factor is
+    then no larger than its weight, and as cheap to multiply by as its Gram matrix is to form.
     """
     _, outputs, inputs = layer.shape
     # A bias's column is not worth one more block.
     spare = int(max_width is None and layer.bias is not None and inputs > 1)
-    width = max_width or min(max(BLOCK_WIDTHS[0], min(outputs, inputs - spare)), BLOCK_WIDTHS[1])
+    least, most = SLIDING_BLOCK_WIDTHS if layer.sliding else BLOCK_WIDTHS
+    width = max_width or min(max(least, min(outputs, inputs - spare)), most)
 
     def split(size: int, spare: int = 0) -> Structure:
         diagonal = size > max(width, VOCABULARY_SIZE)

@@ -1,6 +1,7 @@
 """The part that each matrix plays in its model. It follows from the model alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import Enum
 
 from torch import Tensor, nn
@@ -19,7 +20,17 @@ class Role(Enum):
 
 
 def roles(models: Sequence[nn.Module], blocks: Sequence[Block]) -> dict[Block, Role]:
-    heads = {head for model in models for head in _heads(model)}
+    """Each block's role.
+
+    A head is the last matrix, trained or not, of a part that the model names as one. If it names
+    none, the head is its own last matrix. Of several models, the last is that of the last block.
+    """
+    named = (part for model in models for part in _named_heads(model))
+    heads = {matrix for part in named for matrix in _matrices(part)[-1:]}
+    if not heads:
+        lasts = (block.layer.module for block in reversed(blocks))
+        holders = (model for module in lasts for model in models if module in model.modules())
+        heads = set(next(filter(None, map(_matrices, holders)), [])[-1:])
 
     def role(block: Block) -> Role:
         if block.layer.weight is None or isinstance(block.layer, Normalization):
@@ -32,11 +43,13 @@ def roles(models: Sequence[nn.Module], blocks: Sequence[Block]) -> dict[Block, R
     return {block: role(block) for block in blocks}
 
 
-def _heads(model: nn.Module) -> list[Tensor]:
-    """The last matrix, trained or not, of each part that is named as a head, or else of all."""
-    named = [part for name, part in model.named_modules() if name.endswith(("head", "classifier"))]
-    found = [matrix for part in named for matrix in _matrices(part)[-1:]]
-    return found or _matrices(model)[-1:]
+def _named_heads(model: nn.Module) -> Iterator[nn.Module]:
+    for name, part in model.named_modules():
+        if name.endswith("head") or name.rpartition(".")[2] == "classifier":
+            yield part
+        with suppress(AttributeError, NotImplementedError):  # it is Hugging Face's method
+            if isinstance(output := part.get_output_embeddings(), nn.Module):
+                yield output
 
 
 def _matrices(part: nn.Module) -> list[Tensor]:

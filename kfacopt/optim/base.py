@@ -1,6 +1,7 @@
 """The optimizer that KFAC, EKFAC and DiagGGN all are."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal
@@ -100,10 +101,10 @@ class CurvatureOptimizer(Optimizer):
                 at 37 (the other updates: 38), or at the nearest multiple of a given `factor_every`.
                 Each round is then spread over four steps, unless the update is natural.
             factor_decay: The weight that the running average keeps at each collection. By default
-                0.8 (DiagGGN under the other updates: 0.6).
+                0.65, or under the other updates 0.8 (DiagGGN: 0.6).
             max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
                 longer than 8,192 keeps only its diagonal. By default the layer's shorter side,
-                within 128 and 1,024; under the other updates, 1,024.
+                within 128 (convolutions: 288) and 1,024; under the other updates, 1,024.
             max_patches: About how many pixels of a batch a convolution's or image norm's statistics
                 use; None for all. `"auto"` is all where exactness is asked for (the natural update,
                 `sharing="reduce"`, a normalized DiagGGN) and 1,024 otherwise.
@@ -209,6 +210,13 @@ class CurvatureOptimizer(Optimizer):
         self.param_groups[-1].update({key: self._run[key] for key in ("settings", "seed", "step")})
         self._prepare()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and primitives alone, which load with `weights_only=True`."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets
+            group["settings"] = dict(group["settings"])
+        return saved | {"state": {k: checkpoint.unshared(x) for k, x in saved["state"].items()}}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`. One that does not fit is refused, and nothing changes.
 
@@ -221,11 +229,12 @@ class CurvatureOptimizer(Optimizer):
         rule = saved.rule(self._block)
         objective = self._objective.under(saved.curvature, rule.true_scale)
         blocks = plan.blocks_under(rule, self.state)
-        states = checkpoint.read(state_dict, self.param_groups, blocks, plan.survey.names)
+        new_rule = None if saved.update == self._settings.update else rule
+        states = checkpoint.read(state_dict, self.param_groups, blocks, plan.survey.names, new_rule)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
-        if settings.update != self.defaults["settings"]["update"]:
+        if new_rule is not None:
             self.defaults.update(self._defaults_under(settings))
         plan.rule, self._objective = rule, objective
         self._plan.rebuild(self.state)
@@ -243,15 +252,17 @@ class CurvatureOptimizer(Optimizer):
         self._stop_collecting()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_arguments", "_objective", "_plan", "_closed"
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_plan", "_closed")}
+        state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
+        return {**super().__getstate__(), **own, "state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        is_copy = "_plan" in state  # rather than torch's own use of this in load_state_dict
-        if is_copy and "_arguments" not in state:
-            unpickling.upgrade(state, self._block)
         super().__setstate__(state)
-        if is_copy:
+        if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
+            if "_arguments" not in state:
+                unpickling.upgrade(vars(self))
+            self._plan.rule = self._settings.rule(self._block)
+            self._plan.rebuild(self.state)
             self._prepare()
 
     def _defaults_under(self, settings: Settings) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from kfacopt.distributed.sharding import local_shard
 from kfacopt.optim.plan import describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
+from kfacopt.preconditioners.rule import UpdateRule
 
 FORMAT_VERSIONS = {"normalized": 1, "natural": 1, "orthogonal": 2}
 
@@ -52,13 +53,28 @@ def check_settings(saved: Settings, own: Settings) -> None:
             )
 
 
+def unshared(state: State) -> State:
+    """With copies in place of a bucket's views, each of which would pickle the whole bucket."""
+
+    def is_view(x: object) -> bool:
+        return type(x) is Tensor and x.untyped_storage().nbytes() > x.nbytes
+
+    return {key: value.clone() if is_view(value) else value for key, value in state.items()}
+
+
 def read(
     saved: Mapping[str, Any],
     groups: Sequence[dict[str, Any]],
     blocks: Mapping[Tensor, CurvatureBlock],
     names: Mapping[Tensor, str],
+    new_rule: UpdateRule | None,
 ) -> dict[Tensor, State]:
-    """A copy of each parameter's saved state, on its device. Raises if anything does not fit."""
+    """A copy of each parameter's saved state, on its device. Raises if anything does not fit.
+
+    Args:
+        blocks: Those of the checkpoint's update.
+        new_rule: That update's rule, if the optimizer has had another until now.
+    """
     saved_groups = saved["param_groups"]
     sizes = [[len(group["params"]) for group in which] for which in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
@@ -67,9 +83,20 @@ def read(
     for saved_group, group in zip(saved_groups, groups, strict=True):
         for key, parameter in zip(saved_group["params"], group["params"], strict=True):
             if state := saved["state"].get(key):
+                if new_rule is not None and saved_group["step"]:
+                    _check_whole(state, parameter in blocks, new_rule, saved_group["settings"])
                 _check_fit(state, parameter, blocks.get(parameter), names.get(parameter, key))
                 states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
     return states
+
+
+def _check_whole(state: State, has_block: bool, rule: UpdateRule, settings: State) -> None:
+    if (has_block and "layout" not in state) or (rule.grafted and "second_moment" not in state):
+        raise ValueError(
+            "Cannot load the checkpoint: part of its state was left out, as torch.distributed."
+            "checkpoint loads only the keys that the optimizer has. Build the optimizer with "
+            f"update={settings['update']!r}, and load again."
+        )
 
 
 def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, name: object) -> None:

@@ -20,16 +20,24 @@ class Defaults(NamedTuple):
 
 
 ORTHOGONAL = Defaults(
-    damping=0.03, max_factor_dim=None, factor_every=37, eigen_every=37, ramps=(1, 1)
+    damping=0.03,
+    max_factor_dim=None,
+    factor_decay=0.65,
+    factor_every=37,
+    eigen_every=37,
+    ramps=(1, 1),
 )
 _NORMALIZED_DAMPING = {"KFAC": 0.03, "EKFAC": 0.01, "DiagGGN": 1e-4}
 
 
 def defaults_for(optimizer: str, update: str, curvature: str) -> Defaults:
+    is_diagonal, is_empirical = optimizer == "DiagGGN", curvature == "empirical"
     if update == "orthogonal":
-        return ORTHOGONAL._replace(damping=1e-3) if optimizer == "DiagGGN" else ORTHOGONAL
-    found = Defaults(damping=1e-3 if update == "natural" else _NORMALIZED_DAMPING[optimizer])
-    if curvature == "empirical":
-        found = found._replace(damping=min(found.damping, 1e-3), exponent=0.5)
-    # A diagonal goes out of date much sooner than a basis does.
-    return found._replace(factor_every=5, factor_decay=0.6) if optimizer == "DiagGGN" else found
+        found = ORTHOGONAL._replace(damping=1e-3) if is_diagonal else ORTHOGONAL
+    else:
+        damping = 1e-3 if update == "natural" else _NORMALIZED_DAMPING[optimizer]
+        found = Defaults(damping=min(damping, 1e-3) if is_empirical else damping)
+        if is_diagonal:  # which goes out of date much sooner than a basis does
+            found = found._replace(factor_every=5, factor_decay=0.6)
+    # The empirical Fisher can be far from the curvature. A higher power of it is unstable.
+    return found._replace(exponent=0.5) if is_empirical else found

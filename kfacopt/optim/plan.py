@@ -63,6 +63,10 @@ class Plan:
         self.update = Update((), {}, {})
         self._places: object = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is given its rule, and then makes the rest again in `rebuild`."""
+        return {k: x for k, x in vars(self).items() if k not in ("rule", "blocks", "update")}
+
     @property
     def layers(self) -> Iterator[Layer]:
         return (layer for block in self.blocks.values() for layer in block.block.layers)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kfacopt.arguments import check_choice, check_count, check_number
 from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.curvature.roots import RootBlock
 from kfacopt.optim.defaults import MAX_PATCHES, Defaults, defaults_for
 from kfacopt.preconditioners.natural import Natural
 from kfacopt.preconditioners.normalized import Normalized
@@ -68,8 +69,10 @@ class Settings:
     def rule(self, kind: type[CurvatureBlock]) -> UpdateRule:
         if self.update == "natural":
             return Natural(kind, self.max_factor_dim, self.kl_clip)
-        rule = Orthogonal if self.update == "orthogonal" else Normalized
-        return rule(kind, self.max_factor_dim, self.defaults.exponent)
+        if self.update == "normalized":
+            return Normalized(kind, self.max_factor_dim, self.defaults.exponent)
+        kind = kind if kind.has_scales else RootBlock
+        return Orthogonal(kind, self.max_factor_dim, self.defaults.exponent)
 
     def decay(self, collections: int) -> float:
         """The weight left to an average of so many collections. The first ones count alike."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.layers.roles import Role
 from kfacopt.optim.plan import Plan
 from kfacopt.tables import aligned
 
@@ -68,6 +69,7 @@ def _block_row(
     layer, *others = block.block.layers
     own, treatment = block.state, block.treatment
     notes = [f"shared with {', '.join(other.name for other in others)}"] if others else []
+    notes += ["the head"] * (block.role is Role.HEAD)
     took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
     if is_private:
         treatment = "AdamW"

@@ -1,14 +1,11 @@
 """Opens an optimizer that version 0.1.0 pickled whole. Such a file names that version's classes."""
 
 import sys
-from dataclasses import asdict
 from types import ModuleType
 from typing import Any
 
 from kfacopt.curvature import losses
-from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.distributed.placement import Placement
-from kfacopt.optim.settings import Settings
 
 
 class _Discarded:
@@ -24,12 +21,10 @@ def register_old_names() -> None:
         sys.modules[f"kfacopt.preconditioners.{name}"] = gone
 
 
-def upgrade(attributes: dict[str, Any], kind: type[CurvatureBlock]) -> None:
+def upgrade(attributes: dict[str, Any]) -> None:
     """Bring the optimizer's unpickled attributes up to date, in place."""
-    settings = Settings(**attributes["param_groups"][0]["settings"])
-    plan, objective = attributes["_plan"], attributes["_objective"]
-    plan.rule, plan.placement = settings.rule(kind), Placement(plan._process_group, None)
+    settings, plan = attributes["param_groups"][0]["settings"], attributes["_plan"]
+    plan.placement = Placement(plan._process_group, None)
     del plan.kind, plan.recipe, plan.preconditioners
-    plan.rebuild(attributes["state"])
-    objective._true_scale = plan.rule.true_scale
-    attributes["_arguments"] = asdict(settings)
+    attributes["_objective"]._true_scale = settings["update"] == "natural"
+    attributes["_arguments"] = dict(settings)

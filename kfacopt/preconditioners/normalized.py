@@ -9,10 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.curvature.scales import DiagonalBlock
 from kfacopt.curvature.scaling import to_unit_mean
-from kfacopt.curvature.structure import choose_structures
 from kfacopt.distributed.sharding import is_sharded
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
@@ -47,9 +45,8 @@ class Normalized(UpdateRule):
         """
         return self.kind is DiagonalBlock
 
-    def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
-        structures = choose_structures(block.layer, self.max_factor_dim)
-        return self.kind(block, role, state, structures, self.true_scale, [self.exponent] * 2)
+    def exponents(self, block: Block, role: Role) -> Sequence[float]:
+        return self.exponent, self.exponent
 
     def step_rms(self, role: Role) -> float:
         return STEP_RMS
@@ -87,7 +84,7 @@ class Normalized(UpdateRule):
         curvature = bucket.curvature
         if not curvature.has_scales:
             return curvature.cropped(bucket.roots().multiply(momentum))
-        scales = damped_scales(bucket, momentum).pow_(-self.exponent)
+        scales = damped_scales(bucket, momentum).pow_(-curvature.exponents[0])
         return curvature.scale_in_basis(momentum, scales)
 
     def _with_momentum(self, column: Column) -> Sequence[Tensor]:

@@ -4,23 +4,20 @@ With K-FAC's factors this is GO-MUON (Che, 2026), with Shampoo's it is Mousse (2
 it is Muon (Jordan et al., 2024).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
-from kfacopt.curvature.roots import RootBlock
-from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket
 from kfacopt.preconditioners.normalized import Normalized, damped_scales
 from kfacopt.preconditioners.polar import inverse_root, polar
 
-EXPONENTS = 0.375, 0.25
-"""The power of the output and of the input side's factor that each whitening divides by."""
-
-SCALES_EXPONENT = 0.25
+EXPONENT = 0.25
+"""The power of the curvature that each whitening divides by."""
 
 STEP_RMS = {Role.HIDDEN: 0.7, Role.HEAD: 0.7, Role.EMBEDDING: 2.8}
 """The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
@@ -43,17 +40,16 @@ class Orthogonal(Normalized):
         return False
 
     def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
-        if role is Role.VECTOR:
-            return None
-        if self.kind.has_scales:
-            return super().curvature(block, role, state)
-        _, outputs, inputs = block.layer.shape
-        output, input_ = EXPONENTS
+        return None if role is Role.VECTOR else super().curvature(block, role, state)
+
+    def exponents(self, block: Block, role: Role) -> Sequence[float]:
+        if role is Role.HEAD:
+            return super().exponents(block, role)
+        if role is Role.EMBEDDING:  # both whitenings at once, as nothing comes between them
+            return 2 * EXPONENT, 2 * EXPONENT
         # The long side is multiplied once, by the square of its root.
-        hidden = (2 * output, input_) if outputs > inputs else (output, 2 * input_)
-        exponents = hidden if role is Role.HIDDEN else (self.exponent, self.exponent)
-        structures = choose_structures(block.layer, self.max_factor_dim)
-        return RootBlock(block, role, state, structures, self.true_scale, exponents)
+        _, outputs, inputs = block.layer.shape
+        return (2 * EXPONENT, EXPONENT) if outputs > inputs else (EXPONENT, 2 * EXPONENT)
 
     def step_rms(self, role: Role) -> float:
         return STEP_RMS[role]
@@ -64,13 +60,13 @@ class Orthogonal(Normalized):
             return super().direction(bucket, momentum)
         if curvature.has_scales:
             # The polar factor turns with its matrix, so it can be taken in the eigenbasis.
-            scales = damped_scales(bucket, momentum).pow_(-SCALES_EXPONENT)
+            scales = damped_scales(bucket, momentum).pow_(-EXPONENT)
             whitened = curvature.eigenbasis().multiply(momentum) * scales
             step = curvature.eigenbasis(inverse=True).multiply(polar(whitened).mul_(scales))
             return curvature.cropped(step)
         # For M no taller than wide and roots S and L, the step is `S Q (S M L²)`, where Q is the
         # inverse root of `(S M L²)(S M)ᵀ`.
-        tall, roots = curvature.outputs > curvature.inputs, bucket.roots()
+        tall, roots = curvature.exponents[0] > EXPONENT, bucket.roots()
         short, long = roots[::-1] if tall else roots
         half = short.multiply(momentum if tall else momentum.mT).mT
         whole = long.multiply(half)[..., : half.shape[2]]

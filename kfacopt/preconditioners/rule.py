@@ -30,7 +30,12 @@ class UpdateRule(ABC):
     def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
         """What is kept for the block, or None if it is left to AdamW."""
         structures = choose_structures(block.layer, self.max_factor_dim)
-        return self.kind(block, role, state, structures, self.true_scale)
+        exponents = self.exponents(block, role)
+        return self.kind(block, role, state, structures, self.true_scale, exponents)
+
+    def exponents(self, block: Block, role: Role) -> Sequence[float]:
+        """The powers of the two factors whose roots it multiplies by, if it does."""
+        return ()
 
     @abstractmethod
     def step(self, buckets: Sequence[Bucket]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -61,6 +62,15 @@ def test_a_copy_of_model_and_optimizer_goes_on_alone(kind):
     train(model, optimizer, batches[3:])
     train(twin, second, batches[3:])
     assert torch.equal(flat(twin), flat(model))
+
+
+def test_a_plain_pickle_holds_each_number_once():
+    optimizer = KFAC(mlp(*[32] * 13))
+    held = sum(
+        x.nbytes for own in optimizer.state.values() for x in own.values() if torch.is_tensor(x)
+    )
+    assert len(pickle.dumps(optimizer.state_dict())) < 1.2 * held
+    assert len(pickle.dumps(optimizer)) < 1.5 * held
 
 
 def test_loading_does_not_alias_the_checkpoint():
@@ -134,8 +144,9 @@ def test_an_unnamed_update_is_the_checkpoints_for_later_groups_too(kind, update,
     train(model, named, batches[:5])
     twin = copy.deepcopy(model)
     unnamed = build(twin, lr=1e-4)
-    unnamed.load_state_dict(through_a_file(named.state_dict()))
+    saved = through_a_file(named.state_dict())
     for net, optimizer in (model, named), (twin, unnamed):
+        optimizer.load_state_dict(saved)
         net.zero_grad()
         optimizer.add_param_group({"params": net.mix.parameters()})
         train(net, optimizer, batches[5:])

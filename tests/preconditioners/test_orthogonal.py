@@ -90,10 +90,7 @@ def assert_is_the_step(step, direction):
 @pytest.mark.parametrize("widths", [(6, 4, 5), (3, 8, 9), (4, 5, 6)], ids=str)
 def test_kfac_whitens_orthogonalises_and_whitens(widths, width):
     grad, step, (sides, _) = first_step(KFAC, widths, damping=0.2, max_factor_dim=width)
-    left, right = (
-        root(in_blocks(side, width), exponent, 0.2)
-        for side, exponent in zip(sides, orthogonal.EXPONENTS, strict=True)
-    )
+    left, right = (root(in_blocks(side, width), 0.25, 0.2) for side in sides)
     assert_is_the_step(step, left @ by_svd(left @ grad @ right) @ right)
 
 
@@ -101,7 +98,7 @@ def test_kfac_whitens_orthogonalises_and_whitens(widths, width):
 def test_ekfac_whitens_by_its_scales(widths):
     """At the first step they are the eigenvalues' products."""
     grad, step, (sides, _) = first_step(EKFAC, widths, damping=0.2)
-    whitening = root(torch.kron(*sides), orthogonal.SCALES_EXPONENT, 0.2)
+    whitening = root(torch.kron(*sides), 0.25, 0.2)
     whitened = (whitening @ grad.flatten()).view_as(grad)
     assert_is_the_step(step, (whitening @ by_svd(whitened).flatten()).view_as(grad))
 
@@ -109,7 +106,7 @@ def test_ekfac_whitens_by_its_scales(widths):
 def test_diag_ggn_whitens_by_its_diagonal():
     grad, step, (_, ggn) = first_step(DiagGGN, (6, 4, 5), damping=0.2)
     damped = (ggn.diag() / ggn.diag().mean()).view_as(grad) + 0.2
-    scales = (damped + 0.01 * grad**2 / grad.square().mean()) ** -orthogonal.SCALES_EXPONENT
+    scales = (damped + 0.01 * grad**2 / grad.square().mean()) ** -0.25
     assert_is_the_step(step, scales * by_svd(scales * grad))
 
 
@@ -135,12 +132,15 @@ def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps(
     model = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9))
     twin, before = copy.deepcopy(model), copy.deepcopy(model)
     batch = [(torch.arange(40) % 9, torch.randint(9, (40,)))]
-    train(model, KFAC(model, 0.01, **EXACT), batch, F.cross_entropy)
+    train(model, optimizer := KFAC(model, 0.01, **EXACT), batch, F.cross_entropy)
     train(twin, KFAC(twin, 0.01, update="normalized", **EXACT), batch, F.cross_entropy)
     ours, theirs = ([flat(before[i]) - flat(net[i]) for i in range(3)] for net in (model, twin))
     torch.testing.assert_close(unit(ours[2]), unit(theirs[2]))
+    F.cross_entropy(before(batch[0][0]), batch[0][1]).backward()
+    bb = optimizer.state[model[0].weight]["output_factor"][0, 0]
+    whitened = before[0].weight.grad @ root(bb, 0.5, 0.03)
     # Each token's step is capped on its own.
-    torch.testing.assert_close(*(F.normalize(x[0].view(9, 4)) for x in (ours, theirs)))
+    torch.testing.assert_close(F.normalize(ours[0].view(9, 4)), F.normalize(whitened))
     torch.testing.assert_close(ours[1].abs(), torch.full((8,), 0.01))
 
 
@@ -153,6 +153,26 @@ def test_a_new_damping_takes_effect_between_decompositions(kind):
         optimizer.param_groups[0].update(lr=0.1, damping=0.5)
         train(net, optimizer, batches[1:])
     torch.testing.assert_close(flat(model), flat(twin))
+
+
+@pytest.mark.parametrize(("damping", "samples"), [(None, 1), (1e-3, 1), (1e-6, 16), (1e-12, 1)])
+def test_a_step_in_float32_is_not_rounding_error(damping, samples):
+    """The exact step lies in the span of the inputs, however few they are."""
+    model, batch = mlp(512, 512, 4).float(), torch.randn(samples, 516).float().split(512, dim=1)
+    before = model[0].weight.detach().clone()
+    train(model, KFAC(model, damping=damping), [batch], F.mse_loss)
+    step = (before - model[0].weight).double()
+    rows = torch.linalg.qr(batch[0].double().T).Q
+    assert (step @ rows).norm() > 0.95 * step.norm()
+
+
+def test_layers_that_are_found_one_by_one_have_one_head():
+    model, batches = mlp(3, 4, 4, 3), torch.randn(4, 2, 8, 3)
+    twin = copy.deepcopy(model)
+    train(model, KFAC(model), batches, F.mse_loss)
+    train(twin.forward, optimizer := KFAC(twin.parameters()), batches, F.mse_loss)
+    assert str(optimizer.summary()).count("the head") == 1
+    torch.testing.assert_close(flat(twin), flat(model))
 
 
 @pytest.mark.parametrize(

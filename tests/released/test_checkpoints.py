@@ -41,7 +41,6 @@ def test_a_named_update_gives_what_it_gave(kind, setup):
 
 
 def load_distributed_checkpoint(model, optimizer, folder):
-    shutil.unpack_archive(FOLDER / "KFAC-default.dcp.zip", folder)
     weights, state = get_state_dict(model, optimizer)
     saved = {"model": weights, "optimizer": state}
     dcp.load(saved, checkpoint_id=folder)
@@ -52,15 +51,23 @@ def load_distributed_checkpoint(model, optimizer, folder):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_resumes_once_its_update_is_named(tmp_path):
+    shutil.unpack_archive(FOLDER / "KFAC-default.dcp.zip", tmp_path)
     pair = build("KFAC", "default", update="normalized")
     load_distributed_checkpoint(*pair, tmp_path)
     assert_goes_on_as_it_did("KFAC-default", *pair)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_until_then_it_is_refused(tmp_path):
-    with pytest.raises(dcp.CheckpointException, match="Missing key"):
-        load_distributed_checkpoint(*build("KFAC", "default"), tmp_path)
+def test_until_then_it_is_refused(kind, tmp_path):
+    model, optimizer = build(kind.__name__, "default")
+    optimizer.load_state_dict(torch.load(FOLDER / f"{kind.__name__}-default.pt")[1])
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=tmp_path)
+    refusals = dcp.CheckpointException, ValueError
+    model, optimizer = build(kind.__name__, "default")
+    with pytest.raises(refusals, match=r"Missing key|with update='normalized'"):
+        load_distributed_checkpoint(model, optimizer, tmp_path)
+    assert optimizer.param_groups[0]["settings"]["update"] == "orthogonal"
 
 
 def test_an_optimizer_that_was_pickled_whole_resumes():
