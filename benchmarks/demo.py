@@ -1,6 +1,7 @@
-"""KFAC against AdamW on a small GPT, with the English of Python's own manual as its data."""
+"""KFAC against AdamW and Muon on a small GPT, trained on the English of Python's own manual."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,6 +14,10 @@ from benchmarks.contestants import CONTESTANTS
 from benchmarks.training import Run
 
 ADAMW_LRS = (0.0035, 0.007, 0.014)
+MUON_LRS = (0.01, 0.02, 0.04)
+SHARES = {"Muon": 0.5, "KFAC": 0.4}
+"""Of AdamW's steps. A step of KFAC costs more, so these two runs take about the same time."""
+COLORS = {"AdamW": "tab:blue", "Muon": "tab:green", "KFAC": "tab:red"}
 POINTS = 20
 
 Curve = list[tuple[float, float]]
@@ -40,13 +45,20 @@ def follow(run: Run, label: str) -> Curve:
     return curve
 
 
-def plot(adamw: dict[float, Curve], best_lr: float, kfac: Curve, path: Path) -> None:
+def best_run(
+    workload: workloads.Workload, name: str, lrs: Sequence[float], steps: int
+) -> tuple[float, Curve]:
+    """The learning rate that ends lowest, and its curve."""
+    contestant = CONTESTANTS[name.lower()]
+    curves = {lr: follow(Run(workload, contestant, lr, steps), f"{name}, lr={lr}") for lr in lrs}
+    return min(curves.items(), key=lambda item: item[1][-1][1])
+
+
+def plot(runs: dict[str, tuple[float, Curve]], target: float, path: Path) -> None:
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    for lr, curve in adamw.items():
-        style = {"color": "tab:blue"} if lr == best_lr else {"color": "0.75", "linewidth": 1}
-        axes.plot(*zip(*curve, strict=True), label=f"AdamW, lr={lr}", **style)
-    axes.plot(*zip(*kfac, strict=True), label=f"KFAC, lr={best_lr}", color="tab:red", linewidth=2)
-    axes.axhline(adamw[best_lr][-1][1], color="tab:blue", linestyle=":", label="AdamW's best loss")
+    for name, (lr, curve) in runs.items():
+        axes.plot(*zip(*curve, strict=True), label=f"{name}, lr={lr}", color=COLORS[name])
+    axes.axhline(target, color=COLORS["AdamW"], linestyle=":", label="AdamW's last loss")
     axes.set(xlabel="seconds of training", ylabel="validation loss", xlim=(0, None))
     axes.set_title("A character-level GPT on Python's manual")
     axes.legend()
@@ -55,28 +67,26 @@ def plot(adamw: dict[float, Curve], best_lr: float, kfac: Curve, path: Path) -> 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="AdamW's; KFAC gets half as many")
+    parser.add_argument("--steps", type=int, default=1000, help="AdamW's; the others get fewer")
     parser.add_argument("--plot", type=Path, default="demo.png")
     options = parser.parse_args(arguments)
     workload = manual()
 
-    print("AdamW tries three learning rates. KFAC then takes the best of them, untuned.")
-    adamw = {
-        lr: follow(Run(workload, CONTESTANTS["adamw"], lr, options.steps), f"AdamW, lr={lr}")
-        for lr in ADAMW_LRS
-    }
-    lr = min(adamw, key=lambda lr: adamw[lr][-1][1])
-    kfac = follow(Run(workload, CONTESTANTS["kfac"], lr, options.steps // 2), f"KFAC, lr={lr}")
+    print("AdamW and Muon try three learning rates each. KFAC takes AdamW's best, untuned.")
+    runs = {"AdamW": best_run(workload, "AdamW", ADAMW_LRS, options.steps)}
+    adamws_lr, (*_, (seconds, target)) = runs["AdamW"]
+    for name, lrs in ("Muon", MUON_LRS), ("KFAC", [adamws_lr]):
+        runs[name] = best_run(workload, name, lrs, math.ceil(SHARES[name] * options.steps))
 
-    seconds, target = adamw[lr][-1]
-    print(f"\nAdamW: loss {target:.3f} after {seconds:.1f} s")
-    print(f"KFAC:  loss {kfac[-1][1]:.3f} after {kfac[-1][0]:.1f} s")
-    passed = next((time for time, loss in kfac if loss <= target), None)
-    if passed is None:
-        print("KFAC did not reach AdamW's loss.")
-    else:
-        print(f"KFAC reached AdamW's loss in {passed:.1f} s, {seconds / passed:.2f} times as fast.")
-    plot(adamw, lr, kfac, options.plot)
+    print(f"\nAdamW's loss is {target:.3f}, after {seconds:.1f} s.")
+    for name in SHARES:
+        curve = runs[name][1]
+        passed = next((time for time, loss in curve if loss <= target), None)
+        outcome = "did not reach it"
+        if passed is not None:
+            outcome = f"reached it in {passed:.1f} s, {seconds / passed:.2f} times as fast"
+        print(f"{name} {outcome}, and ended at {curve[-1][1]:.3f} after {curve[-1][0]:.1f} s.")
+    plot(runs, target, options.plot)
     print(f"The plot is in {options.plot}.")
 
 

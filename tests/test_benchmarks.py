@@ -10,7 +10,19 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command_line
-from benchmarks import data, demo, privacy, records, rounds, scaling, search, stats, workloads
+from benchmarks import (
+    data,
+    demo,
+    models,
+    privacy,
+    records,
+    rounds,
+    scaling,
+    search,
+    stats,
+    workloads,
+)
+from benchmarks.bench import Bench
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.training import Run
 
@@ -63,6 +75,27 @@ def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
     assert rival.startswith("| augmented | kfac |")
 
 
+def test_muons_decay_is_tuned_and_the_untuned_kfac_takes_adamws_lr(stripes, tmp_path, monkeypatch):
+    def loss(self, name, record, steps, seed, lr):
+        decay = record.options.get("weight_decay", 0.3)
+        # Muon's best rate depends on its decay, so the grid has to be searched again.
+        best = {"adamw": 0.005, "muon": 0.04 if decay == 0.3 else 0.02}.get(name, 1)
+        return math.log(lr / best) ** 2 + 100 * (decay - 0.3) ** 2
+
+    monkeypatch.setattr(Bench, "_loss", loss)
+    list(Bench(workloads.cnn(stripes), tmp_path).tune(["adamw", "muon", "kfac-untuned"], 5, 0.01))
+    found = records.read(tmp_path / "cnn.json")
+    assert (found["muon"].lr, found["muon"].options) == (0.04, {"weight_decay": 0.3})
+    assert found["kfac-untuned"].lr == 0.005
+
+
+def test_llama_is_causal_and_knows_the_order_of_its_tokens():
+    model, ids = models.llama(vocabulary=9, depth=1), torch.tensor([[1, 2, 3, 4], [2, 1, 3, 5]])
+    logits = model(ids)
+    torch.testing.assert_close(model(ids[:, :3]), logits[:, :3])
+    assert not torch.allclose(logits[0, 2], logits[1, 2], atol=1e-3)
+
+
 @pytest.mark.parametrize(
     "fields", ['"steps": "9"', '"steps": 9, "grid": {"0.01": NaN}', '"steps": 9, "option": {}']
 )
@@ -100,9 +133,11 @@ def test_the_scaling_checks_arithmetic():
     assert scaling.operations(lambda: torch.linalg.eigh(torch.eye(4).expand(2, 4, 4))) == 2 * 9 * 64
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 def test_the_demo(tmp_path, capsys):
     demo.main(["--steps", "4", "--plot", str(tmp_path / "demo.png")])
-    assert "AdamW's loss" in capsys.readouterr().out
+    *_, adamw, muon, kfac, _ = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in (adamw, muon, kfac)] == ["AdamW's", "Muon", "KFAC"]
     assert (tmp_path / "demo.png").stat().st_size > 10_000
 
 

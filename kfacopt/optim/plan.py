@@ -27,7 +27,7 @@ from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.rule import UpdateRule
 
-_VECTOR = "by design: curvature gains nothing for a norm or a lone bias"
+BY_DESIGN = "by design: curvature gains nothing for a norm or a lone bias"
 
 
 class Plan:
@@ -144,7 +144,7 @@ class Plan:
         self.blocks, self._places = self.blocks_under(self.rule, state), None
         for block in self.survey.blocks:
             if block.layer.parameters[0] not in self.blocks:
-                self.survey.reasons |= dict.fromkeys(block.layer.parameters, _VECTOR)
+                self.survey.reasons |= dict.fromkeys(block.layer.parameters, BY_DESIGN)
         for parameter in self.trainable:
             if self.rule.grafted or parameter in self.survey.reasons:
                 adamw.allocate(state[parameter])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.layers.roles import Role
-from kfacopt.optim.plan import Plan
+from kfacopt.optim.plan import BY_DESIGN, Plan
 from kfacopt.tables import aligned
 
 
@@ -29,18 +29,27 @@ class Summary:
 
     @property
     def coverage(self) -> float:
-        """The share of trainable parameters under curvature, from 0 to 1."""
-        total = sum(row.parameters for row in self._rows)
-        return sum(row.parameters for row in self._rows if row.treatment != "AdamW") / (total or 1)
+        """The share of trainable parameters under curvature, from 0 to 1.
+
+        Those that the update leaves to AdamW by design do not count either way.
+        """
+        rows = self._counted
+        total = sum(row.parameters for row in rows)
+        return sum(row.parameters for row in rows if row.treatment != "AdamW") / (total or 1)
+
+    @property
+    def _counted(self) -> list[Row]:
+        return [row for row in self._rows if row.note != BY_DESIGN]
 
     def __repr__(self) -> str:
         table = [("layer", "treatment", "parameters", "output ⊗ input", "memory", "note")]
         for name, treatment, count, factors, size, note in self._rows:
             table.append((name, treatment, f"{count:,}", factors, _size(size), note))
         lines = aligned(table, "<<><><")
-        parameters = sum(row.parameters for row in self._rows)
+        counted, total = (sum(row.parameters for row in x) for x in (self._counted, self._rows))
+        aside = f", and {total - counted:,} more take AdamW steps by design" * (total > counted)
         lines.append(
-            f"{self.coverage:.1%} of {parameters:,} trainable parameters are under curvature; "
+            f"{self.coverage:.1%} of {counted:,} trainable parameters are under curvature{aside}; "
             f"the optimizer holds {_size(sum(row.bytes for row in self._rows))}."
         )
         return "\n".join(lines)

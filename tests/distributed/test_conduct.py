@@ -213,7 +213,7 @@ def parts_met_in_another_order(rank, size):
         with torch.no_grad():
             second.module(x)
     model = nn.Sequential(first, second)
-    train(lambda x: second(first(x)), optimizer, [(x, x.sin())] * 3, F.mse_loss)
+    train(lambda x: second(first(x)), optimizer, [(x, x.sin())] * 4, F.mse_loss)
     assert copy.deepcopy((model, optimizer))[1].summary().coverage == 1
     with pytest.raises(RuntimeError, match="Join is not supported"), first.join():
         first(x)

@@ -142,6 +142,9 @@ def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps(
     # Each token's step is capped on its own.
     torch.testing.assert_close(F.normalize(ours[0].view(9, 4)), F.normalize(whitened))
     torch.testing.assert_close(ours[1].abs(), torch.full((8,), 0.01))
+    assert "100.0% of 81 trainable parameters are under curvature, and 8 more" in str(
+        optimizer.summary()
+    )
 
 
 def test_a_new_damping_takes_effect_between_decompositions(kind):
