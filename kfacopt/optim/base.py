@@ -1,5 +1,6 @@
 """The optimizer that KFAC, EKFAC and DiagGGN all are."""
 
+import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -252,9 +253,9 @@ class CurvatureOptimizer(Optimizer):
         self._stop_collecting()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_plan", "_closed")}
+        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_closed")}
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
-        return {**super().__getstate__(), **own, "state": state}
+        return {**super().__getstate__(), **own, "state": state, "_plan": copy.copy(self._plan)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -59,9 +59,11 @@ def test_a_copy_of_model_and_optimizer_goes_on_alone(kind):
     optimizer = kind(model, **CE)
     train(model, optimizer, batches[:3])
     twin, second = copy.deepcopy((model, optimizer))
+    copy.copy(optimizer).close()  # which must leave the original its own state
     train(model, optimizer, batches[3:])
     train(twin, second, batches[3:])
     assert torch.equal(flat(twin), flat(model))
+    assert_same_state(second.state_dict(), optimizer.state_dict())
 
 
 def test_a_plain_pickle_holds_each_number_once():
