@@ -14,9 +14,9 @@ from benchmarks.contestants import CONTESTANTS
 from benchmarks.training import Run
 
 ADAMW_LRS = (0.0035, 0.007, 0.014)
-MUON_LRS = (0.01, 0.02, 0.04)
-SHARES = {"Muon": 0.5, "KFAC": 0.4}
-"""Of AdamW's steps. A step of KFAC costs more, so these two runs take about the same time."""
+MUON_LRS = (0.005, 0.01, 0.02)
+SHARES = {"Muon": 0.6, "KFAC": 0.33}
+"""Of AdamW's steps: a little more than each needs, since the loss settles only as the rate decays."""
 COLORS = {"AdamW": "tab:blue", "Muon": "tab:green", "KFAC": "tab:red"}
 POINTS = 20
 
