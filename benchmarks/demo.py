@@ -15,8 +15,8 @@ from benchmarks.training import Run
 
 ADAMW_LRS = (0.0035, 0.007, 0.014)
 MUON_LRS = (0.005, 0.01, 0.02)
-SHARES = {"Muon": 0.6, "KFAC": 0.33}
-"""Of AdamW's steps: about what each needs, since the loss settles only as the rate decays."""
+SHARES = {"Muon": 0.6, "KFAC": 0.4}
+"""Of AdamW's steps: a tenth more than each needs, as a loss settles only as the rate decays."""
 COLORS = {"AdamW": "tab:blue", "Muon": "tab:green", "KFAC": "tab:red"}
 POINTS = 20
 
