@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data, workloads
+from benchmarks import data, pretrained, workloads
 from benchmarks.bench import Bench
 from benchmarks.contestants import CONTESTANTS, RACE
 from benchmarks.workloads import Workload
@@ -16,16 +16,32 @@ HEADERS = {
     "search": ["steps to AdamW's loss, by seed"],
     "race": ["lr", "steps", "seconds", "speed-up (range)", "step cost", "slowest step", "memory"],
 }
-ON_TEXT = ["gpt", "subword", "llama"]
-ON_IMAGES = ["cnn", "augmented", "autoencoder"]
+FROM_SCRATCH = {
+    "gpt": (workloads.gpt, "text"),
+    "subword": (workloads.subword, "text"),
+    "llama": (workloads.llama, "text"),
+    "cnn": (workloads.cnn, "fashion_mnist"),
+    "augmented": (workloads.augmented, "fashion_mnist"),
+    "autoencoder": (workloads.autoencoder, "fashion_mnist"),
+}
+WORKLOADS = FROM_SCRATCH | {
+    "lora": (pretrained.lora, "banking77"),
+    "lora-lm": (pretrained.lora_lm, "text"),
+    "finetune": (pretrained.finetune, "banking77"),
+    "finetune-16": (pretrained.finetune_16, "banking77"),
+    "resnet": (pretrained.resnet, "fashion_mnist"),
+    "factorization": (workloads.factorization, None),
+}
+"""What makes each, and the option that gives its data."""
 
 
 def load(name: str, options: argparse.Namespace) -> Workload:
-    if name in ON_IMAGES:
-        return getattr(workloads, name)(options.fashion_mnist)
-    if options.text is None:
-        raise ValueError(f"The {name} workload needs --text, the path of Tiny Shakespeare.")
-    return getattr(workloads, name)(data.read_text(options.text))
+    make, option = WORKLOADS[name]
+    if option is None:
+        return make()
+    if (path := getattr(options, option)) is None:
+        raise ValueError(f"The {name} workload needs --{option}, the path of its data.")
+    return make(data.read_text(path) if option == "text" else path)
 
 
 def report(options: argparse.Namespace) -> None:
@@ -39,12 +55,12 @@ def report(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    names = ON_TEXT + ON_IMAGES
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     parser.add_argument("command", choices=HEADERS)
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=FROM_SCRATCH)
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=RACE)
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the language models")
+    parser.add_argument("--banking77", type=Path, help="the folder of its train.csv and test.csv")
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--tuned", type=Path, default=Path(__file__).parent / "tuned")
     parser.add_argument("--device", default="cpu")

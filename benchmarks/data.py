@@ -1,6 +1,8 @@
 """Readers for the benchmark's data. None of it ships with the project."""
 
+import csv
 import gzip
+import io
 import math
 import struct
 import zlib
@@ -60,3 +62,12 @@ def subword_ids(train: str, validation: str, vocabulary: int) -> tuple[Tensor, T
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([train], vocabulary, show_progress=False)
     return torch.tensor(tokenizer.encode(train).ids), torch.tensor(tokenizer.encode(validation).ids)
+
+
+def banking77(folder: Path, split: str) -> tuple[list[str], list[str]]:
+    """The questions and intents of the split "train" or "test"."""
+    path = folder / f"{split}.csv"
+    rows = list(csv.DictReader(io.StringIO(read_text(path))))
+    if not rows or not all(row.get("text") and row.get("category") for row in rows):
+        raise ValueError(f"{path} needs comma-separated rows that each have a text and a category.")
+    return [row["text"] for row in rows], [row["category"] for row in rows]

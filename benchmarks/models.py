@@ -181,3 +181,16 @@ def resnet50() -> nn.Module:
 def _conv_and_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]
+
+
+class Factorization(nn.Module):
+    """The dot product of a user's and an item's embedding, for ids `[N, 2]`."""
+
+    def __init__(self, users: int, items: int, width: int) -> None:
+        super().__init__()
+        self.users, self.items = nn.Embedding(users, width), nn.Embedding(items, width)
+        for table in self.parameters():
+            nn.init.normal_(table, std=0.1)
+
+    def forward(self, pairs: Tensor) -> Tensor:
+        return torch.linalg.vecdot(self.users(pairs[:, 0]), self.items(pairs[:, 1]))

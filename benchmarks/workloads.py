@@ -47,7 +47,7 @@ def shift_and_flip(images: Tensor, generator: torch.Generator) -> Tensor:
     return torch.where(mirror.bool().view(-1, 1, 1, 1), moved.flip(-1), moved)
 
 
-def _split(text: str, train_characters: int) -> tuple[str, str]:
+def split(text: str, train_characters: int) -> tuple[str, str]:
     if len(text) <= train_characters + CONTEXT:
         raise ValueError(
             f"The text has {len(text):,} characters, but {train_characters:,} train and more "
@@ -61,7 +61,7 @@ def _windows(ids: Tensor, stride: int) -> tuple[Tensor, Tensor]:
     return windows[:, :-1], windows[:, 1:]
 
 
-def _next_token(
+def next_token(
     name: str,
     model: Callable[[], nn.Module],
     train: Tensor,
@@ -85,9 +85,9 @@ def _next_token(
 def gpt(text: str, train_characters: int = 1_000_000) -> Workload:
     """Next-character prediction. The text after `train_characters` validates."""
     ids, vocabulary = data.character_ids(text)
-    train, validation = ids.split([len(part) for part in _split(text, train_characters)])
+    train, validation = ids.split([len(part) for part in split(text, train_characters)])
     model = partial(models.GPT, vocabulary, CONTEXT)
-    return _next_token("gpt", model, train, validation, batch_size=32, budget=1200)
+    return next_token("gpt", model, train, validation, batch_size=32, budget=1200)
 
 
 def llama(text: str, train_characters: int = 1_000_000) -> Workload:
@@ -101,9 +101,9 @@ def llama(text: str, train_characters: int = 1_000_000) -> Workload:
 def subword(text: str, train_characters: int = 1_000_000) -> Workload:
     """Next-token prediction by a model with six times gpt's parameters."""
     vocabulary = 1024
-    train, validation = data.subword_ids(*_split(text, train_characters), vocabulary)
+    train, validation = data.subword_ids(*split(text, train_characters), vocabulary)
     model = partial(models.GPT, vocabulary, CONTEXT, width=128)
-    return _next_token("subword", model, train, validation, batch_size=16, budget=600)
+    return next_token("subword", model, train, validation, batch_size=16, budget=600)
 
 
 def cnn(folder: Path) -> Workload:
@@ -130,7 +130,7 @@ def augmented(folder: Path) -> Workload:
 def autoencoder(folder: Path) -> Workload:
     """Fashion-MNIST reconstruction through a code of 16 numbers."""
     train, validation = (
-        torch.flatten(data.fashion_mnist(folder, split)[0], 1) for split in ("train", "t10k")
+        torch.flatten(data.fashion_mnist(folder, part)[0], 1) for part in ("train", "t10k")
     )
     return Workload(
         name="autoencoder",
@@ -141,4 +141,26 @@ def autoencoder(folder: Path) -> Workload:
         loss="bce_with_logits",
         batch_size=512,
         budget=2400,
+    )
+
+
+def factorization(users: int = 6000, items: int = 4000, ratings: int = 400_000) -> Workload:
+    """Noisy entries of a matrix of rank 8. The k-th user or item is met as often as `1/(k + 50)`."""
+    generator = torch.Generator().manual_seed(0)
+    ids, factors = [], []
+    for count in users, items:
+        ids.append(torch.multinomial(1 / (torch.arange(count) + 50), ratings, True, generator=generator))
+        factors.append(torch.randn(count, 8, generator=generator)[ids[-1]])
+    noise = 0.1 * torch.randn(ratings, generator=generator)
+    pairs, values = torch.stack(ids, 1), torch.linalg.vecdot(*factors) / 8**0.5 + noise
+    held_out = ratings // 20
+    return Workload(
+        name="factorization",
+        model=partial(models.Factorization, users, items, width=16),
+        train=(pairs[held_out:], values[held_out:]),
+        validation=(pairs[:held_out], values[:held_out]),
+        criterion=F.mse_loss,
+        loss="mse",
+        batch_size=1024,
+        budget=1500,
     )
