@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks {tune,search,race}`."""
+"""The command line: `python -m benchmarks {tune,compare,search,race}`."""
 
 import argparse
 from collections.abc import Sequence
@@ -13,8 +13,18 @@ from benchmarks.workloads import Workload
 
 HEADERS = {
     "tune": ["steps", "best lr", "loss"],
+    "compare": ["loss after AdamW's steps, by seed"],
     "search": ["steps to AdamW's loss, by seed"],
-    "race": ["lr", "steps", "seconds", "speed-up (range)", "step cost", "slowest step", "memory"],
+    "race": [
+        "lr",
+        "steps",
+        "seconds",
+        "speed-up (range)",
+        "step cost",
+        "slowest step",
+        "memory",
+        "state",
+    ],
 }
 FROM_SCRATCH = {
     "gpt": (workloads.gpt, "text"),

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from statistics import mean, median
 
@@ -12,7 +13,7 @@ import torch
 
 from benchmarks import records, search
 from benchmarks.contestants import AT_BASELINES_LR, BASELINE, CONTESTANTS, TUNED_DECAY
-from benchmarks.memory import peak_bytes
+from benchmarks.memory import peak_bytes, state_bytes
 from benchmarks.records import Record
 from benchmarks.training import Run, interleave
 from benchmarks.workloads import Workload
@@ -68,6 +69,14 @@ class Bench:
         else:
             find_lr(centre)
 
+    def compare(self, names: Sequence[str]) -> Rows:
+        """Find each contestant's loss after as many steps as AdamW takes."""
+        for name in names:
+            losses = (
+                self._recorded_loss(name, seed, self.workload.budget) for seed in range(SEEDS)
+            )
+            yield [name, ", ".join(f"{loss:.4g}" for loss in losses)]
+
     def search(self, names: Sequence[str]) -> Rows:
         """Find the steps to the loss that AdamW reaches with the same seed.
 
@@ -80,7 +89,10 @@ class Bench:
             found = [float(budget)] * SEEDS if name == BASELINE else []
             while len(found) < SEEDS and found != [math.inf]:
                 seed = len(found)
-                first = int(min(budget, 1.1 * median(found))) if found else self._record(name).steps
+                record = self._record(name)
+                first = int(min(budget, 1.1 * median(found))) if found else record.steps
+                # A run that has been made already is a free start.
+                first = min(map(int, chain(*record.losses[seed : seed + 1])), default=first)
                 loss_after = partial(self._recorded_loss, name, seed)
                 found.append(search.cross(loss_after, targets[seed], first, budget))
             record = self._record(name)
@@ -103,6 +115,7 @@ class Bench:
             runs[name]: runs[name].steps if steps[name] < math.inf else min(SAMPLE, budget)
             for name in names
         })  # fmt: skip
+        state = {name: state_bytes(run.learner.optimizers) for name, run in runs.items()}
         for name, run in runs.items():
             cost = mean(run.step_times) / mean(runs[BASELINE].step_times)
             gains = sorted(budget / (x * cost) for x in crossings[name])
@@ -115,6 +128,7 @@ class Bench:
                 ends = (f"{tuned[n].losses[seed][str(budget)]:.4g}" for n in (name, BASELINE))
                 outcome = [f"over {budget:,}", "", "missed: {} against {}".format(*ends)]
             ratios = cost, max(settled) / median(settled), memory[name] / memory[BASELINE]
+            ratios += (state[name] / state[BASELINE],)
             yield [name, f"{tuned[name].lr:g}", *outcome, *(f"{x:.2f}" for x in ratios)]
 
     def _record(self, name: str, field: str = "grid", command: str = "tune") -> Record:

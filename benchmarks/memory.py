@@ -1,7 +1,7 @@
 """The most memory that tensors take."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 import torch
@@ -20,3 +20,9 @@ def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
         action()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
+    """What they hold between steps."""
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    return sum(x.nbytes for state in states for x in state.values() if torch.is_tensor(x))

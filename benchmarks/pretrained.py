@@ -110,7 +110,10 @@ def lora_lm(text: str, train_characters: int = 1_000_000) -> Workload:
         decoder = AutoModelForCausalLM.from_pretrained(DECODER, **options)
         return Logits(with_lora(decoder, fan_in_fan_out=True))
 
-    tokenizer, parts = AutoTokenizer.from_pretrained(DECODER), workloads.split(text, train_characters)
+    tokenizer, parts = (
+        AutoTokenizer.from_pretrained(DECODER),
+        workloads.split(text, train_characters),
+    )
     train, validation = (torch.tensor(tokenizer(x, verbose=False).input_ids) for x in parts)
     whole = workloads.next_token("lora-lm", model, train, validation, batch_size=4, budget=60)
     return replace(whole, validation=tuple(x[::16] for x in whole.validation))
@@ -130,4 +133,6 @@ def resnet(folder: Path) -> Workload:
 
     base = workloads.cnn(folder)
     validation = tuple(x[::10] for x in base.validation)
-    return replace(base, name="resnet", model=model, validation=validation, batch_size=32, budget=60)
+    return replace(
+        base, name="resnet", model=model, validation=validation, batch_size=32, budget=60
+    )

@@ -145,11 +145,13 @@ def autoencoder(folder: Path) -> Workload:
 
 
 def factorization(users: int = 6000, items: int = 4000, ratings: int = 400_000) -> Workload:
-    """Noisy entries of a matrix of rank 8. The k-th user or item is met as often as `1/(k + 50)`."""
+    """Noisy entries of a matrix of rank 8. User or item k is met as often as `1/(k + 50)`."""
     generator = torch.Generator().manual_seed(0)
     ids, factors = [], []
     for count in users, items:
-        ids.append(torch.multinomial(1 / (torch.arange(count) + 50), ratings, True, generator=generator))
+        ids.append(
+            torch.multinomial(1 / (torch.arange(count) + 50), ratings, True, generator=generator)
+        )
         factors.append(torch.randn(count, 8, generator=generator)[ids[-1]])
     noise = 0.1 * torch.randn(ratings, generator=generator)
     pairs, values = torch.stack(ids, 1), torch.linalg.vecdot(*factors) / 8**0.5 + noise

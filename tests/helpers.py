@@ -38,6 +38,18 @@ class Tagger(nn.Module):
         return self.head((x + self.run_block(x)) * self.gain)
 
 
+class Adapted(nn.Module):
+    """A frozen matrix with a low-rank pair beside it."""
+
+    def __init__(self, inputs, outputs, rank=2):
+        super().__init__()
+        self.base = nn.Linear(inputs, outputs).requires_grad_(False)
+        self.down, self.up = nn.Linear(inputs, rank, False), nn.Linear(rank, outputs, False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
 def tagger_batches(count, size=8):
     generator = torch.Generator(torch.get_default_device()).manual_seed(1)
     ids = [torch.randint(7, (size, 5), generator=generator) for _ in range(count)]

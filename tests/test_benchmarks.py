@@ -60,7 +60,7 @@ def test_a_search_ends_on_noisy_or_diverging_runs():
 def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
     small = replace(workloads.augmented(stripes), budget=6, batch_size=8)
     small = replace(small, validation=tuple(x[:16] for x in small.validation))
-    monkeypatch.setattr(workloads, "augmented", lambda folder: small)
+    monkeypatch.setitem(command_line.WORKLOADS, "augmented", (lambda: small, None))
     options = ["--workloads", "augmented", "--contestants", "adamw", "kfac"]
     options += ["--tuned", str(tmp_path)]
     command_line.main(["tune", *options])
@@ -68,6 +68,8 @@ def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         command_line.main(["race", *options])
     assert "Run `search` first" in capsys.readouterr().err
+    command_line.main(["compare", *options])
+    assert all("6" in x for x in records.read(tmp_path / "augmented.json")["kfac"].losses)
     command_line.main(["search", *options])
     command_line.main(["race", *options])
     *_, baseline, rival = capsys.readouterr().out.splitlines()

@@ -24,12 +24,15 @@ class CurvatureBlock:
     Args:
         true_scale: Whether the averages keep their scale. If not, each step counts alike in them.
         exponents: The power of each side that `roots` gives.
+        optional: Whether the update can go without this curvature.
+        extras: The update's own entries in the state, each with its first value or tensor's shape.
     """
 
     treatment: ClassVar[str] = "Kronecker"
     has_factors: ClassVar[bool] = True
     has_scales: ClassVar[bool] = False
     """Whether it measures per-sample gradients."""
+    takes_statistics: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -39,9 +42,11 @@ class CurvatureBlock:
         sides: Structures,
         true_scale: bool,
         exponents: Sequence[float] = (),
+        optional: bool = False,
+        extras: State | None = None,
     ) -> None:
         self.block, self.layer, self.role, self.state = block, block.layer, role, state
-        self.exponents = exponents
+        self.exponents, self.optional, self._extras = exponents, optional, extras or {}
         self.structures, self.true_scale = sides if self.has_factors else {}, true_scale
         self.groups, self.outputs, self.inputs = block.layer.shape
         self.decompositions = 0
@@ -52,7 +57,16 @@ class CurvatureBlock:
         """The parameter that the state is filed under, and whose device it is on."""
         return self.layer.parameters[0]
 
+    @property
+    def can_step(self) -> bool:
+        """Until then its parameters take AdamW steps."""
+        return bool(self.state["ready"] or (self.optional and self.state["rows"]))
+
     def state_shapes(self) -> Shapes:
+        extras = {key: x for key, x in self._extras.items() if isinstance(x, tuple)}
+        return self.curvature_shapes() | extras
+
+    def curvature_shapes(self) -> Shapes:
         shapes = {}
         for name, side in self.structures.items():
             shapes[f"{name}_factor"] = shapes[f"{name}_basis"] = side.shape(self.groups)
@@ -61,12 +75,22 @@ class CurvatureBlock:
 
     def new_state(self) -> State:
         tensors = {key: zeros(self.parameter, *shape) for key, shape in self.state_shapes().items()}
-        return tensors | {
-            "collections": 0,  # how many steps' statistics are in the averages
-            "offered": False,  # whether it has been through a step that collects
-            "stale": False,  # whether the averages have moved since the last decomposition
-            "ready": False,  # whether it can precondition; until then it takes AdamW steps
-        }
+        return (
+            self._extras
+            | tensors
+            | {
+                "collections": 0,  # how many steps' statistics are in the averages
+                "offered": False,  # whether it has been through a step that collects
+                "stale": False,  # whether the averages have moved since the last decomposition
+                "ready": False,  # whether it can precondition
+            }
+        )
+
+    def fits_state(self) -> bool:
+        """Whether the state holds the entries of this kind of block, and no other's tensors."""
+        held = {key for key, value in self.state.items() if isinstance(value, Tensor)}
+        is_alike = held - {"momentum", "second_moment"} == self.state_shapes().keys()
+        return is_alike and self._extras.keys() <= self.state.keys()
 
     def suits(self, damping: float) -> bool:
         """Whether the last decomposition serves this damping."""
@@ -125,3 +149,13 @@ class CurvatureBlock:
         """Without the padding of split sides."""
         is_whole = matrix.shape[1:] == (self.outputs, self.inputs)
         return matrix if is_whole else matrix[:, : self.outputs, : self.inputs]
+
+
+class BareBlock(CurvatureBlock):
+    """A matrix for which no curvature is kept. Its layers are never hooked."""
+
+    has_factors = takes_statistics = False
+
+    @property
+    def can_step(self) -> bool:
+        return bool(self.state["offered"])

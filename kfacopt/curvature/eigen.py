@@ -22,13 +22,20 @@ class Eigen(NamedTuple):
     basis: Tensor
 
     def root(
-        self, exponent: float, damping: float, size: int, layer: Layer, floor: float = 0
+        self,
+        exponent: float,
+        damping: float,
+        size: int,
+        layer: Layer,
+        floor: float = 0,
+        shrinkage: Tensor | float = 0,
     ) -> Tensor:
         """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ`, for a side of the layer that has `size` features.
 
-        No damped eigenvalue counts as less than `floor` times the largest.
+        Each `λ / mean λ` first moves toward 1 by the share `shrinkage`. No damped eigenvalue counts
+        as less than `floor` times the largest.
         """
-        damped = to_unit_mean(self.values, size, layer) + damping
+        damped = to_unit_mean(self.values, size, layer) * (1 - shrinkage) + (shrinkage + damping)
         damped.clamp_min_(floor * damped.amax((1, 2), keepdim=True))
         return self.basis * damped.pow_(-exponent).unsqueeze(2) @ self.basis.mT
 

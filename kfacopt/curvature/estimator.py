@@ -49,6 +49,11 @@ class Estimator:
         self.sums = self.symmetric + [rows for _, _, rows in self._sums.values()]
         self.sums += [] if self.squares is None else [self.squares]
 
+    @property
+    def rows(self) -> Tensor:
+        """How many the factors' sums stand for."""
+        return torch.stack([rows for _, _, rows in self._sums.values()]).sum()
+
     def add_inputs(self, chunks: Sequence[Chunk], ignored: Tensor | None = None) -> None:
         """Add what the layer saw, once for each forward. `ignored` is as for `counted_rows`."""
         for (_, aa, rows), part in self._by_orientation(chunks):

@@ -21,9 +21,9 @@ class CorrectedBlock(CurvatureBlock):
     treatment = "eigenvalue-corrected"
     has_scales = True
 
-    def state_shapes(self) -> Shapes:
+    def curvature_shapes(self) -> Shapes:
         padded = (side.blocks * side.width for side in self.structures.values())
-        return super().state_shapes() | {"scales": (self.groups, *padded)}
+        return super().curvature_shapes() | {"scales": (self.groups, *padded)}
 
     def spectrum(self) -> Tensor:
         return self.state["scales"]
@@ -82,7 +82,7 @@ class DiagonalBlock(CorrectedBlock):
     treatment = "diagonal"
     has_factors = False
 
-    def state_shapes(self) -> Shapes:
+    def curvature_shapes(self) -> Shapes:
         return {"diagonal": (self.groups, self.outputs, self.inputs)}
 
     def spectrum(self) -> Tensor:

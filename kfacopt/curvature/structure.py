@@ -43,14 +43,14 @@ Structures = dict[str, Structure]
 def choose_structures(layer: Layer, max_width: int | None) -> Structures:
     """Split each side into blocks no wider than `max_width`. One-hot inputs have a diagonal.
 
-    None makes blocks as wide as the matrix's short side, within bounds. A large layer's factor is
-    then no larger than its weight, and as cheap to multiply by as its Gram matrix is to form.
+    None makes blocks half as wide as the matrix's short side, within bounds. A large layer's
+    factors and their roots then hold at most twice as many numbers as its weight.
     """
     _, outputs, inputs = layer.shape
     # A bias's column is not worth one more block.
     spare = int(max_width is None and layer.bias is not None and inputs > 1)
     least, most = SLIDING_BLOCK_WIDTHS if layer.sliding else BLOCK_WIDTHS
-    width = max_width or min(max(least, min(outputs, inputs - spare)), most)
+    width = max_width or min(max(least, math.ceil(min(outputs, inputs - spare) / 2)), most)
 
     def split(size: int, spare: int = 0) -> Structure:
         diagonal = size > max(width, VOCABULARY_SIZE)

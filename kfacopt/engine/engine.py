@@ -125,11 +125,11 @@ class Engine:
     def sending(self) -> Iterator[list[Tensor]]:
         """Within this, a gradient with respect to the tensors yielded is a sent pass.
 
-        It reaches every layer, and computes no weight's gradient.
+        It reaches every layer that the listener sends to, and computes no weight's gradient.
         """
         self._sending = True
         try:
-            yield list(self._anchors.values())
+            yield [x for key, x in self._anchors.items() if self._listener.sends_to(key)]
         except RuntimeError as error:
             self._open.clear()
             if "use_reentrant=True" in str(error):
@@ -298,9 +298,10 @@ class Engine:
 
         def send(vector: Tensor) -> None:
             with self.sending() as anchors:
-                torch.autograd.grad(
-                    [edge], anchors, [vector.to(grad)], retain_graph=True, allow_unused=True
-                )
+                if anchors:
+                    torch.autograd.grad(
+                        [edge], anchors, [vector.to(grad)], retain_graph=True, allow_unused=True
+                    )
 
         self._listener.logits_reached(forward, forward.logits, grad.detach(), send)
 
@@ -308,6 +309,8 @@ class Engine:
         self, layer: Layer, forward: Forward, recomputed: bool, tap: Any, grad: Tensor
     ) -> None:
         key = layer.parameters[0]
+        if self._sending and not self._listener.sends_to(key):
+            return
         if not self._sending:
             if not internals.will_accumulate(self._live[key]):
                 return

@@ -37,6 +37,9 @@ class Listener(Protocol):
     keeps_calls: bool
     """Whether it reads calls after the backward pass, when their inputs may have been reused."""
 
+    def sends_to(self, parameter: Tensor) -> bool:
+        """Whether its own passes have to reach the layer whose first parameter this is."""
+
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         """A forward has ended. Return the tensor at which to be called in backward, if any."""
 

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -29,6 +30,8 @@ from kfacopt.optim.summary import Summary, summarize
 from kfacopt.precision import full_precision
 
 DEFAULT_UPDATE = "orthogonal"
+
+_settings_of = lru_cache(typed=True)(Settings)  # or every step would check them again
 
 unpickling.register_old_names()
 
@@ -185,6 +188,8 @@ class CurvatureOptimizer(Optimizer):
         refresh = Refresh(self._plan, settings)
         with full_precision(parameter.device for parameter in self._plan.trainable):
             refresh.run(self._stop_collecting(), self._objective, self._run["step"])
+            if refresh.changed and self._plan.review_efforts():
+                self._plan.sync_parameters(self.param_groups, self.state)
             self._plan.update.apply(self._plan.rule)
         if adaptive is not None:
             with torch.no_grad():
@@ -287,7 +292,7 @@ class CurvatureOptimizer(Optimizer):
 
     @property
     def _settings(self) -> Settings:
-        return Settings(**self._run["settings"])
+        return _settings_of(**self._run["settings"])
 
     def _agree(self) -> None:
         """Check that all ranks' optimizers are alike, at the first step and after any change."""
@@ -324,7 +329,10 @@ class CurvatureOptimizer(Optimizer):
             return
         seed, agree = self._run["seed"], Hook(self._agree)
         collector = Collector(plan, settings, self._objective, seed, step, agree)
-        self._engine, self._collector = Engine(collector), collector if collects else None
+        self._collector = collector if collects else None
+        if not (self._searching or any(plan.layers)):
+            return
+        self._engine = Engine(collector)
         if collects and (unseen or self._searching):
             self._engine.uses = collector.uses = Uses(plan.trainable)
         for model in plan.models if collects else ():

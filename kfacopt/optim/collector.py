@@ -17,7 +17,7 @@ from kfacopt.engine.uses import Uses
 from kfacopt.layers.call import CHUNK_ELEMENTS, Call, Chunk, chunks
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
-from kfacopt.optim.schedule import round_starts
+from kfacopt.optim.schedule import measures, round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision
 
@@ -64,6 +64,7 @@ class Collector:
         # All are keyed by a block's first parameter.
         self._estimators: dict[Tensor, Estimator] = {}
         self.measured: set[Tensor] = set()
+        self.rows: Counter[Tensor] = Counter()
         self.deferred: dict[Tensor, list[list[Chunk]]] = {}
         self.met_empty_batch = False
         self._divisor = 0.0
@@ -79,6 +80,15 @@ class Collector:
     def count(self) -> float:
         """What a mean over this step's data divides by."""
         return self._divisor if self._objective.loss else max(self._samples.values(), default=0)
+
+    def measures(self, block: CurvatureBlock) -> bool:
+        """Whether its statistics are taken. If not, its rows are only counted."""
+        earns = self._plan.efforts[block].earns_curvature
+        return earns and measures(self._settings, self._step, block)
+
+    def sends_to(self, parameter: Tensor) -> bool:
+        block = self._plan.blocks.get(parameter)
+        return block is not None and self.measures(block)
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         if (wrapper := internals.running_wrapper()) is not None and internals.is_joining(wrapper):
@@ -131,6 +141,9 @@ class Collector:
         if not sent:
             self._samples[forward.module] += forward.samples
             forward.samples = 0
+            self.rows[key] += sum(call.samples * call.positions for call in calls)
+        if not self.measures(block):
+            return
         estimator = self.estimator(block)
         generator = self._generator(key.device)
         elements = _CPU_CHUNK_ELEMENTS if key.is_cpu else CHUNK_ELEMENTS

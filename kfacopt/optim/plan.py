@@ -25,6 +25,7 @@ from kfacopt.layers.roles import roles
 from kfacopt.optim.update import Update
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
+from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rule import UpdateRule
 
 BY_DESIGN = "by design: curvature gains nothing for a norm or a lone bias"
@@ -60,16 +61,20 @@ class Plan:
         """Parameters that were used while no module that ran held them."""
         self.blocks: dict[Tensor, CurvatureBlock] = {}
         """Each under its first parameter."""
-        self.update = Update((), {}, {})
+        self.efforts: dict[CurvatureBlock, Effort] = {}
+        self.update = Update({}, {}, {})
         self._places: object = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is given its rule, and then makes the rest again in `rebuild`."""
-        return {k: x for k, x in vars(self).items() if k not in ("rule", "blocks", "update")}
+        remade = "rule", "blocks", "efforts", "update"
+        return {key: value for key, value in vars(self).items() if key not in remade}
 
     @property
     def layers(self) -> Iterator[Layer]:
-        return (layer for block in self.blocks.values() for layer in block.block.layers)
+        """Those that a step which collects has to hook."""
+        blocks = (block for block in self.blocks.values() if block.takes_statistics)
+        return (layer for block in blocks for layer in block.block.layers)
 
     @property
     def unplaced(self) -> set[Tensor]:
@@ -101,8 +106,15 @@ class Plan:
             move_state(state[parameter], parameter)
         places = [(id(parameters[p]), id(state[p]), p.dtype, p.device) for p in trainable]
         if places != self._places or not all(b.owns_state() for b in self.update.buckets):
-            self.update = Update(self.blocks.values(), {p: parameters[p] for p in trainable}, state)
+            self.update = Update(self.efforts, {p: parameters[p] for p in trainable}, state)
             self._places = places
+
+    def review_efforts(self) -> bool:
+        """Choose them again. If any has changed, `sync_parameters` has to follow."""
+        before, self.efforts = self.efforts, {b: self.rule.effort(b) for b in self.blocks.values()}
+        if changed := self.efforts != before:
+            self._places = None
+        return changed
 
     def _resting(self, active: set[Tensor]) -> set[Tensor]:
         """Frozen parameters that keep their place, as a loop may thaw them on every other step.
@@ -151,19 +163,19 @@ class Plan:
         for first, curvature in self.blocks.items():
             for other in curvature.layer.parameters[1:]:
                 _drop_block(state[other])
-            if state[first].get("layout") != layout(curvature.block):
-                _drop_block(state[first])
-                state[first].update(curvature.new_state(), layout=layout(curvature.block))
+            own = state[first]
+            # Freezing or thawing a neighbour can give a matrix another role, and so other entries.
+            if own.get("layout") != layout(curvature.block) or not curvature.fits_state():
+                _drop_block(own)
+                own.update(curvature.new_state(), layout=layout(curvature.block))
+        self.efforts = {block: self.rule.effort(block) for block in self.blocks.values()}
 
     def blocks_under(
         self, rule: UpdateRule, state: Mapping[Any, State]
     ) -> dict[Tensor, CurvatureBlock]:
         """The blocks that a rule would keep curvature for. Nothing is allocated or changed."""
-        found = (
-            rule.curvature(block, role, state[block.layer.parameters[0]])
-            for block, role in roles(self.models, self.survey.blocks).items()
-        )
-        return {block.parameter: block for block in found if block is not None}
+        found = rule.blocks(roles(self.models, self.survey.blocks), state)
+        return {block.parameter: block for block in found}
 
 
 def layout(block: Block) -> int:

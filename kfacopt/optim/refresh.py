@@ -44,8 +44,10 @@ class Refresh:
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._blocks, self._ranks = list(plan.blocks.values()), plan.placement.ranks
         self._damping = {b: bucket.damping for bucket in plan.update.buckets for b in bucket.blocks}
-        self._settings = settings
+        self._settings, self._rule = settings, plan.rule
         self.problems: list[str] = []
+        self.changed = False
+        """Whether any block's state may have."""
 
     def run(self, collector: Collector | None, objective: Objective, step: int) -> None:
         reached: Estimators = {}
@@ -66,7 +68,11 @@ class Refresh:
             is_first = collector is not None and not state["ready"]
             return state["stale"] and (is_first or decomposes(self._settings, step, block))
 
-        self._decompose(list(filter(is_due, self._blocks)))
+        due = list(filter(is_due, self._blocks))
+        self.changed = collector is not None or bool(due)
+        if not self.changed:
+            return
+        self._decompose(due)
 
         late = {b: Estimator(b.block, {}, basis=b.eigenbasis()) for b in awaiting}
         for block, estimator in late.items():
@@ -79,23 +85,32 @@ class Refresh:
     def _gather(self, collector: Collector) -> tuple[Estimators, float]:
         """The step's sums over all ranks, for the blocks that have any, and the data's count."""
         own = [b for b in self._blocks if b.parameter in collector.measured]
-        new = (b for b in own if not b.state["offered"])
+        new = (b for b in self._blocks if b.parameter in collector.rows and not b.state["offered"])
         self._report(_STRAY, (b for b in new if collector.strays.intersection(b.layer.parameters)))
         # What this rank did not meet, another may have.
-        met = own if self._ranks.size == 1 else self._blocks
+        met = own if self._ranks.size == 1 else filter(collector.measures, self._blocks)
         estimators = {block: collector.estimator(block) for block in met}
-        flags = [(b.parameter in collector.measured, _has_gradient(b)) for b in self._blocks]
-        rows = [(collector.count, collector.met_empty_batch), *flags]
-        tally = zeros(self._blocks[0].parameter).new_tensor(rows)
+        facts = [
+            (b.parameter in collector.measured, collector.rows[b.parameter], _has_gradient(b))
+            for b in self._blocks
+        ]
+        overall = collector.count, collector.met_empty_batch, 0
+        tally = zeros(self._blocks[0].parameter).new_tensor([overall, *facts])
         sum_over_ranks(estimators.values(), self._ranks, tally)
-        (count, met_empty_batch), *totals = tally.tolist()
-        in_use = {b: seen for b, (seen, used) in zip(self._blocks, totals, strict=True) if used}
+        (count, met_empty_batch, _), *totals = tally.tolist()
+        seen: dict[CurvatureBlock, bool] = {}
+        for block, (measured, rows, used) in zip(self._blocks, totals, strict=True):
+            if used and block.takes_statistics:
+                seen[block] = bool(measured if collector.measures(block) else rows)
+                if seen[block]:
+                    self._rule.note_rows(block, rows)
         if not met_empty_batch:
-            self._report(_MISSING, (b for b in in_use if not (in_use[b] or b.state["collections"])))
-        if any(in_use.values()) or not met_empty_batch:
+            unseen = (b for b in seen if not (seen[b] or b.state["collections"] or b.can_step))
+            self._report(_MISSING, unseen)
+        if any(seen.values()) or not met_empty_batch:
             for block in self._blocks:
                 block.state["offered"] = True
-        return self._finite({b: estimators[b] for b, measured in in_use.items() if measured}), count
+        return self._finite({b: x for b, x in estimators.items() if seen.get(b)}), count
 
     def _finite(self, estimators: Estimators) -> Estimators:
         """Those whose sums may enter an average, found with one transfer to the host."""

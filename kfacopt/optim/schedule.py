@@ -1,6 +1,7 @@
 """Which steps collect statistics, and which decompose the factors of which blocks."""
 
 from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.layers.roles import Role
 from kfacopt.optim.settings import Settings
 
 SPREAD = 4
@@ -13,6 +14,16 @@ _SPREAD_FROM = 32
 def collects(settings: Settings, step: int) -> bool:
     settled, ramp = settings.defaults.factor_every, settings.defaults.ramps[0]
     return step % (settings.factor_every or _interval(settled, within=step // ramp)) == 0
+
+
+def measures(settings: Settings, step: int, block: CurvatureBlock) -> bool:
+    """Whether a step that collects takes the statistics of this block, if it has earned them.
+
+    A large model's rounds are dear. Its first ones come at steps 2 and 8, so that a short run does
+    not spend its time on them.
+    """
+    is_dear = block.optional and block.role is Role.HIDDEN and not settings.factor_every
+    return not is_dear or step >= _SPREAD_FROM or step in (2, 8)
 
 
 def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:

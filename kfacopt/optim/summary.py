@@ -9,6 +9,7 @@ from torch import Tensor
 from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.layers.roles import Role
 from kfacopt.optim.plan import BY_DESIGN, Plan
+from kfacopt.preconditioners.effort import Effort
 from kfacopt.tables import aligned
 
 
@@ -29,9 +30,10 @@ class Summary:
 
     @property
     def coverage(self) -> float:
-        """The share of trainable parameters under curvature, from 0 to 1.
+        """The share of trainable parameters that do not fall back to AdamW, from 0 to 1.
 
-        Those that the update leaves to AdamW by design do not count either way.
+        Those that the update leaves to AdamW by design do not count either way. A layer that goes
+        without curvature because of its cost is covered.
         """
         rows = self._counted
         total = sum(row.parameters for row in rows)
@@ -49,7 +51,7 @@ class Summary:
         counted, total = (sum(row.parameters for row in x) for x in (self._counted, self._rows))
         aside = f", and {total - counted:,} more take AdamW steps by design" * (total > counted)
         lines.append(
-            f"{self.coverage:.1%} of {counted:,} trainable parameters are under curvature{aside}; "
+            f"{self.coverage:.1%} of {counted:,} trainable parameters are covered{aside}; "
             f"the optimizer holds {_size(sum(row.bytes for row in self._rows))}."
         )
         return "\n".join(lines)
@@ -63,7 +65,7 @@ def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summa
         if not parameter.requires_grad:
             continue
         if block := plan.blocks.get(parameter):
-            rows.append(_block_row(block, state, cached[block], is_private))
+            rows.append(_block_row(block, plan.efforts[block], state, cached[block], is_private))
         elif parameter not in covered:
             name = plan.survey.names.get(parameter, f"parameter {index}")
             reason = plan.survey.reasons.get(parameter, "in no module that has been called")
@@ -73,17 +75,24 @@ def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summa
 
 
 def _block_row(
-    block: CurvatureBlock, state: Mapping[Any, State], cached: int, is_private: bool
+    block: CurvatureBlock, effort: Effort, state: Mapping[Any, State], cached: int, is_private: bool
 ) -> Row:
     layer, *others = block.block.layers
     own, treatment = block.state, block.treatment
     notes = [f"shared with {', '.join(other.name for other in others)}"] if others else []
-    notes += ["the head"] * (block.role is Role.HEAD)
+    is_undecided = block.optional and not own["rows"]
+    if is_undecided:
+        notes.append("its first batch will show whether curvature pays")
+    elif effort.reason:
+        notes.append(effort.reason)
+    is_plain = not (effort.earns_curvature or is_undecided)
+    if is_plain:
+        treatment = "row-wise" if block.role in (Role.TABLE, Role.EMBEDDING) else "orthogonalised"
     took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
     if is_private:
         treatment = "AdamW"
         notes.append("it collects nothing once a PrivateOptimizer has wrapped it")
-    elif own["offered"] and not own["ready"] and took_adams_steps:
+    elif own["offered"] and not block.can_step and took_adams_steps:
         treatment = "AdamW"
         missing = "no decomposition yet" if own["collections"] else "no statistics have reached it"
         notes.append(missing)
@@ -91,7 +100,7 @@ def _block_row(
         layer.name or type(layer.module).__name__,
         treatment,
         sum(p.numel() for p in layer.parameters),
-        block.describe(),
+        "none" if is_plain else block.describe(),
         cached + _bytes(value for p in layer.parameters for value in state[p].values()),
         "; ".join(notes),
     )

@@ -1,7 +1,7 @@
 """Sorts the parameters into buckets and columns, and hands each to its rule."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,11 @@ from kfacopt.distributed.sharding import is_sharded
 from kfacopt.grouping import alike
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rule import UpdateRule
+
+_CPU_WEIGHT = 16
+"""A CPU's buckets are so many times smaller, to stay in its cache between operations."""
 
 
 class Update:
@@ -20,7 +24,7 @@ class Update:
 
     def __init__(
         self,
-        blocks: Collection[CurvatureBlock],
+        efforts: Mapping[CurvatureBlock, Effort],
         groups: Mapping[Tensor, dict[str, Any]],
         state: Mapping[Any, State],
     ) -> None:
@@ -35,6 +39,7 @@ class Update:
                 block.state["layout"],
                 block.layer.units,
                 block.role,
+                efforts[block],
                 *parameters,
             )
 
@@ -44,9 +49,11 @@ class Update:
 
         def bucket(members: list[CurvatureBlock]) -> Bucket:
             matrices = (block.layer.parameters for block in members)
-            return Bucket(members, list(map(column, zip(*matrices, strict=True))))
+            return Bucket(
+                members, list(map(column, zip(*matrices, strict=True))), efforts[members[0]]
+            )
 
-        self.buckets = list(map(bucket, alike(blocks, kind, _largest_tensor)))
+        self.buckets = list(map(bucket, alike(efforts, kind, _largest_tensor)))
         self._columns = list(map(column, alike(groups, place, Tensor.numel)))
 
     def apply(self, rule: UpdateRule) -> None:
@@ -65,4 +72,5 @@ class Update:
 
 def _largest_tensor(block: CurvatureBlock) -> int:
     """Its number of entries. A thin layer's factors outgrow its weight."""
-    return max(map(math.prod, (block.parameter.shape, *block.state_shapes().values())))
+    entries = max(map(math.prod, (block.parameter.shape, *block.state_shapes().values())))
+    return entries * (_CPU_WEIGHT if block.parameter.is_cpu else 1)

@@ -12,6 +12,7 @@ from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.curvature.factor import Kronecker
 from kfacopt.distributed.sharding import gather_full, local_shard
 from kfacopt.precision import working_dtype
+from kfacopt.preconditioners.effort import Effort
 
 
 class Column(NamedTuple):
@@ -35,12 +36,19 @@ class Column(NamedTuple):
     def momenta(self) -> list[Tensor]:
         return [state["momentum"] for state in self.states]
 
-    def descend(self, directions: Sequence[Tensor], size: float = 1.0) -> None:
-        """Apply decoupled weight decay, then subtract `lr · size` times the directions."""
+    def descend(
+        self, directions: Sequence[Tensor], size: float = 1.0, scales: Sequence[Tensor] = ()
+    ) -> None:
+        """Apply decoupled weight decay, then subtract `lr · size · directions · scales`."""
         lr, decay = self.group["lr"], self.group["weight_decay"]
         if decay:
             torch._foreach_mul_(self.parameters, 1 - lr * decay)
-        torch._foreach_sub_(self.parameters, list(directions), alpha=lr * size)
+        if scales:
+            torch._foreach_addcmul_(
+                self.parameters, list(directions), list(scales), -float(lr) * size
+            )
+        else:
+            torch._foreach_sub_(self.parameters, list(directions), alpha=lr * size)
 
 
 class Bucket:
@@ -54,7 +62,10 @@ class Bucket:
         columns: The blocks' weights, then their biases.
     """
 
-    def __init__(self, blocks: Sequence[CurvatureBlock], columns: Sequence[Column]) -> None:
+    def __init__(
+        self, blocks: Sequence[CurvatureBlock], columns: Sequence[Column], effort: Effort
+    ) -> None:
+        self.effort = effort
         self.blocks, self.columns, self.layer = blocks, columns, blocks[0].layer
         self.curvature = copy.copy(blocks[0])
         self.curvature.state, self.curvature.groups = {}, len(blocks) * self.layer.groups
@@ -69,6 +80,10 @@ class Bucket:
     def damping(self) -> float:
         return self.columns[0].group["damping"]
 
+    @property
+    def selected(self) -> list[Column]:
+        return list(self._selected.values())
+
     def owns_state(self) -> bool:
         """Whether the members still hold its views. Offloading or copying the state ends that."""
         return all(
@@ -79,10 +94,10 @@ class Bucket:
 
     def select(self) -> list[Column]:
         """Settle which parameters take this step, and return them."""
-        ready = [block.state["ready"] for block in self.blocks]
+        ready = [block.can_step for block in self.blocks]
         columns = (column.with_gradients(ready) for column in self.columns)
         self._selected = {n: column for n, column in enumerate(columns) if column.places}
-        return list(self._selected.values())
+        return self.selected
 
     def gather(self, source: Callable[[Column], Sequence[Tensor]]) -> Tensor:
         """The matrices of the tensors that `source` gives in the parameters' shapes."""
@@ -107,11 +122,11 @@ class Bucket:
         """`[K, *shape]` for each column."""
         return self.layer.unpack(matrices.unflatten(0, (len(self.blocks), -1)))
 
-    def have_gradients(self) -> Tensor:
-        """Whether any entry of each block's gradient is not zero, as `[K]` on the device."""
+    def gradient_norms(self) -> Tensor:
+        """Of each block, as `[K]` on the device."""
         columns = self._selected.values()
         norms = (self._stacked(c, torch._foreach_norm(c.gradients())) for c in columns)
-        return reduce(torch.add, norms) != 0
+        return reduce(torch.hypot, norms)
 
     def roots(self) -> Kronecker:
         """`curvature.roots`, kept until a decomposition or the damping changes."""

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -34,8 +33,6 @@ class Normalized(UpdateRule):
 
     exponent: float
 
-    momentum_power: ClassVar[int] = 1
-
     @property
     def grafted(self) -> bool:
         """A diagonal's step takes the length of Adam's (Agarwal et al., 2020), not a fixed one.
@@ -47,9 +44,6 @@ class Normalized(UpdateRule):
 
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
         return self.exponent, self.exponent
-
-    def step_rms(self, role: Role) -> float:
-        return STEP_RMS
 
     def step(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -64,37 +58,51 @@ class Normalized(UpdateRule):
 
         adams_step = partial(adamw.directions, beta2=GRAFT_BETA2)
         graft = length(by_unit(bucket.gather(adams_step))) if self.grafted else None
-        direction = self.direction(bucket, bucket.gather(self._with_momentum))
+        direction = divided(bucket, bucket.gather(self._with_momentum))
         parts = by_unit(direction)
-        scale = length(parts).reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
+        scale = inverse(length(parts))
         # Momentum alone, however faded, would be stretched to a full step.
-        scale *= bucket.have_gradients().view(-1, 1, 1, 1, 1)
+        scale *= (bucket.gradient_norms() != 0).view(-1, 1, 1, 1, 1)
         parts *= scale if graft is None else scale * graft
-        size = 1.0 if self.grafted else self.step_rms(role) * math.sqrt(math.prod(parts.shape[2:]))
-        if role is Role.EMBEDDING and not self.grafted:
-            # Or the few tokens of a batch would share a step that is sized for the whole table.
-            cap = TOKEN_CAP * math.sqrt(direction.shape[1]) / size
-            tokens = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
-            direction *= cap / tokens.clamp_min_(cap)
+        size = 1.0 if self.grafted else STEP_RMS * math.sqrt(math.prod(parts.shape[2:]))
+        if role in (Role.EMBEDDING, Role.TABLE) and not self.grafted:
+            cap_tokens(direction, size)
         for column, steps in bucket.scatter(direction):
             column.descend(steps, size)
 
-    def direction(self, bucket: Bucket, momentum: Tensor) -> Tensor:
-        """The step up to its length, `[K·G, O, I]`, as a new tensor."""
-        curvature = bucket.curvature
-        if not curvature.has_scales:
-            return curvature.cropped(bucket.roots().multiply(momentum))
-        scales = damped_scales(bucket, momentum).pow_(-curvature.exponents[0])
-        return curvature.scale_in_basis(momentum, scales)
-
     def _with_momentum(self, column: Column) -> Sequence[Tensor]:
-        grads, averages = column.gradients(), column.momenta()
-        momentum = column.group["momentum"] ** self.momentum_power
-        if not self.grafted:  # else Adam's step has just done this
-            torch._foreach_lerp_(averages, grads, 1 - momentum)
-        if is_sharded(grads[0]):  # older versions of torch lack the list form for these
-            return [grads[0].lerp(averages[0], momentum)]
-        return torch._foreach_lerp(grads, averages, momentum)
+        return nesterov(column, column.group["momentum"], is_updated=self.grafted)
+
+
+def nesterov(column: Column, momentum: float, is_updated: bool = False) -> Sequence[Tensor]:
+    """Update the running means, unless Adam's step has. The look-ahead is in new tensors."""
+    grads, averages = column.gradients(), column.momenta()
+    if not is_updated:
+        torch._foreach_lerp_(averages, grads, 1 - momentum)
+    if is_sharded(grads[0]):  # older versions of torch lack the list form for these
+        return [grads[0].lerp(averages[0], momentum)]
+    return torch._foreach_lerp(grads, averages, momentum)
+
+
+def divided(bucket: Bucket, momentum: Tensor) -> Tensor:
+    """`[K·G, O, I]` over a power of the curvature, as a new tensor."""
+    curvature = bucket.curvature
+    if not curvature.has_scales:
+        return curvature.cropped(bucket.roots().multiply(momentum))
+    scales = damped_scales(bucket, momentum).pow_(-curvature.exponents[0])
+    return curvature.scale_in_basis(momentum, scales)
+
+
+def cap_tokens(direction: Tensor, size: float = 1.0) -> Tensor:
+    """In place. Or a batch's few tokens would share a step that is sized for the whole table."""
+    cap = TOKEN_CAP * math.sqrt(direction.shape[1]) / size
+    tokens = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
+    return direction.mul_(cap / tokens.clamp_min_(cap))
+
+
+def inverse(lengths: Tensor) -> Tensor:
+    """In place. Zero stays zero."""
+    return lengths.reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
 
 
 def damped_scales(bucket: Bucket, momentum: Tensor) -> Tensor:

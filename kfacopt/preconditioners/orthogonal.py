@@ -4,71 +4,156 @@ With K-FAC's factors this is GO-MUON (Che, 2026), with Shampoo's it is Mousse (2
 it is Muon (Jordan et al., 2024).
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.curvature.block import BareBlock, CurvatureBlock, State
+from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
-from kfacopt.preconditioners.bucket import Bucket
-from kfacopt.preconditioners.normalized import Normalized, damped_scales
-from kfacopt.preconditioners.polar import inverse_root, polar
+from kfacopt.preconditioners import pace, tables
+from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.effort import SMALL_MODEL, Effort, choose_effort
+from kfacopt.preconditioners.normalized import cap_tokens, damped_scales, divided, inverse, nesterov
+from kfacopt.preconditioners.polar import bands, inverse_root, polar, scaled_inverse_root
+from kfacopt.preconditioners.rule import UpdateRule
 
 EXPONENT = 0.25
 """The power of the curvature that each whitening divides by."""
 
-STEP_RMS = {Role.HIDDEN: 0.7, Role.HEAD: 0.7, Role.EMBEDDING: 2.8}
-"""The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
+_TABLES = Role.EMBEDDING, Role.TABLE
 
 
 @dataclass(frozen=True)
-class Orthogonal(Normalized):
+class Orthogonal(UpdateRule):
     """`W(polar(W(M)))` for a hidden matrix, where W divides by a root of the curvature.
 
     The factors carry what is steady in the curvature, and `polar` mends what they miss. The rows
-    of a head or an embedding are classes, whose sizes mean something, so those take the normalized
-    step. Vectors take AdamW's.
+    of a head or an embedding are classes, whose sizes mean something, so those take no `polar`.
+    Vectors take AdamW's step. Unless `max_factor_dim` is given, W has to pay for itself.
     """
 
-    momentum_power = 2
-    """It does best with half of Adam's memory, so that AdamW's β₁ suits both it and the vectors."""
+    head_exponent: float
 
-    @property
-    def grafted(self) -> bool:
-        return False
+    def blocks(
+        self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
+    ) -> list[CurvatureBlock]:
+        hidden = sum(math.prod(b.layer.shape) for b, role in roles.items() if role is Role.HIDDEN)
+        chooses = self.max_factor_dim is None
+        optional = {Role.EMBEDDING: chooses, Role.HIDDEN: chooses and hidden > SMALL_MODEL}
 
-    def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
-        return None if role is Role.VECTOR else super().curvature(block, role, state)
+        def kept(block: Block, role: Role) -> CurvatureBlock:
+            kind = BareBlock if chooses and role in (Role.ADAPTER, Role.TABLE) else self.kind
+            extras: State = {"gradient_norms": pace.SHAPE, "rows": 0.0}
+            if chooses and role in _TABLES:
+                extras |= tables.new_state(block.layer.shape[2])
+            return kind(
+                block,
+                role,
+                state[block.layer.parameters[0]],
+                choose_structures(block.layer, self.max_factor_dim),
+                self.true_scale,
+                self.exponents(block, role),
+                optional=optional.get(role, False),
+                extras=extras,
+            )
+
+        return [kept(block, role) for block, role in roles.items() if role is not Role.VECTOR]
 
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
         if role is Role.HEAD:
-            return super().exponents(block, role)
-        if role is Role.EMBEDDING:  # both whitenings at once, as nothing comes between them
+            return self.head_exponent, self.head_exponent
+        if role in _TABLES:  # both whitenings at once, as nothing comes between them
             return 2 * EXPONENT, 2 * EXPONENT
         # The long side is multiplied once, by the square of its root.
         _, outputs, inputs = block.layer.shape
         return (2 * EXPONENT, EXPONENT) if outputs > inputs else (EXPONENT, 2 * EXPONENT)
 
-    def step_rms(self, role: Role) -> float:
-        return STEP_RMS[role]
+    def effort(self, block: CurvatureBlock) -> Effort:
+        return choose_effort(block)
 
-    def direction(self, bucket: Bucket, momentum: Tensor) -> Tensor:
-        curvature = bucket.curvature
-        if curvature.role is not Role.HIDDEN:
-            return super().direction(bucket, momentum)
-        if curvature.has_scales:
-            # The polar factor turns with its matrix, so it can be taken in the eigenbasis.
-            scales = damped_scales(bucket, momentum).pow_(-EXPONENT)
-            whitened = curvature.eigenbasis().multiply(momentum) * scales
-            step = curvature.eigenbasis(inverse=True).multiply(polar(whitened).mul_(scales))
-            return curvature.cropped(step)
-        # For M no taller than wide and roots S and L, the step is `S Q (S M L²)`, where Q is the
-        # inverse root of `(S M L²)(S M)ᵀ`.
-        tall, roots = curvature.exponents[0] > EXPONENT, bucket.roots()
-        short, long = roots[::-1] if tall else roots
-        half = short.multiply(momentum if tall else momentum.mT).mT
-        whole = long.multiply(half)[..., : half.shape[2]]
-        mixing = short.multiply(inverse_root(whole.bmm(half.mT)))
-        return curvature.cropped(whole.mT.bmm(mixing) if tall else mixing.mT.bmm(whole))
+    def note_rows(self, block: CurvatureBlock, rows: float) -> None:
+        state = block.state
+        state["rows"] = (state["rows"] + rows) / 2 if state["rows"] else rows
+
+    def step(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            effort = bucket.effort
+            if bucket.curvature.role in _TABLES and not effort.whitens:
+                for column in bucket.selected:
+                    tables.step(column)
+                continue
+            momentum = bucket.gather(_momentum)
+            sized = _banded_step if effort.height and not effort.whitens else _whole_step
+            for column, steps in bucket.scatter(sized(bucket, momentum)):
+                column.descend(steps)
+
+
+def _momentum(column: Column) -> Sequence[Tensor]:
+    """It does best with half of Adam's memory, so that AdamW's β₁ suits both it and the vectors."""
+    return nesterov(column, column.group["momentum"] ** 2)
+
+
+def _whole_step(bucket: Bucket, momentum: Tensor) -> Tensor:
+    role = bucket.curvature.role
+    is_classes = role is Role.HEAD or role in _TABLES
+    direction = divided(bucket, momentum) if is_classes else _orthogonalised(bucket, momentum)
+    units = len(bucket.blocks), bucket.layer.units, -1
+    parts, plain_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
+    lengths = (vector_norm(x, dim=(2, 3, 4)) for x in (parts, plain_parts))
+    own, plain = (x[..., None, None, None] for x in _weights(bucket, *lengths))
+    parts.mul_(own).addcmul_(plain_parts, plain)
+    return cap_tokens(direction) if role in _TABLES else direction
+
+
+def _banded_step(bucket: Bucket, momentum: Tensor) -> Tensor:
+    """`_whole_step` where W is absent, with all but two products on the small Gram matrices."""
+    assert bucket.effort.height
+    parts = bands(momentum, bucket.effort.height)
+    gram = parts.bmm(parts.mT)
+    root = scaled_inverse_root(gram)
+    units = len(bucket.blocks), bucket.layer.units, -1
+    squares = root.bmm(gram).mul_(root), gram.diagonal(dim1=1, dim2=2)
+    own, plain = _weights(bucket, *(x.reshape(units).sum(2).sqrt_() for x in squares))
+    mixing = root.unflatten(0, units).mul_(own[..., None, None, None])
+    mixing.diagonal(dim1=3, dim2=4).add_(plain[..., None, None])
+    return bucket.curvature.cropped(root.bmm(parts).view(len(momentum), -1, momentum.shape[2]))
+
+
+def _weights(bucket: Bucket, lengths: Tensor, plain_lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """What multiplies the direction and the momentum, given their `[K, units]` lengths."""
+    norms = bucket.curvature.state["gradient_norms"]
+    shares = pace.advance(norms, bucket.gradient_norms(), vector_norm(plain_lengths, dim=1))
+    entries = math.prod(bucket.layer.shape) / bucket.layer.units
+    size = bucket.effort.step_rms * math.sqrt(entries)
+    own, plain = inverse(torch.stack([lengths, plain_lengths])).mul_(shares.unsqueeze(2)).mul_(size)
+    return own, plain
+
+
+def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
+    """The step up to its length, `[K·G, O, I]`, as a new tensor."""
+    curvature, height = bucket.curvature, bucket.effort.height
+    if not bucket.effort.whitens:
+        return polar(momentum, height)
+    if curvature.has_scales:
+        # The polar factor turns with its matrix, so it can be taken in the eigenbasis.
+        scales = damped_scales(bucket, momentum).pow_(-EXPONENT)
+        whitened = curvature.eigenbasis().multiply(momentum) * scales
+        step = curvature.eigenbasis(inverse=True).multiply(polar(whitened, height).mul_(scales))
+        return curvature.cropped(step)
+    # For M no taller than wide and roots S and L, the step is `S Q (S M L²)`, where Q is the
+    # inverse root of `(S M L²)(S M)ᵀ`.
+    tall, roots = curvature.exponents[0] > EXPONENT, bucket.roots()
+    short, long = roots[::-1] if tall else roots
+    half = short.multiply(momentum if tall else momentum.mT).mT
+    whole = long.multiply(half)[..., : half.shape[2]]
+    if height is not None:
+        step = short.multiply(polar(whole, height, partner=half).mT)
+        return curvature.cropped(step if tall else step.mT)
+    mixing = short.multiply(inverse_root(whole.bmm(half.mT)))
+    return curvature.cropped(whole.mT.bmm(mixing) if tall else mixing.mT.bmm(whole))

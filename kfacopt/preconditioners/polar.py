@@ -1,6 +1,9 @@
 """The polar factor `U Vᵀ` of `X = U Σ Vᵀ`, by Newton-Schulz rounds on the smaller Gram matrix."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 ROUNDS = (
@@ -18,7 +21,7 @@ Polar Express (Amsel et al., 2025). Together they take that range to within 4% o
 def inverse_root(gram: Tensor) -> Tensor:
     """About `G^(-1/2)`, up to a positive number, for `G = X Xᵀ` of `[K, m, m]`.
 
-    The result times X is X's polar factor, up to that number. Singular values below 0.03 of
+    The result times X is X's polar factor, times `‖G‖^½`. Singular values below 0.03 of
     `‖G‖^½`, which bounds the largest, are raised at most 44 times and stay short of the others.
     """
     gram = gram / gram.amax((1, 2), keepdim=True)  # or the norm's squares could overflow
@@ -34,6 +37,32 @@ def inverse_root(gram: Tensor) -> Tensor:
     return root
 
 
-def polar(x: Tensor) -> Tensor:
-    """About the polar factor of `[K, m, n]`, up to a positive number."""
-    return inverse_root(x @ x.mT) @ x if x.shape[1] <= x.shape[2] else x @ inverse_root(x.mT @ x)
+def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -> Tensor:
+    """About the polar factor of `[K, m, n]`, up to a positive number.
+
+    Args:
+        height: Take that of each band of about so many rows instead.
+        partner: With a height, `X partnerᵀ` stands for `X Xᵀ`.
+    """
+    count, rows, columns = x.shape
+    if height is None:
+        return inverse_root(x @ x.mT) @ x if rows <= columns else x @ inverse_root(x.mT @ x)
+    parts = bands(x, height)
+    gram = parts.bmm((parts if partner is None else bands(partner, height)).mT)
+    return scaled_inverse_root(gram).bmm(parts).view(count, -1, columns)[:, :rows]
+
+
+def bands(x: Tensor, height: int) -> Tensor:
+    """`[K, m, n]` as `[K · bands, h, n]`, for h within `height`. The last is padded with zeros."""
+    _, rows, columns = x.shape
+    count = math.ceil(rows / height)
+    missing = -rows % count
+    padded = F.pad(x, (0, 0, 0, missing)) if missing else x
+    return padded.reshape(-1, (rows + missing) // count, columns)
+
+
+def scaled_inverse_root(gram: Tensor) -> Tensor:
+    """`inverse_root` without its factor, so that one band can be set beside another."""
+    top = gram.amax((1, 2), keepdim=True)
+    norm = torch.linalg.vector_norm(gram / top, dim=(1, 2), keepdim=True).mul_(top)
+    return inverse_root(gram).mul_(norm.rsqrt_().nan_to_num_(posinf=0))

@@ -1,15 +1,18 @@
 """What the optimizer asks of an update rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+
+from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket
+from kfacopt.preconditioners.effort import Effort
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,28 @@ class UpdateRule(ABC):
         """Whether it needs Adam's moments beside the curvature."""
         return False
 
-    def curvature(self, block: Block, role: Role, state: State) -> CurvatureBlock | None:
-        """What is kept for the block, or None if it is left to AdamW."""
-        structures = choose_structures(block.layer, self.max_factor_dim)
-        exponents = self.exponents(block, role)
-        return self.kind(block, role, state, structures, self.true_scale, exponents)
+    def blocks(
+        self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
+    ) -> list[CurvatureBlock]:
+        """What is kept for each block that is not left to AdamW."""
+        return [
+            self.kind(
+                block,
+                role,
+                state[block.layer.parameters[0]],
+                choose_structures(block.layer, self.max_factor_dim),
+                self.true_scale,
+                self.exponents(block, role),
+            )
+            for block, role in roles.items()
+        ]
+
+    def effort(self, block: CurvatureBlock) -> Effort:
+        """What is spent on the block, which follows from its state alone."""
+        return Effort(reason="the head" * (block.role is Role.HEAD))
+
+    def note_rows(self, block: CurvatureBlock, rows: float) -> None:  # noqa: B027
+        """A step that collects has brought the block so many rows, over all ranks."""
 
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
         """The powers of the two factors whose roots it multiplies by, if it does."""

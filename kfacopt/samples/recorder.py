@@ -110,6 +110,9 @@ class Recorder:
 
     # The engine's side
 
+    def sends_to(self, parameter: Tensor) -> bool:
+        return True
+
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         return None
 

@@ -97,7 +97,8 @@ def test_a_part_that_gives_no_logits_is_not_taken_for_them(order):
 
 @pytest.mark.parametrize("given", [lambda model: model, nn.Module.parameters])
 def test_a_weight_used_outside_its_layer_is_reported_once(given):
-    model = Net(lambda m, ids: F.linear(m.tokens(ids), m.tokens.weight), tokens=nn.Embedding(7, 4))
+    parts = {"tokens": nn.Embedding(7, 4), "norm": nn.LayerNorm(4)}
+    model = Net(lambda m, ids: F.linear(m.norm(m.tokens(ids)), m.tokens.weight), **parts)
     optimizer = KFAC(given(model))
     with pytest.warns(RuntimeWarning, match="'tokens' are also used outside their layers"):
         train(model, optimizer, tagger_batches(1))

@@ -102,6 +102,7 @@ def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
 
 def test_a_bucket_of_thin_layers_is_sized_by_their_factors(monkeypatch):
     monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 2 * 64**2)
+    monkeypatch.setattr("kfacopt.optim.update._CPU_WEIGHT", 1)
     model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in [(64, 2), (2, 64)] * 8))
     optimizer = KFAC(model, factor_every=9, eigen_every=9)
     train(model, optimizer, [torch.randn(2, 5, 64)] * 2, F.mse_loss)

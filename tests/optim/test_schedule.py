@@ -13,7 +13,7 @@ WIDTHS = 3, 8, 8, 8, 3, 5, 2
 
 
 def batches(count):
-    return [(torch.randn(16, 3), torch.randn(16, 2)) for _ in range(count)]
+    return [(torch.randn(16, 3) + 2, torch.randn(16, 2)) for _ in range(count)]
 
 
 def rebased_at(steps, update="normalized", **options):
@@ -21,13 +21,13 @@ def rebased_at(steps, update="normalized", **options):
     model = mlp(*WIDTHS)
     optimizer = KFAC(model, loss="mse", update=update, **options)
     key = "input_root" if update == "orthogonal" else "input_basis"
-    bases = [optimizer.state[layer.weight][key] for layer in model[::2]]
-    changes = [[] for _ in bases]
+    states = [optimizer.state[layer.weight] for layer in model[::2]]
+    changes = [[] for _ in states]
     for step, batch in enumerate(batches(steps)):
-        before = [basis.clone() for basis in bases]
+        before = [state[key].clone() for state in states]
         train(model, optimizer, [batch], F.mse_loss)
-        for found, old, new in zip(changes, before, bases, strict=True):
-            found += [] if torch.equal(old, new) else [step]
+        for found, old, state in zip(changes, before, states, strict=True):
+            found += [] if torch.equal(old, state[key]) else [step]
     return changes
 
 

@@ -71,17 +71,19 @@ def test_statistics_that_overflow_are_left_out(kind):
     assert flat(model).isfinite().all()
 
 
-def test_a_few_tokens_of_a_large_table_take_a_modest_step(kind):
+@pytest.mark.parametrize(("update", "most"), [("orthogonal", 10.01), ("normalized", 3.3)])
+def test_a_few_tokens_of_a_large_table_take_a_modest_step(kind, update, most):
     model = nn.Embedding(100_000, 4)
     before = model.weight.clone()
-    train(model, kind(model, lr=1, loss="mse"), [(torch.arange(4), torch.ones(4, 4))], F.mse_loss)
-    assert 0.4 < (model.weight - before)[:4].square().mean().sqrt() < 3.3
+    optimizer = kind(model, lr=1, loss="mse", update=update)
+    train(model, optimizer, [(torch.arange(4), torch.ones(4, 4))], F.mse_loss)
+    assert 0.4 < (model.weight - before)[:4].square().mean().sqrt() < most
     assert torch.equal(model.weight[4:], before[4:])
 
 
 @pytest.mark.parametrize("update", ["orthogonal", "normalized"])
 def test_a_token_that_the_diagonal_has_not_met_takes_a_modest_step(update):
-    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 4))
+    model = nn.Sequential(nn.Embedding(50, 8), nn.LayerNorm(8), nn.Linear(8, 4))
     optimizer = DiagGGN(model, 1e-3, loss="cross_entropy", update=update, factor_every=100)
     train(model, optimizer, [(torch.randint(49, (200,)), torch.randint(4, (200,)))])
     before = model[0].weight.clone()

@@ -11,26 +11,14 @@ from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.layers.discovery import survey
-from kfacopt.layers.roles import Role, roles
-from kfacopt.preconditioners import orthogonal
-from kfacopt.preconditioners.polar import ROUNDS, polar
+from kfacopt.layers.roles import roles
+from kfacopt.preconditioners.polar import polar
 from tests import oracles
-from tests.helpers import Tagger, flat, mlp, tagger_batches, train
+from tests.helpers import Adapted, Tagger, factors, flat, mlp, tagger_batches, train
+from tests.preconditioners.references import by_svd, root, unit
 
 EXACT = {"loss": "cross_entropy", "curvature": "exact"}
-
-
-def by_svd(matrix):
-    """What the rounds do to the singular values, with no matrix iteration."""
-    u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
-    s = s / s.pow(4).sum().pow(0.25)
-    for a, b, c in ROUNDS:
-        s = a * s + b * s**3 + c * s**5
-    return u * s @ vh
-
-
-def unit(x):
-    return x / x.norm()
+ROWS = 80
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -55,20 +43,10 @@ def test_polar_stays_finite_beyond_float32s_range(scale):
     assert polar(scale * torch.randn(2, 3, 5, dtype=torch.float32)).isfinite().all()
 
 
-def in_blocks(factor, width):
-    count = -(-len(factor) // width)
-    index = torch.arange(len(factor)) // -(-len(factor) // count)
-    return factor * (index == index.unsqueeze(1))
-
-
-def root(factor, exponent, damping):
-    values, basis = torch.linalg.eigh(factor)
-    return basis * (values / values.mean() + damping) ** -exponent @ basis.T
-
-
 def first_step(kind, widths, **options):
     """The first layer's gradient and step as matrices, and its dense factors and GGN."""
-    model, x, y = mlp(*widths), torch.randn(20, widths[0]), torch.randint(widths[-1], (20,))
+    model, x, y = mlp(*widths), torch.randn(ROWS, widths[0]), torch.randint(widths[-1], (ROWS,))
+    x = x * torch.logspace(0, -1, widths[0])
     before, loss_of = copy.deepcopy(model), partial(F.cross_entropy, target=y)
     train(model, kind(model, lr=0.1, **EXACT, **options), [(x, y)], F.cross_entropy)
     loss_of(before(x)).backward()
@@ -82,7 +60,7 @@ def first_step(kind, widths, **options):
 
 
 def assert_is_the_step(step, direction):
-    size = 0.1 * orthogonal.STEP_RMS[Role.HIDDEN] * step.numel() ** 0.5
+    size = 0.1 * 0.7 * step.numel() ** 0.5
     torch.testing.assert_close(step, size * unit(direction))
 
 
@@ -90,7 +68,7 @@ def assert_is_the_step(step, direction):
 @pytest.mark.parametrize("widths", [(6, 4, 5), (3, 8, 9), (4, 5, 6)], ids=str)
 def test_kfac_whitens_orthogonalises_and_whitens(widths, width):
     grad, step, (sides, _) = first_step(KFAC, widths, damping=0.2, max_factor_dim=width)
-    left, right = (root(in_blocks(side, width), 0.25, 0.2) for side in sides)
+    left, right = (root(side, 0.25, 0.2, ROWS, width) for side in sides)
     assert_is_the_step(step, left @ by_svd(left @ grad @ right) @ right)
 
 
@@ -130,21 +108,20 @@ def test_without_factors_it_is_muons_direction(kind, shape, monkeypatch):
 
 def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps():
     model = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9))
-    twin, before = copy.deepcopy(model), copy.deepcopy(model)
+    before = copy.deepcopy(model)
     batch = [(torch.arange(40) % 9, torch.randint(9, (40,)))]
     train(model, optimizer := KFAC(model, 0.01, **EXACT), batch, F.cross_entropy)
-    train(twin, KFAC(twin, 0.01, update="normalized", **EXACT), batch, F.cross_entropy)
-    ours, theirs = ([flat(before[i]) - flat(net[i]) for i in range(3)] for net in (model, twin))
-    torch.testing.assert_close(unit(ours[2]), unit(theirs[2]))
+    ours = [flat(before[i]) - flat(model[i]) for i in range(3)]
     F.cross_entropy(before(batch[0][0]), batch[0][1]).backward()
+    left, right = (root(x[0], 0.75, 0.03, 40) for x in factors(optimizer.state[model[2].weight]))
+    whitened = left @ oracles.as_matrix(before[2], lambda p: p.grad).view(9, 5) @ right
+    torch.testing.assert_close(unit(ours[2][:36]), unit(whitened[:, :4]).flatten())
     bb = optimizer.state[model[0].weight]["output_factor"][0, 0]
-    whitened = before[0].weight.grad @ root(bb, 0.5, 0.03)
+    whitened = before[0].weight.grad @ root(bb, 0.5, 0.03, 40)
     # Each token's step is capped on its own.
     torch.testing.assert_close(F.normalize(ours[0].view(9, 4)), F.normalize(whitened))
     torch.testing.assert_close(ours[1].abs(), torch.full((8,), 0.01))
-    assert "100.0% of 81 trainable parameters are under curvature, and 8 more" in str(
-        optimizer.summary()
-    )
+    assert "100.0% of 81 trainable parameters are covered, and 8 more" in str(optimizer.summary())
 
 
 def test_a_new_damping_takes_effect_between_decompositions(kind):
@@ -183,12 +160,12 @@ def test_layers_that_are_found_one_by_one_have_one_head():
     [
         ((128, 512), "4×128 ⊗ 129"),
         ((512, 64), "64 ⊗ 4×129"),
-        ((768, 3072), "4×768 ⊗ 769"),
+        ((768, 3072), "8×384 ⊗ 2×385"),
         ((2048, 9000), "diag 9000 ⊗ 2×1025"),
     ],
     ids=str,
 )
-def test_blocks_are_as_wide_as_the_short_side(shape, factors):
+def test_blocks_are_half_as_wide_as_the_short_side(shape, factors):
     assert f" {factors} " in str(KFAC(nn.Linear(*shape, device="meta")).summary())
 
 
@@ -203,7 +180,7 @@ def tied():
     [
         (
             {"a": nn.Embedding(5, 3), "b": nn.Conv1d(3, 3, 1), "c": nn.Linear(3, 3)},
-            "embedding hidden head",
+            "table hidden head",
         ),
         (
             {"a": nn.Linear(3, 3), "b": nn.LayerNorm(3), "c": nn.Embedding(5, 3)},
@@ -215,8 +192,12 @@ def tied():
         ),
         ({"a": nn.Linear(3, 3), "frozen": nn.Linear(3, 3).requires_grad_(False)}, "hidden"),
         (tied(), "head hidden head"),
+        ({"head": nn.Linear(3, 3), "classifier": nn.Linear(3, 2)}, "hidden head"),
+        ({"a": Adapted(9, 8), "b": Adapted(8, 3)}, "adapter adapter adapter adapter"),
+        ({"a": nn.Linear(9, 9).requires_grad_(False), "b": mlp(9, 2, 7)}, "hidden head"),
+        ({"a": mlp(9, 2, 9, 3)}, "hidden hidden head"),
     ],
-    ids=["last", "last matrix", "named", "frozen", "tied"],
+    ids=["last", "last matrix", "named", "frozen", "tied", "square", "lora", "probe", "bottleneck"],
 )
 def test_roles(parts, expected):
     model = nn.ModuleDict(parts)
