@@ -69,5 +69,7 @@ def banking77(folder: Path, split: str) -> tuple[list[str], list[str]]:
     path = folder / f"{split}.csv"
     rows = list(csv.DictReader(io.StringIO(read_text(path))))
     if not rows or not all(row.get("text") and row.get("category") for row in rows):
-        raise ValueError(f"{path} needs comma-separated rows that each have a text and a category.")
+        raise ValueError(
+            f"{path} needs the header text,category and then comma-separated rows with both."
+        )
     return [row["text"] for row in rows], [row["category"] for row in rows]

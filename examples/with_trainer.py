@@ -1,7 +1,9 @@
 """Fine-tune a pretrained language model on a text file with Hugging Face's Trainer.
 
+It trains twice, with AdamW and with KFAC, at the learning rate that suits AdamW.
+
 pip install transformers accelerate peft
-python examples/with_trainer.py book.txt [--lora] [--optimizer AdamW]
+python examples/with_trainer.py book.txt [--no-lora] [--optimizer KFAC]
 """
 
 import argparse
@@ -13,15 +15,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import kfacopt
 
-LENGTH, HELD_OUT = 128, 16
+LENGTH, HELD_OUT = 64, 32
+OPTIMIZERS = ["AdamW", "KFAC", "EKFAC", "DiagGGN"]
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--optimizer", choices=["KFAC", "EKFAC", "DiagGGN", "AdamW"], default="KFAC")
-parser.add_argument("--lora", action="store_true")
-parser.add_argument("--lr", type=float, help="2e-4, or 3e-3 with --lora")
-parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS[:2])
+parser.add_argument("--lora", action=argparse.BooleanOptionalAction, default=True)
+parser.add_argument("--lr", type=float, help="5e-3, or 2e-4 with --no-lora")
+parser.add_argument("--steps", type=int, default=40)
 args = parser.parse_args()
 
 try:
@@ -33,20 +36,23 @@ if len(ids) < 2 * HELD_OUT * LENGTH:
     parser.error(f"{args.text} has {len(ids)} tokens, and {2 * HELD_OUT * LENGTH} are needed.")
 rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, LENGTH, LENGTH)]
 
-set_seed(0)
-model = AutoModelForCausalLM.from_pretrained(args.model)
-if args.lora:
-    from peft import LoraConfig, get_peft_model
+lr = args.lr or (5e-3 if args.lora else 2e-4)
 
-    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM"))
 
-lr = args.lr or (3e-3 if args.lora else 2e-4)
-if args.optimizer == "AdamW":
-    optimizer = torch.optim.AdamW(model.parameters(), lr)
-else:
-    optimizer = getattr(kfacopt, args.optimizer)(model, lr, loss="cross_entropy")
+def fine_tune(name: str, folder: str) -> str:
+    set_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(args.model)
+    if args.lora:
+        from peft import LoraConfig, get_peft_model
 
-with tempfile.TemporaryDirectory() as folder:
+        adapters = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        model = get_peft_model(model, adapters)
+
+    if name == "AdamW":
+        optimizer = torch.optim.AdamW(model.parameters(), lr)
+    else:
+        optimizer = getattr(kfacopt, name)(model, lr, loss="cross_entropy")
+
     settings = TrainingArguments(
         folder,
         max_steps=args.steps,
@@ -64,7 +70,8 @@ with tempfile.TemporaryDirectory() as folder:
     )
     seconds = trainer.train().metrics["train_runtime"]
     loss = trainer.evaluate()["eval_loss"]
+    return f"{name} at lr={lr:g}: validation loss {loss:.3f} after {seconds:.0f} s"
 
-if args.optimizer != "AdamW":
-    print(optimizer.summary())
-print(f"{args.optimizer} at lr={lr:g}: validation loss {loss:.3f} after {seconds:.0f} s")
+
+with tempfile.TemporaryDirectory() as scratch:
+    print(*[fine_tune(name, scratch) for name in args.optimizer], sep="\n")

@@ -14,6 +14,7 @@ from benchmarks import (
     data,
     demo,
     models,
+    pretrained,
     privacy,
     records,
     rounds,
@@ -159,6 +160,22 @@ def test_a_truncated_idx_file_is_refused(content, message, tmp_path):
     (tmp_path / "labels").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         data.read_idx(tmp_path, "labels")
+
+
+def test_banking77_keeps_quoted_commas_and_line_breaks(tmp_path):
+    (tmp_path / "test.csv").write_bytes(b'text,category\r\n"a, b\r\nc",card\r\nd,fee\r\n')
+    assert data.banking77(tmp_path, "test") == (["a, b\nc", "d"], ["card", "fee"])
+    (tmp_path / "test.csv").write_text("text;category\na;card\n")
+    with pytest.raises(ValueError, match="comma-separated"):
+        data.banking77(tmp_path, "test")
+
+
+def test_the_text_classifier_ignores_padding():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)
+    model = pretrained.TextClassifier(BertModel(config), 3).eval()
+    torch.testing.assert_close(model(torch.tensor([[4, 5, 0, 0]])), model(torch.tensor([[4, 5]])))
 
 
 TINY = rounds.Case(

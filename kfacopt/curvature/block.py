@@ -24,7 +24,6 @@ class CurvatureBlock:
     Args:
         true_scale: Whether the averages keep their scale. If not, each step counts alike in them.
         exponents: The power of each side that `roots` gives.
-        optional: Whether the update can go without this curvature.
         extras: The update's own entries in the state, each with its first value or tensor's shape.
     """
 
@@ -42,11 +41,12 @@ class CurvatureBlock:
         sides: Structures,
         true_scale: bool,
         exponents: Sequence[float] = (),
-        optional: bool = False,
         extras: State | None = None,
     ) -> None:
         self.block, self.layer, self.role, self.state = block, block.layer, role, state
-        self.exponents, self.optional, self._extras = exponents, optional, extras or {}
+        self.exponents, self._extras = exponents, extras or {}
+        self.optional: bool = self._extras.get("optional", False)
+        """Whether the update can go without this curvature."""
         self.structures, self.true_scale = sides if self.has_factors else {}, true_scale
         self.groups, self.outputs, self.inputs = block.layer.shape
         self.decompositions = 0
@@ -87,10 +87,8 @@ class CurvatureBlock:
         )
 
     def fits_state(self) -> bool:
-        """Whether the state holds the entries of this kind of block, and no other's tensors."""
-        held = {key for key, value in self.state.items() if isinstance(value, Tensor)}
-        is_alike = held - {"momentum", "second_moment"} == self.state_shapes().keys()
-        return is_alike and self._extras.keys() <= self.state.keys()
+        """Whether the state was made for this role, if the update records one."""
+        return all(self.state.get(key) == self._extras.get(key) for key in ("role", "optional"))
 
     def suits(self, damping: float) -> bool:
         """Whether the last decomposition serves this damping."""

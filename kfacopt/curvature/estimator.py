@@ -46,13 +46,10 @@ class Estimator:
             self._sums[flipped] = bb, aa, zeros(like)
         self.squares = basis and zeros(like, groups, basis.left.size, basis.right.size)
         self.symmetric = [x.data for bb, aa, _ in self._sums.values() for x in (bb, aa)]
-        self.sums = self.symmetric + [rows for _, _, rows in self._sums.values()]
+        self.rows = zeros(like)
+        """How many the factors' sums really hold, where some stand for others."""
+        self.sums = [*self.symmetric, self.rows, *(rows for _, _, rows in self._sums.values())]
         self.sums += [] if self.squares is None else [self.squares]
-
-    @property
-    def rows(self) -> Tensor:
-        """How many the factors' sums stand for."""
-        return torch.stack([rows for _, _, rows in self._sums.values()]).sum()
 
     def add_inputs(self, chunks: Sequence[Chunk], ignored: Tensor | None = None) -> None:
         """Add what the layer saw, once for each forward. `ignored` is as for `counted_rows`."""
@@ -62,7 +59,9 @@ class Estimator:
                 entries = [_mean_over_positions(entries, aa.size)]
             for a, counted, weight in entries:
                 aa.add_rows(a if counted is None else scaled(a, counted), weight)
-                rows += weight * (a.shape[0] * a.shape[2] if counted is None else counted.sum())
+                count = a.shape[0] * a.shape[2] if counted is None else counted.sum()
+                rows += weight * count
+                self.rows += count
 
     def add_output_grads(self, chunks: Sequence[Chunk]) -> None:
         """Add what one curvature pass brought back."""

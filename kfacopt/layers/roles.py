@@ -7,13 +7,14 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.normalization import Normalization
 
 
 class Role(Enum):
+    """Checkpoints hold a role by its place in this list."""
+
     HIDDEN = "hidden"
     HEAD = "head"
     EMBEDDING = "embedding"
@@ -39,7 +40,7 @@ def roles(models: Sequence[nn.Module], blocks: Sequence[Block]) -> dict[Block, R
         modules = (block.layer.module for block in reversed(blocks))
         holders = (model for module in modules for model in models if module in model.modules())
         heads = set(next(filter(None, map(_matrices, holders)), [])[-1:])
-    adapters = {matrix for model in models for matrix in _adapters(model, blocks, heads)}
+    adapters = set(_adapters(models, blocks))
     kinds = (type(part).__name__ for model in models for part in model.modules())
     has_norm = any("LayerNorm" in kind or "RMSNorm" in kind for kind in kinds)
 
@@ -48,7 +49,7 @@ def roles(models: Sequence[nn.Module], blocks: Sequence[Block]) -> dict[Block, R
             return Role.VECTOR
         if isinstance(block.layer, Embedding):
             return Role.EMBEDDING if has_norm else Role.TABLE
-        if block.layer.weight in adapters:
+        if block in adapters:
             return Role.ADAPTER
         is_tied = any(isinstance(layer, Embedding) for layer in block.layers)
         return Role.HEAD if is_tied or block.layer.weight in heads else Role.HIDDEN
@@ -56,25 +57,20 @@ def roles(models: Sequence[nn.Module], blocks: Sequence[Block]) -> dict[Block, R
     return {block: role(block) for block in blocks}
 
 
-def _adapters(model: nn.Module, blocks: Sequence[Block], heads: set[Tensor]) -> Iterator[Tensor]:
-    """Two trained matrices in a row that narrow to under half and widen, next to a frozen one.
+def _adapters(models: Sequence[nn.Module], blocks: Sequence[Block]) -> Iterator[Block]:
+    """Two matrices in a row that narrow and widen again, to the size of a frozen matrix.
 
-    If the second is a head, the frozen one has to be of their product's size.
+    A quantised matrix does not show its size, so LoRA's usual names count too.
     """
-    matrices = _matrices(model)
-    layers: dict[Tensor | None, Layer] = {block.layer.weight: block.layer for block in blocks}
-    trained = [index for index, matrix in enumerate(matrices) if matrix in layers]
-    for first, second in pairwise(trained):
-        down, up = layers[matrices[first]], layers[matrices[second]]
+    frozen = {x.numel() for model in models for x in _matrices(model) if not x.requires_grad}
+    matrices = (b for b in blocks if b.layer.weight is not None and b.layer.weight.dim() > 1)
+    for pair in pairwise(matrices):
+        down, up = (block.layer for block in pair)
         (_, rank, inputs), (_, outputs, narrow) = down.shape, up.shape
         inputs, narrow = inputs - (down.bias is not None), narrow - (up.bias is not None)
-        beside = (*matrices[max(first - 1, 0) : first], *matrices[second + 1 : second + 2])
-        frozen = [matrix.numel() for matrix in beside if matrix not in layers]
-        if matrices[second] in heads:
-            if inputs * outputs in frozen and rank == narrow:
-                yield from (matrices[first], matrices[second])
-        elif frozen and rank == narrow and 2 * rank < min(inputs, outputs):
-            yield from (matrices[first], matrices[second])
+        is_beside = inputs * outputs in frozen or "lora" in down.name.lower()
+        if is_beside and rank == narrow < min(inputs, outputs):
+            yield from pair
 
 
 def _named_heads(model: nn.Module) -> Iterator[nn.Module]:

@@ -90,7 +90,7 @@ class CurvatureOptimizer(Optimizer):
                 `"exact"` takes one for each of a sample's outputs, up to 1,024.
             update: `"orthogonal"` whitens a layer's momentum half-way, sets its singular values
                 near 1, and whitens it again. `"normalized"` divides it by a power of the curvature.
-                Both take a step of fixed size, whatever the loss's scale. `"natural"` is the
+                Both take a step of set size, whatever the loss's scale. `"natural"` is the
                 textbook's `(F + damping)⁻¹ g`. None is a loaded checkpoint's, else `"orthogonal"`.
             momentum: As AdamW's β₁. The orthogonal update takes Nesterov's momentum at its square,
                 and the normalized one at this value. The natural one's is heavy-ball, on the step.
@@ -107,8 +107,9 @@ class CurvatureOptimizer(Optimizer):
             factor_decay: The weight that the running average keeps at each collection. By default
                 0.65, or under the other updates 0.8 (DiagGGN: 0.6).
             max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
-                longer than 8,192 keeps only its diagonal. By default the layer's shorter side,
-                within 128 (convolutions: 288) and 1,024; under the other updates, 1,024.
+                longer than 8,192 keeps only its diagonal. By default half the layer's shorter side,
+                within 128 (convolutions: 288) and 1,024, and a layer whose curvature cannot pay for
+                itself goes without. A number turns that choice off. The other updates use 1,024.
             max_patches: About how many pixels of a batch a convolution's or image norm's statistics
                 use; None for all. `"auto"` is all where exactness is asked for (the natural update,
                 `sharing="reduce"`, a normalized DiagGGN) and 1,024 otherwise.
@@ -234,7 +235,7 @@ class CurvatureOptimizer(Optimizer):
         checkpoint.check_settings(saved, settings)
         rule = saved.rule(self._block)
         objective = self._objective.under(saved.curvature, rule.true_scale)
-        blocks = plan.blocks_under(rule, self.state)
+        blocks = plan.blocks_under(rule, checkpoint.by_parameter(state_dict, self.param_groups))
         new_rule = None if saved.update == self._settings.update else rule
         states = checkpoint.read(state_dict, self.param_groups, blocks, plan.survey.names, new_rule)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
@@ -248,7 +249,7 @@ class CurvatureOptimizer(Optimizer):
         self._prepare()
 
     def summary(self) -> Summary:
-        """A printable table of each layer's treatment. `.coverage` is the share under curvature."""
+        """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
         self._plan.sync_parameters(self.param_groups, self.state)
         return summarize(self._plan, self.state, self._blind)
 
@@ -330,7 +331,8 @@ class CurvatureOptimizer(Optimizer):
         seed, agree = self._run["seed"], Hook(self._agree)
         collector = Collector(plan, settings, self._objective, seed, step, agree)
         self._collector = collector if collects else None
-        if not (self._searching or any(plan.layers)):
+        # Even with no layer to hook, a forward shows the DDP wrapper and its group.
+        if not (unseen or self._searching or any(plan.layers) or plan.placement.ranks.size > 1):
             return
         self._engine = Engine(collector)
         if collects and (unseen or self._searching):

@@ -62,6 +62,16 @@ def unshared(state: State) -> State:
     return {key: value.clone() if is_view(value) else value for key, value in state.items()}
 
 
+def by_parameter(saved: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> dict[Tensor, State]:
+    """Each parameter's saved state as it is, or an empty one."""
+    both = saved["param_groups"], groups
+    sizes = [[len(group["params"]) for group in which] for which in both]
+    if sizes[0] != sizes[1]:
+        raise _refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}")
+    keys, parameters = ([x for group in which for x in group["params"]] for which in both)
+    return {p: saved["state"].get(key) or {} for key, p in zip(keys, parameters, strict=True)}
+
+
 def read(
     saved: Mapping[str, Any],
     groups: Sequence[dict[str, Any]],
@@ -75,18 +85,13 @@ def read(
         blocks: Those of the checkpoint's update.
         new_rule: That update's rule, if the optimizer has had another until now.
     """
-    saved_groups = saved["param_groups"]
-    sizes = [[len(group["params"]) for group in which] for which in (saved_groups, groups)]
-    if sizes[0] != sizes[1]:
-        raise _refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}")
-    states = {}
-    for saved_group, group in zip(saved_groups, groups, strict=True):
-        for key, parameter in zip(saved_group["params"], group["params"], strict=True):
-            if state := saved["state"].get(key):
-                if new_rule is not None and saved_group["step"]:
-                    _check_whole(state, parameter in blocks, new_rule, saved_group["settings"])
-                _check_fit(state, parameter, blocks.get(parameter), names.get(parameter, key))
-                states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
+    run, states = saved["param_groups"][0], {}
+    for index, (parameter, state) in enumerate(by_parameter(saved, groups).items()):
+        if state:
+            if new_rule is not None and run["step"]:
+                _check_whole(state, parameter in blocks, new_rule, run["settings"])
+            _check_fit(state, parameter, blocks.get(parameter), names.get(parameter, index))
+            states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
     return states
 
 

@@ -17,7 +17,7 @@ from kfacopt.engine.uses import Uses
 from kfacopt.layers.call import CHUNK_ELEMENTS, Call, Chunk, chunks
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
-from kfacopt.optim.schedule import measures, round_starts
+from kfacopt.optim.schedule import is_deferred, round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision
 
@@ -84,7 +84,7 @@ class Collector:
     def measures(self, block: CurvatureBlock) -> bool:
         """Whether its statistics are taken. If not, its rows are only counted."""
         earns = self._plan.efforts[block].earns_curvature
-        return earns and measures(self._settings, self._step, block)
+        return earns and not is_deferred(self._settings, self._step, block)
 
     def sends_to(self, parameter: Tensor) -> bool:
         block = self._plan.blocks.get(parameter)
@@ -160,8 +160,8 @@ class Collector:
     def estimator(self, block: CurvatureBlock) -> Estimator:
         if block.parameter not in self._estimators:
             has_basis = block.state["ready"] or not block.structures
-            measures = block.has_scales and has_basis and not self.awaits_basis(block)
-            basis = block.eigenbasis() if measures else None
+            has_squares = block.has_scales and has_basis and not self.awaits_basis(block)
+            basis = block.eigenbasis() if has_squares else None
             estimator = Estimator(block.block, block.structures, self._reduces, basis)
             self._estimators[block.parameter] = estimator
         return self._estimators[block.parameter]

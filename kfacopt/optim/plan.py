@@ -72,8 +72,9 @@ class Plan:
 
     @property
     def layers(self) -> Iterator[Layer]:
-        """Those that a step which collects has to hook."""
-        blocks = (block for block in self.blocks.values() if block.takes_statistics)
+        """Those to hook when a step collects. Until all are found, any role may change."""
+        is_open = bool(self.unplaced)
+        blocks = (block for block in self.blocks.values() if block.takes_statistics or is_open)
         return (layer for block in blocks for layer in block.block.layers)
 
     @property
@@ -164,7 +165,6 @@ class Plan:
             for other in curvature.layer.parameters[1:]:
                 _drop_block(state[other])
             own = state[first]
-            # Freezing or thawing a neighbour can give a matrix another role, and so other entries.
             if own.get("layout") != layout(curvature.block) or not curvature.fits_state():
                 _drop_block(own)
                 own.update(curvature.new_state(), layout=layout(curvature.block))

@@ -16,14 +16,13 @@ def collects(settings: Settings, step: int) -> bool:
     return step % (settings.factor_every or _interval(settled, within=step // ramp)) == 0
 
 
-def measures(settings: Settings, step: int, block: CurvatureBlock) -> bool:
-    """Whether a step that collects takes the statistics of this block, if it has earned them.
+def is_deferred(settings: Settings, step: int, block: CurvatureBlock) -> bool:
+    """Whether it is too early for the statistics of this block, even if it has earned them.
 
-    A large model's rounds are dear. Its first ones come at steps 2 and 8, so that a short run does
-    not spend its time on them.
+    A large model's rounds are dear, so a short run takes none.
     """
-    is_dear = block.optional and block.role is Role.HIDDEN and not settings.factor_every
-    return not is_dear or step >= _SPREAD_FROM or step in (2, 8)
+    is_dear = block.optional and block.role is Role.HIDDEN
+    return is_dear and not settings.factor_every and step < 2 * settings.defaults.factor_every
 
 
 def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:

@@ -85,6 +85,8 @@ def _block_row(
         notes.append("its first batch will show whether curvature pays")
     elif effort.reason:
         notes.append(effort.reason)
+    if effort.earns_curvature and not (effort.whitens or is_undecided):
+        notes.append("no curvature yet")
     is_plain = not (effort.earns_curvature or is_undecided)
     if is_plain:
         treatment = "row-wise" if block.role in (Role.TABLE, Role.EMBEDDING) else "orthogonalised"

@@ -78,7 +78,7 @@ def _within_means(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:
     earns = rows >= ROWS_PER_WIDTH * (width - 1)  # a bias's column may have widened a block
     height = max(LEAST_HEIGHT, rows // ROWS_PER_HEIGHT)
     is_whole = height >= min(block.outputs, block.inputs - 1)
-    notes = [f"too few to pay for factors {width} wide"] * (not earns)
+    notes = ["too few to pay for curvature"] * (not earns)
     notes += [f"orthogonalised {height} rows at a time"] * (not is_whole)
     return effort._replace(
         earns_curvature=earns,

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from kfacopt.curvature.block import BareBlock, CurvatureBlock, State
-from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import pace, tables
@@ -48,20 +47,16 @@ class Orthogonal(UpdateRule):
         optional = {Role.EMBEDDING: chooses, Role.HIDDEN: chooses and hidden > SMALL_MODEL}
 
         def kept(block: Block, role: Role) -> CurvatureBlock:
-            kind = BareBlock if chooses and role in (Role.ADAPTER, Role.TABLE) else self.kind
-            extras: State = {"gradient_norms": pace.SHAPE, "rows": 0.0}
+            is_optional, own = optional.get(role, False), state[block.layer.parameters[0]]
+            if own.get("offered") and "role" in own:
+                # Both depend on what is frozen and what has been called, which a resume may change.
+                role, is_optional = list(Role)[own["role"]], own["optional"]
+            extras: State = {"role": list(Role).index(role), "optional": is_optional, "rows": 0.0}
+            extras["gradient_norms"] = pace.SHAPE
             if chooses and role in _TABLES:
                 extras |= tables.new_state(block.layer.shape[2])
-            return kind(
-                block,
-                role,
-                state[block.layer.parameters[0]],
-                choose_structures(block.layer, self.max_factor_dim),
-                self.true_scale,
-                self.exponents(block, role),
-                optional=optional.get(role, False),
-                extras=extras,
-            )
+            kind = BareBlock if chooses and role in (Role.ADAPTER, Role.TABLE) else self.kind
+            return self._block(kind, block, role, state, extras)
 
         return [kept(block, role) for block, role in roles.items() if role is not Role.VECTOR]
 

@@ -34,17 +34,21 @@ class UpdateRule(ABC):
         self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
     ) -> list[CurvatureBlock]:
         """What is kept for each block that is not left to AdamW."""
-        return [
-            self.kind(
-                block,
-                role,
-                state[block.layer.parameters[0]],
-                choose_structures(block.layer, self.max_factor_dim),
-                self.true_scale,
-                self.exponents(block, role),
-            )
-            for block, role in roles.items()
-        ]
+        return [self._block(self.kind, block, role, state) for block, role in roles.items()]
+
+    def _block(
+        self,
+        kind: type[CurvatureBlock],
+        block: Block,
+        role: Role,
+        state: Mapping[Tensor, State],
+        extras: State | None = None,
+    ) -> CurvatureBlock:
+        own, sides = (
+            state[block.layer.parameters[0]],
+            choose_structures(block.layer, self.max_factor_dim),
+        )
+        return kind(block, role, own, sides, self.true_scale, self.exponents(block, role), extras)
 
     def effort(self, block: CurvatureBlock) -> Effort:
         """What is spent on the block, which follows from its state alone."""

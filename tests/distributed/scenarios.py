@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.distributed.sharding import gather_full
 from tests.distributed.launch import device
-from tests.helpers import INTERVALS, Tagger, tagger_batches, token_loss
+from tests.helpers import INTERVALS, Adapted, Tagger, mlp, tagger_batches, token_loss
 
 KINDS = {kind.__name__: kind for kind in (KFAC, EKFAC, DiagGGN)}
 STEPS = 6
@@ -50,6 +50,18 @@ class Attending(Tagger):
 
     def run_block(self, x):
         return checkpoint(self.block, x, use_reentrant=False)
+
+
+class Thrifty(Tagger):
+    """Has adapters, and a table of rare rows. Its hidden layers count as a large model's."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.block = nn.Embedding(99, 6), nn.Sequential(self.block, Adapted(6, 6))
+        self.wide = mlp(6, 20, 20, 6)
+
+    def run_block(self, x):
+        return self.wide(self.block(x))
 
 
 def shard(model, group=None, **options):
@@ -87,10 +99,13 @@ SCENARIOS = {
     "a layer on one rank": {"build": Branching, "wrap": ddp(find_unused_parameters=True)},
     "empty batch": {"empty": True, "options": NATURAL},
     "empty batch, empirical": {"empty": True, "options": EMPIRICAL},
-    "more ranks than layers": {"build": OneLayer},
+    "more ranks than layers": {"build": OneLayer, "options": {"max_factor_dim": 7}},
+    "no curvature": {"build": OneLayer, "given": "inner"},
     "overflow on one rank": {"overflow": True, "options": EMPIRICAL},
     "failed decomposition": {"fails": True, "options": EMPIRICAL},
     "taking turns": {"first_step": 31, "options": {"factor_every": None, "eigen_every": None}},
+    "earned sizes": {"build": Thrifty, "empty": True},
+    "fsdp, earned sizes": {"wrap": shard, "build": Thrifty, "options": EMPIRICAL},
     "compiled": {"wrap": compiled_ddp},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
     "fsdp, normalized": {"wrap": shard, "options": NORMALIZED},
@@ -107,7 +122,7 @@ SCENARIOS = {
 # In torch 2.6, fully_shard itself fails on a CPU.
 CAN_SHARD = torch.__version__ >= "2.7" or torch.cuda.device_count() >= 3
 SCENARIOS = {name: x for name, x in SCENARIOS.items() if CAN_SHARD or x.get("wrap") is not shard}
-IN_A_GROUP = ["wrapper", "inner module", "parameters", *["fsdp"] * CAN_SHARD]
+IN_A_GROUP = ["wrapper", "inner module", "parameters", "no curvature", *["fsdp"] * CAN_SHARD]
 
 
 def own_rows(rank, size, empty=False):
@@ -208,9 +223,10 @@ def run(name, kind, rank=0, size=1, group=None):
     building = {
         key: scenario.pop(key) for key in ("build", "wrap", "given", "options") if key in scenario
     }
-    model, optimizer = build_pair(kind, size, group, **building)
-    with contextlib.closing(optimizer):
-        run_steps(model, optimizer, rank, size, **scenario)
+    with patch("kfacopt.preconditioners.orthogonal.SMALL_MODEL", 500):  # only Thrifty has more
+        model, optimizer = build_pair(kind, size, group, **building)
+        with contextlib.closing(optimizer):
+            run_steps(model, optimizer, rank, size, **scenario)
     return snapshot(model, optimizer)
 
 

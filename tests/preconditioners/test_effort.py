@@ -1,6 +1,7 @@
 """What each layer earns, and the steps of those that earn less, against float64 references."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from kfacopt import KFAC
 from kfacopt.curvature.roots import shrinkage
 from kfacopt.preconditioners import effort, orthogonal
+from kfacopt.privacy.wrapped import check_state
 from tests import oracles
 from tests.helpers import Adapted, assert_same_state, flat, hook_count, mlp, train
 from tests.preconditioners.references import by_svd, root, unit
@@ -78,10 +80,10 @@ def test_a_layer_that_earns_nothing_is_never_measured_nor_sent_a_pass(large):
 def test_a_large_model_starts_cheaply(kind, large):
     model, counts = mlp(6, 5, 3), []
     optimizer = kind(model, loss="mse")
-    for batch in regression(34, 64, 6, 3):
+    for batch in regression(76, 64, 6, 3):
         train(model, optimizer, [batch], F.mse_loss)
         counts.append(optimizer.state[model[0].weight]["collections"])
-    assert [counts.index(count) for count in range(counts[-1] + 1)] == [0, 2, 8, 32]
+    assert [counts.index(count) for count in range(counts[-1] + 1)] == [0, 74]
 
 
 @pytest.mark.parametrize("stop", range(1, 8))
@@ -124,8 +126,8 @@ def test_max_factor_dim_overrides_every_choice(large, build):
 def test_adapters_take_muons_step_with_no_hooks_and_half_of_adamws_state(kind):
     model = Adapted(30, 20)
     optimizer, before = kind(model, lr=0.1, loss="mse"), copy.deepcopy(model)
-    assert hook_count(model) == 0
     train(model, optimizer, regression(1, 16, 30, 20), F.mse_loss)
+    assert hook_count(model) == 0
     for old, new in (before.down, model.down), (before.up, model.up):
         expected = 0.03 * new.weight.numel() ** 0.5 * unit(by_svd(new.weight.grad))
         torch.testing.assert_close(old.weight - new.weight, expected)
@@ -134,14 +136,68 @@ def test_adapters_take_muons_step_with_no_hooks_and_half_of_adamws_state(kind):
     assert str(optimizer.summary()).count("half of a low-rank adapter") == 2
 
 
-def test_thawing_the_base_turns_adapters_into_hidden_layers(kind):
-    model, batches = nn.Sequential(Adapted(30, 20), nn.Linear(20, 3)), regression(3, 16, 30, 3)
-    optimizer = kind(model, loss="mse", factor_every=1)
-    train(model, optimizer, batches, F.mse_loss)
-    model.requires_grad_()
-    train(model, optimizer, batches, F.mse_loss)
-    assert optimizer.state[model[0].down.weight]["collections"] == 2
-    assert "adapter" not in str(optimizer.summary())
+def resumed_run(kind, build, change, loop=None):
+    """Both ends of a run that is changed at step 3: unbroken, and resumed at step 5."""
+    ends, model, batches = [], build(), regression(10, 16, 32, 3)
+    for resumes in False, True:
+        net = copy.deepcopy(model)
+        optimizer = kind(net.parameters(), loss="mse", model=None if loop else net)
+        for step, (x, y) in enumerate(batches):
+            if step == 3:
+                change(net)
+            if step == 5 and resumes:
+                saved = optimizer.state_dict()
+                optimizer.close()
+                optimizer = kind(net.parameters(), loss="mse", model=None if loop else net)
+                optimizer.load_state_dict(saved)
+            train(partial(loop, net) if loop else net, optimizer, [(x, y)], F.mse_loss)
+        optimizer.close()
+        ends.append(flat(net))
+    return ends
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        (lambda: mlp(32, 32, 8, 32, 3), lambda net: net[0].requires_grad_(False)),
+        (lambda: nn.Sequential(Adapted(32, 20), nn.Linear(20, 3)), nn.Module.requires_grad_),
+    ],
+    ids=["frozen", "thawed"],
+)
+def test_a_layer_keeps_its_role_when_a_neighbour_changes(kind, build, change, monkeypatch):
+    monkeypatch.setattr(orthogonal, "SMALL_MODEL", 600)
+    assert torch.equal(*resumed_run(kind, build, change))
+
+
+def test_an_embedding_that_is_found_before_the_norm_keeps_its_curvature():
+    def build():
+        return nn.ModuleList([nn.Embedding(2, 4), nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 3))])
+
+    def loop(net, x):
+        return net[1](net[0]((x[:, 0] > 0).long()))
+
+    def empirical(params, loss, model):
+        return KFAC(params)
+
+    assert torch.equal(*resumed_run(empirical, build, lambda net: None, loop))
+
+
+def test_a_skipped_layer_makes_no_adapter_of_a_bottleneck():
+    assert "adapter" not in str(KFAC(mlp(32, 32, 8, 32), skip=["0"]).summary())
+
+
+def test_a_convolution_is_shrunk_by_the_patches_that_were_taken():
+    model = nn.Conv2d(2, 2, 3)
+    optimizer = KFAC(model, max_patches=16)
+    train(model, optimizer, [(torch.randn(4, 2, 9, 9), None)], lambda z, _: z.square().sum())
+    assert optimizer.state[model.weight]["variance"].item() == 1 / 16
+
+
+def test_private_training_refuses_an_optimizer_that_has_stepped_without_curvature():
+    model = Adapted(30, 20)
+    train(model, optimizer := KFAC(model), regression(1, 4, 30, 20), F.mse_loss)
+    with pytest.raises(ValueError, match="no noise protects"):
+        check_state(optimizer.state)
 
 
 @pytest.mark.parametrize("with_norm", [False, True])
