@@ -8,15 +8,14 @@ from statistics import median
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 
-from benchmarks import peers
 from kfacopt import KFAC
 
 SAMPLES, TEST_SAMPLES, SEEDS = 256, 4000, 3
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "adamw": peers.adamw,
+    "adamw": AdamW,  # the race's β₂ of 0.95 would let its logits run to thousands
     "kfac": partial(KFAC, loss="cross_entropy"),
     "kfac-empirical": KFAC,
 }
