@@ -1,85 +1,54 @@
-"""The cost of a step at GPT-2 small's and ResNet-50's shapes, on a GPU, with random data."""
+"""GPT-2 small and ResNet-50 at full size, with random data, for the costs of a step."""
 
-import argparse
-import gc
 from collections.abc import Callable
-from itertools import pairwise
-from statistics import mean, median
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks import models
-from benchmarks.contestants import BASELINE, CONTESTANTS, VARIANTS
+from benchmarks.contestants import BASELINE, CONTESTANTS
 from benchmarks.workloads import Workload, token_loss
 from kfacopt.optim.defaults import ORTHOGONAL
 
-NAMES = [BASELINE, "muon", "kfac", *VARIANTS]
-LR = 3e-4
-WARM_UP = 4 * ORTHOGONAL.eigen_every
-"""By then the default intervals have settled."""
-
-Batch = Callable[[int], tuple[Tensor, Tensor]]
+NAMES = [BASELINE, "muon", "kfac", "kfac-empirical"]
+ROUND = ORTHOGONAL.factor_every
+"""From twice this step on, each round is a step that collects, four that renew roots, and others."""
 
 
-def tokens(size: int) -> tuple[Tensor, Tensor]:
-    ids = torch.randint(50_257, (size, 1025))
-    return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
+class Case(NamedTuple):
+    build: Callable[[], nn.Module]
+    batch: Callable[[], tuple[Tensor, Tensor]]
+    rows: int
+    """The fewest tokens or pixels that a hidden layer sees in a batch."""
 
 
-def images(size: int) -> tuple[Tensor, Tensor]:
-    return torch.randn(size, 3, 224, 224), torch.randint(1000, (size,))
+def tokens(size: int, context: int, vocabulary: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(vocabulary, (size, context)), torch.randint(vocabulary, (size, context))
 
 
-MODELS: dict[str, tuple[Callable[[], nn.Module], Batch, int]] = {
-    "gpt2-small": (models.gpt2_small, tokens, 32),
-    "resnet-50": (models.resnet50, images, 256),
+def images(size: int, channels: int, side: int, classes: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(size, channels, side, side), torch.randint(classes, (size,))
+
+
+CASES = {
+    "GPT-2 small": Case(models.gpt2_small, partial(tokens, 16, 1024, 50_257), 16 * 1024),
+    "ResNet-50": Case(models.resnet50, partial(images, 256, 3, 224, 1000), 256 * 7 * 7),
+}
+TINY = {
+    "GPT": Case(partial(models.GPT, 20, 8, width=8, depth=1), partial(tokens, 2, 8, 20), 16),
+    "CNN": Case(models.cnn, partial(images, 2, 1, 8, 10), 2),
 }
 
 
-def step_times(model: nn.Module, optimizers: list[Optimizer], x: Tensor, y: Tensor) -> list[float]:
-    """Milliseconds for each step of one whole interval. The host never waits for the device."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + ORTHOGONAL.eigen_every)]
-    for mark in marks:
-        model.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = token_loss(model(x), y)
-        loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        mark.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in pairwise(marks[WARM_UP - 1 :])]
+def optimizers_for(name: str, model: nn.Module, **options: object) -> list[Optimizer]:
+    data = torch.empty(0), torch.empty(0)
+    workload = Workload(name, lambda: model, data, data, token_loss, "cross_entropy", 0, 0)
+    return CONTESTANTS[name](model, workload, 3e-4, **options).optimizers
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--contestants", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--batch-size", type=int, help="by default 32 sequences, or 256 images")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("This benchmark needs a CUDA GPU.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| model | optimizer | mean, ms | median, ms | slowest, ms | peak memory, GiB |")
-    print("|---" * 6 + "|")
-    for name in options.models:
-        build, batch, size = MODELS[name]
-        for contestant in options.contestants:
-            torch.manual_seed(0)
-            with torch.device("cuda"):
-                model, (x, y) = build(), batch(options.batch_size or size)
-            workload = Workload(name, build, (x, y), (x, y), token_loss, "cross_entropy", len(x), 0)
-            optimizers = CONTESTANTS[contestant](model, workload, LR).optimizers
-            torch.cuda.reset_peak_memory_stats()
-            times = step_times(model, optimizers, x, y)
-            figures = " | ".join(f"{f(times):.0f}" for f in (mean, median, max))
-            memory = torch.cuda.max_memory_allocated() / 2**30
-            print(f"| {name} | {contestant} | {figures} | {memory:.1f} |", flush=True)
-            del model, optimizers
-            gc.collect()
-
-
-if __name__ == "__main__":
-    main()
+def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return token_loss(model(x), y)

@@ -24,15 +24,21 @@ def sgd(model: nn.Module, workload: Workload, lr: float, **options: float) -> Le
     return Learner([torch.optim.SGD(model.parameters(), lr, momentum=0.9, fused=True, **options)])
 
 
-def muon(model: nn.Module, workload: Workload, lr: float, weight_decay: float = 0.1) -> Learner:
+def muon(
+    model: nn.Module,
+    workload: Workload,
+    lr: float,
+    weight_decay: float = 0.1,
+    in_float32: bool = True,
+) -> Learner:
     """Every weight matrix but the head's, with a convolution's kernel seen as `[O, I·k·k]`."""
 
     class Muon(torch.optim.Muon):
         """Orthogonalises in float32 on a CPU, where bfloat16 products can be 30 times slower."""
 
         def step(self, closure: None = None) -> None:
-            in_float32 = mock.patch.object(Tensor, "bfloat16", Tensor.clone)
-            with in_float32 if hidden[0].is_cpu else nullcontext():
+            uncast = mock.patch.object(Tensor, "bfloat16", Tensor.clone)
+            with uncast if in_float32 and hidden[0].is_cpu else nullcontext():
                 super().step()
 
     hidden = [layer.weight for layer in _matrix_layers(model)[:-1]]

@@ -11,6 +11,7 @@ import kfacopt
 ROOT = Path(kfacopt.__file__).parent
 ORDER = [
     "arguments",
+    "devices",
     "grouping",
     "isolation",
     "precision",

@@ -1,15 +1,16 @@
 """K-FAC (Martens and Grosse, 2015): a block's curvature as the running average of `BB ⊗ AA`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kfacopt.curvature.eigen import Eigen
+from kfacopt.curvature.eigen import Eigen, decompose_blocks
 from kfacopt.curvature.estimator import Estimator
 from kfacopt.curvature.factor import Factor, Identity, Kronecker
 from kfacopt.curvature.scaling import normalize, trace
 from kfacopt.curvature.structure import Structures
+from kfacopt.distributed.ranks import Ranks
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.precision import zeros
@@ -99,11 +100,14 @@ class CurvatureBlock:
         product = " ⊗ ".join(map(str, self.structures.values()))
         return product if self.groups == 1 else f"{self.groups} × ({product})"
 
-    def update_averages(self, estimator: Estimator, scale: float, decay: float) -> None:
-        """Move the averages toward one step's sums. `scale` makes `Σ b bᵀ` the curvature's."""
+    def update_averages(self, estimator: Estimator, scale: Tensor | float, weight: Tensor) -> None:
+        """Move the averages toward one step's sums. `scale` makes `Σ b bᵀ` the curvature's.
+
+        `weight` is the sums' share. It is zero if they are not finite.
+        """
         for average, factor in zip(self.factors(), estimator.factors(scale), strict=False):
             new = factor if self.true_scale else normalize(factor, trace(factor), self.layer)
-            average.lerp_(new, 1 - decay)
+            average.lerp_(new.nan_to_num_(0, 0, 0), weight)
 
     def factors(self) -> list[Tensor]:
         return [self.state[f"{name}_factor"] for name in self.structures]
@@ -112,7 +116,16 @@ class CurvatureBlock:
         state = self.state
         return [Eigen(state[f"{x}_eigenvalues"], state[f"{x}_basis"]) for x in self.structures]
 
-    def set_decomposition(self, eigens: Sequence[Eigen], damping: float) -> None:
+    @staticmethod
+    def renew(dampings: Mapping[Any, float], ranks: Ranks) -> list["CurvatureBlock"]:
+        """Decompose the factors of these blocks of this kind, together. Returns any that failed."""
+        found = decompose_blocks([block.factors() for block in dampings], ranks)
+        for block, eigens in zip(dampings, found, strict=True):
+            if eigens is not None:
+                block.set_decomposition(eigens)
+        return [block for block, eigens in zip(dampings, found, strict=True) if eigens is None]
+
+    def set_decomposition(self, eigens: Sequence[Eigen]) -> None:
         """Store the eigenvalues and eigenvectors of `factors()`."""
         for old, new in zip(self.eigens(), eigens, strict=True):
             old.values.copy_(new.values)

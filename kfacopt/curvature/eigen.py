@@ -1,6 +1,5 @@
-"""Eigendecompositions that cannot take a training run down, shared out among the ranks."""
+"""Eigendecompositions that cannot take a training run down."""
 
-import heapq
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -9,34 +8,19 @@ import torch
 from torch import Tensor
 
 from kfacopt.curvature.scaling import to_unit_mean
+from kfacopt.curvature.sharing import shared_out
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.grouping import alike
 from kfacopt.layers.base import Layer
-
-# Below about this width, an eigendecomposition's time grows as the square rather than the cube.
-_CUBIC_FROM = 512
 
 
 class Eigen(NamedTuple):
     values: Tensor
     basis: Tensor
 
-    def root(
-        self,
-        exponent: float,
-        damping: float,
-        size: int,
-        layer: Layer,
-        floor: float = 0,
-        shrinkage: Tensor | float = 0,
-    ) -> Tensor:
-        """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ`, for a side of the layer that has `size` features.
-
-        Each `λ / mean λ` first moves toward 1 by the share `shrinkage`. No damped eigenvalue counts
-        as less than `floor` times the largest.
-        """
-        damped = to_unit_mean(self.values, size, layer) * (1 - shrinkage) + (shrinkage + damping)
-        damped.clamp_min_(floor * damped.amax((1, 2), keepdim=True))
+    def root(self, exponent: float, damping: float, size: int, layer: Layer) -> Tensor:
+        """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ`, for a side of the layer that has `size` features."""
+        damped = to_unit_mean(self.values, size, layer) + damping
         return self.basis * damped.pow_(-exponent).unsqueeze(2) @ self.basis.mT
 
 
@@ -60,36 +44,37 @@ def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:
 
 
 def _attempt(matrices: Tensor, dtype: torch.dtype) -> Eigen | None:
-    if matrices.shape[-1] == 1:
-        values, basis = matrices.squeeze(-1), torch.ones_like(matrices)
-    else:
-        try:
-            values, basis = torch.linalg.eigh(matrices.to(dtype))
-        except RuntimeError:
-            return None
+    try:
+        values, basis = _eigh(matrices, dtype)
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        return None
     # Laid out as on a rank that receives it, since the layout changes how products round.
-    values, basis = values.to(matrices.dtype), basis.to(matrices.dtype).contiguous()
+    values, basis = values.to(matrices), basis.to(matrices).contiguous()
     return Eigen(values.clamp_min(0), basis) if (values.sum() + basis.sum()).isfinite() else None
 
 
-def cost(factor: Tensor) -> int:
-    """The time to decompose `[..., d, d]`, in no particular unit."""
-    return factor.numel() * (factor.shape[-1] + _CUBIC_FROM)
+def _eigh(matrices: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+    """Of `[K, d, d]`. MPS has neither `eigh` nor float64, so the CPU stands in for it."""
+    matrices = (matrices.cpu() if matrices.is_mps else matrices).to(dtype)
+    if matrices.shape[-1] == 1:
+        return matrices.squeeze(-1), torch.ones_like(matrices)
+    if matrices.shape[-1] == 2:
+        return _two_by_two(matrices)
+    try:
+        return tuple(torch.linalg.eigh(matrices))
+    except torch.OutOfMemoryError:
+        if len(matrices) == 1:
+            raise
+    return [torch.cat(x) for x in zip(*map(torch.linalg.eigh, matrices.split(1)), strict=True)]
 
 
-def assign(factors: Sequence[Tensor], ranks: int) -> list[list[int]]:
-    """The indices that each rank takes: the dearest factor first, to whoever has least so far.
-
-    A diagonal factor has nothing to decompose and goes to nobody.
-    """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for index in sorted(range(len(factors)), key=lambda index: -cost(factors[index])):
-        if factors[index].shape[-1] > 1:
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + cost(factors[index]), rank))
-            shares[rank].append(index)
-    return shares
+def _two_by_two(matrices: Tensor) -> Eigen:
+    """In closed form. Each channel of a norm has one, and cuSOLVER takes gigabytes for them."""
+    a, b, c = matrices[:, 0, 0] / 2, matrices[:, 1, 0], matrices[:, 1, 1] / 2
+    radius, angle = torch.hypot(a - c, b), torch.atan2(b, a - c) / 2
+    cos, sin = angle.cos(), angle.sin()
+    values = torch.stack([a + c - radius, a + c + radius], dim=1)
+    return Eigen(values, torch.stack([-sin, cos, cos, sin], dim=1).view(-1, 2, 2))
 
 
 def decompose_blocks(blocks: Sequence[Sequence[Tensor]], ranks: Ranks) -> list[list[Eigen] | None]:
@@ -101,17 +86,17 @@ def decompose_blocks(blocks: Sequence[Sequence[Tensor]], ranks: Ranks) -> list[l
 
 
 def _together(factors: Sequence[Tensor], ranks: Ranks) -> list[Eigen | None]:
-    shares = assign(factors, ranks.size)
-    others = {index for rank, share in enumerate(shares) if rank != ranks.rank for index in share}
-    mine = [index for index in range(len(factors)) if index not in others]
-    found = dict(zip(mine, decompose([factors[index] for index in mine]), strict=True))
-    # NaN stands for a failure, so that it travels with the results.
-    results = [
-        found.get(index)
-        or Eigen(factor.new_full(factor.shape[:-1], torch.nan), torch.zeros_like(factor))
-        for index, factor in enumerate(factors)
-    ]
-    ranks.broadcast_from_owners([[x for i in share for x in results[i]] for share in shares])
-    device = factors[0].device
+    def blank(factor: Tensor) -> Eigen:
+        """NaN stands for a failure, so that it travels with the results."""
+        return Eigen(factor.new_full(factor.shape[:-1], torch.nan), torch.zeros_like(factor))
+
+    def solve(indices: list[int]) -> list[Eigen]:
+        own = [factors[index] for index in indices]
+        return [eigen or blank(x) for x, eigen in zip(own, decompose(own), strict=True)]
+
+    results, device = (
+        list(map(Eigen._make, shared_out(factors, solve, blank, ranks))),
+        factors[0].device,
+    )
     failed = torch.stack([eigen.values.isnan().any().to(device) for eigen in results]).tolist()
     return [None if bad else eigen for eigen, bad in zip(results, failed, strict=True)]

@@ -75,7 +75,7 @@ class Estimator:
             rotated = [(left.multiply_rows(b), right.multiply_rows(a)) for b, a in pairs]
             self.squares += squared_gradient_sum(rotated)
 
-    def factors(self, scale: float = 1.0) -> Sequence[Tensor]:
+    def factors(self, scale: Tensor | float = 1.0) -> Sequence[Tensor]:
         """BB times `scale`, and AA."""
         products = [
             (bb.data * scale, aa.data / rows.clamp_min(1))[:: -1 if flipped else 1]

@@ -7,13 +7,15 @@ positions and each position's weight, is read off the loss's gradient.
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kfacopt.devices import traits
 from kfacopt.precision import working_dtype
 
 _SATURATED = 60.0  # a logit whose probability is 1, even in float64
@@ -34,6 +36,37 @@ class Hessian:
     """For each position, whether the loss leaves it out."""
 
 
+def _in_slices(
+    of_slice: Callable[[Tensor, Tensor], Hessian], logits: Tensor, grad: Tensor, axes: Sequence[int]
+) -> Hessian:
+    """A Hessian that is worked on in slices, as the logits can be a model's largest tensor.
+
+    Args:
+        of_slice: Takes logits and their gradient, and keeps no tensor of their size.
+        axes: Those along which the loss may be cut. They are those of `ignored`.
+    """
+    most, size = traits(logits.device).chunk_elements, logits.numel()
+    if size <= most or not axes:
+        return of_slice(logits, grad)
+    fitting = (axis for axis in axes if size <= most * logits.shape[axis])
+    axis = next(fitting, max(axes, key=logits.size))
+    cut = partial(
+        torch.split, split_size_or_sections=max(1, most * logits.shape[axis] // size), dim=axis
+    )
+    parts = list(map(of_slice, cut(logits), cut(grad)))
+
+    def root(vector: Tensor) -> Tensor:
+        for part, own in zip(parts, cut(vector), strict=True):
+            own.copy_(part.root(own))
+        return vector
+
+    masks = [part.ignored for part in parts if part.ignored is not None]
+    ignored = torch.cat(masks, axes.index(axis)) if masks else None
+    return Hessian(
+        logits, root, sum(x.divisor for x in parts), sum(x.terms for x in parts), ignored
+    )
+
+
 class Loss(ABC):
     """A torch loss module with a known Hessian.
 
@@ -47,7 +80,7 @@ class Loss(ABC):
 
     def hessian(self, logits: Tensor, grad: Tensor, source: object = None) -> Hessian:
         """The Hessian where the loss has gradient `grad`. `source` is what made the logits."""
-        return self._hessian(logits.to(working_dtype(logits)), grad.to(logits.device), source)
+        return self._hessian(logits, grad.to(logits.device), source)
 
     @abstractmethod
     def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian: ...
@@ -100,16 +133,25 @@ class CrossEntropy(Loss):
         if (axis := self._axes.get(source, self.class_dim)) is None:
             axis = self._axes[source] = _class_axis(logits, grad)
         if axis is None:
-            return Hessian(logits, torch.zeros_like, 0, 0, None)
+            return Hessian(
+                logits, Tensor.zero_, 0, 0, logits.new_ones(len(logits), dtype=torch.bool)
+            )
         if not -logits.dim() <= axis < logits.dim():
             raise ValueError(
                 f"class_dim={axis} is no axis of logits of shape {list(logits.shape)}."
             )
-        p = logits.softmax(axis)
+        axis %= logits.dim()
+        # Labels are checked on the whole, as a slice may hold nothing but rounding error.
+        is_checked = self.literal and self.module.weight is not None
+        others = [] if is_checked else [other for other in range(logits.dim()) if other != axis]
+        return _in_slices(partial(self._of_slice, axis), logits, grad, others)
+
+    def _of_slice(self, axis: int, logits: Tensor, grad: Tensor) -> Hessian:
+        p = logits.softmax(axis, dtype=working_dtype(logits))
         # A position that is right beyond the reach of rounding has no gradient either, but counts.
         counted = grad.any(axis, keepdim=True) | (p.sign().sum(axis, keepdim=True) == 1)
         weight = label_weight = counted.to(p.dtype)
-        if (classes := self._weights("weight", logits)) is not None:
+        if (classes := self._weights("weight", p)) is not None:
             last = (tensor.movedim(axis, -1) for tensor in (p, grad, weight))
             weights = self._label_weights(classes, *last)
             weight, label_weight = (w.movedim(-1, axis) for w in weights)
@@ -174,7 +216,8 @@ def _softmax_root(logits: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor
     """It works in place and keeps no probabilities, as logits can be a model's largest tensor."""
 
     def root(vector: Tensor) -> Tensor:
-        sqrt_p = logits.softmax(axis).sqrt_()
+        sqrt_p = logits.softmax(axis, dtype=working_dtype(logits)).sqrt_()
+        vector = vector.to(sqrt_p.dtype)
         total = vector.mul_(sqrt_p).sum(axis, keepdim=True)
         return vector.addcmul_(sqrt_p.square_(), total, value=-1).mul_(weight.sqrt())
 
@@ -188,14 +231,25 @@ class _Elementwise(Loss):
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor: ...
 
     def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
-        scale, ignored = self._diagonal(logits, grad).sqrt(), None
+        has_weights = any(True for _ in self.module.buffers())  # which would have to be cut too
+        return _in_slices(
+            self._of_slice, logits, grad, range(0 if has_weights else logits.dim() - 1)
+        )
+
+    def _of_slice(self, logits: Tensor, grad: Tensor) -> Hessian:
+        def counted() -> Tensor:
+            """An output with no gradient was masked, unless it is a zero that met a zero target."""
+            return (grad != 0) | (logits == 0)
+
+        def root(vector: Tensor) -> Tensor:
+            scale = self._diagonal(logits.to(working_dtype(logits)), grad).sqrt()
+            return vector * (scale if self.literal else scale * counted())
+
+        ignored = None
         if not self.literal:
-            # An output with no gradient was masked, unless it is a zero that met a zero target.
-            counted = (grad != 0) | (logits == 0)
-            scale = scale * counted
-            ignored = ~(counted.any(-1) if logits.dim() > 1 else counted)
+            ignored = ~(counted().any(-1) if logits.dim() > 1 else counted())
         terms = math.prod(logits.shape[:-1]) if logits.dim() > 1 else len(logits)
-        return Hessian(logits, scale.mul, logits.numel(), terms, ignored)
+        return Hessian(logits, root, logits.numel(), terms, ignored)
 
 
 class SquaredError(_Elementwise):
@@ -262,18 +316,20 @@ def known_loss(loss: object, class_dim: int) -> Loss:
 
 def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
     """The axis along which cross-entropy's gradient sums to zero; None if it cannot show yet."""
-    tolerance = 0.01 if grad.dtype == logits.dtype else 0.1
-    grad = grad.to(logits.dtype)
-    size = grad.abs().sum().item()
+    wide = working_dtype(logits)
+    tolerance = 0.01 if grad.dtype == wide else 0.1
+    # Each reduction comes first, so that nothing of the gradient's size is made.
+    sums = torch.linalg.vector_norm(grad, 1, dim=-1), grad.sum(-1), grad.sum(1)
+    size, last, second = torch.stack([x.to(wide).abs().sum() for x in sums]).tolist()
     if not 0 < size < math.inf:
         return None
-    residues = {axis: grad.sum(axis).abs().sum().item() / size for axis in (-1, 1)}
+    residues = {-1: last / size, 1: second / size}
     axis = -1 if residues[-1] <= max(residues[1], 1e-5) else 1
     if residues[axis] <= tolerance:
         return axis
     for axis in residues:
         # Where every prediction is certain, the gradient is mostly rounding error.
-        if logits.shape[axis] > 1 and logits.softmax(axis).amax(axis).amin() > 1 - tolerance / 10:
+        if logits.shape[axis] > 1 and _is_certain(logits.to(wide), axis, tolerance / 10):
             return axis
     raise ValueError(
         f'loss="cross_entropy" does not fit the model\'s output of shape {list(logits.shape)}: the '
@@ -282,3 +338,7 @@ def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
         "leave out loss= if the loss is something else. Where a model's parts are called one by "
         "one, each part that feeds the loss is taken to give logits."
     )
+
+
+def _is_certain(logits: Tensor, axis: int, doubt: float) -> bool:
+    return bool(logits.softmax(axis).amax(axis).amin() > 1 - doubt)

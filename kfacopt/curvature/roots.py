@@ -1,38 +1,33 @@
 """K-FAC's factors with one power of each, for an update that needs no eigenbasis."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, Shapes, State
-from kfacopt.curvature.eigen import Eigen
 from kfacopt.curvature.estimator import Estimator
 from kfacopt.curvature.factor import Factor, Kronecker
-from kfacopt.curvature.scaling import divide
-
-_ROUNDINGS = 512
-"""The least damping, in roundings of the top eigenvalue.
-
-A product leaks rounding error from the top direction into all others. With less damping than this,
-the roots would make that error the largest part of the step.
-"""
-
+from kfacopt.curvature.powers import ROUNDINGS, may_fail, powers
+from kfacopt.curvature.scaling import divide, normalize, trace
+from kfacopt.curvature.sharing import shared_out
+from kfacopt.distributed.ranks import Ranks
 
 _CAUTION = 2
 """How many rows count as one independent sample. A sequence's or an image's are much alike."""
 
 
-def shrinkage(values: Tensor, size: int, variance: Tensor) -> Tensor:
-    """`[G]`: how much of the spread of eigenvalues `[G, blocks, width]` is chance, from 0 to 1.
+def shrinkage(factor: Tensor, size: int, variance: Tensor) -> Tensor:
+    """`[G]`: how much of the spread of a factor's eigenvalues is chance, from 0 to 1.
 
     For n rows, blocks S and the mean eigenvalue m, it is `Σ (tr² S + tr S²) / (n Σ ‖S - m I‖²)`, as
     in oracle approximating shrinkage (Chen et al., 2010). Unless the eigenvalues move so far toward
     m, the directions that a few rows happened to miss take all of the step.
     """
-    relative = divide(values, values.sum((1, 2)) / size)
-    squares = relative.square().sum((1, 2))
-    chance = _CAUTION * variance * (relative.sum(2).square().sum(1) + squares)
+    relative = divide(factor, trace(factor) / size)
+    squares = torch.linalg.vector_norm(relative, dim=(1, 2, 3)).square_()
+    traces = relative.diagonal(dim1=2, dim2=3).sum(2)
+    chance = _CAUTION * variance * (traces.square().sum(1) + squares)
     return (chance / (squares - size).clamp_min(1e-6)).clamp_max(1)
 
 
@@ -55,22 +50,50 @@ class RootBlock(CurvatureBlock):
     def new_state(self) -> State:
         return super().new_state() | self._made_with(damping=0.0)
 
-    def update_averages(self, estimator: Estimator, scale: float, decay: float) -> None:
+    def update_averages(self, estimator: Estimator, scale: Tensor | float, weight: Tensor) -> None:
         """`variance` is that of such an average, if each row's were 1."""
-        super().update_averages(estimator, scale, decay)
-        self.state["variance"].mul_(decay**2).add_((1 - decay) ** 2 / estimator.rows.clamp_min(1))
+        super().update_averages(estimator, scale, weight)
+        new = weight.square() / estimator.rows.clamp_min(1)
+        self.state["variance"].mul_((1 - weight).square()).add_(new)
 
     def suits(self, damping: float) -> bool:
         return self._made_with(damping).items() <= self.state.items()
 
-    def set_decomposition(self, eigens: Sequence[Eigen], damping: float) -> None:
-        sides = zip(self.structures.items(), eigens, self.exponents, strict=True)
-        for (name, side), eigen, exponent in sides:
-            floor = _ROUNDINGS * torch.finfo(eigen.values.dtype).eps if side.width > 1 else 0
-            chance = shrinkage(eigen.values, side.size, self.state["variance"]).view(-1, 1, 1)
-            root = eigen.root(exponent, damping, side.size, self.layer, floor, chance)
-            self.state[f"{name}_root"].copy_(root)
-        self.state.update(self._made_with(damping))
+    @staticmethod
+    def renew(dampings: Mapping["RootBlock", float], ranks: Ranks) -> list[CurvatureBlock]:
+        damped = [x for block, damping in dampings.items() for x in block._damped(damping)]
+        exponents = [exponent for block in dampings for exponent in block.exponents]
+
+        def solve(indices: list[int]) -> list[tuple[Tensor]]:
+            found = powers([damped[i] for i in indices], [exponents[i] for i in indices])
+            return [(root.contiguous(),) for root in found]
+
+        roots = [x for (x,) in shared_out(damped, solve, lambda x: [torch.empty_like(x)], ranks)]
+        failed: list[CurvatureBlock] = []
+        for (block, damping), *own in zip(dampings.items(), roots[::2], roots[1::2], strict=True):
+            if any(may_fail(root) and not root.sum().isfinite() for root in own):
+                failed.append(block)
+                continue
+            for name, root in zip(block.structures, own, strict=True):
+                block.state[f"{name}_root"].copy_(root)
+            block.state.update(block._made_with(damping))
+        return failed
+
+    def _damped(self, damping: float) -> Iterator[Tensor]:
+        """Each side's factor, shrunk and damped.
+
+        A product leaks rounding error from the top direction into all others. With less damping
+        than `ROUNDINGS`, the roots would make that error the largest part of the step.
+        """
+        for factor, side in zip(self.factors(), self.structures.values(), strict=True):
+            chance = shrinkage(factor, side.size, self.state["variance"]).view(-1, 1, 1)
+            entries = side.size * self.groups // self.layer.units
+            damped = normalize(factor, trace(factor) / entries, self.layer)
+            damped.mul_(1 - chance.unsqueeze(3))
+            floor = ROUNDINGS * torch.finfo(factor.dtype).eps if side.width > 1 else 0
+            least = torch.linalg.matrix_norm(damped).unsqueeze(2).mul_(floor)
+            damped.diagonal(dim1=2, dim2=3).add_(torch.maximum(chance + damping, least))
+            yield damped
 
     def roots(self, damping: float) -> Kronecker:
         return Kronecker(*(Factor.of(self.state[f"{name}_root"]) for name in self.structures))

@@ -28,11 +28,11 @@ class CorrectedBlock(CurvatureBlock):
     def spectrum(self) -> Tensor:
         return self.state["scales"]
 
-    def update_averages(self, estimator: Estimator, scale: float, decay: float) -> None:
-        super().update_averages(estimator, scale, decay)
+    def update_averages(self, estimator: Estimator, scale: Tensor | float, weight: Tensor) -> None:
+        super().update_averages(estimator, scale, weight)
         if estimator.squares is not None:
             scales = self._on_our_scale(self._pooled(estimator.squares) * scale)
-            self.spectrum().lerp_(scales, 1 - decay)
+            self.spectrum().lerp_(scales.nan_to_num_(0, 0, 0), weight)
 
     def _on_our_scale(self, scales: Tensor) -> Tensor:
         count = self.outputs * self.inputs
@@ -49,7 +49,7 @@ class CorrectedBlock(CurvatureBlock):
             scales = scales.mT
         return scales
 
-    def set_decomposition(self, eigens: Sequence[Eigen], damping: float) -> None:
+    def set_decomposition(self, eigens: Sequence[Eigen]) -> None:
         """Carry the scales into the new basis, until they are measured there.
 
         What is carried is their ratio to the eigenvalue products, by the squared overlaps of old
@@ -57,14 +57,14 @@ class CorrectedBlock(CurvatureBlock):
         themselves would smear the largest over all the others.
         """
         if not self.state["ready"]:
-            super().set_decomposition(eigens, damping)
+            super().set_decomposition(eigens)
             self.spectrum().copy_(self._on_our_scale(super().spectrum()))
             return
         products, floor = self._products_and_floor()
         ratio = (self.spectrum() + floor) / (products + floor)
         pairs = zip(self.eigens(), eigens, strict=True)
         overlaps = Kronecker(*(Factor.of((a.basis.mT @ b.basis).square_()) for a, b in pairs))
-        super().set_decomposition(eigens, damping)
+        super().set_decomposition(eigens)
         products, floor = self._products_and_floor()
         carried = overlaps.multiply(ratio) * (products + floor) - floor
         self.spectrum().copy_(self._on_our_scale(carried.clamp_min_(0)))
@@ -91,7 +91,7 @@ class DiagonalBlock(CorrectedBlock):
     def describe(self) -> str:
         return f"diag {self.groups * self.outputs * self.inputs}"
 
-    def set_decomposition(self, eigens: Sequence[Eigen], damping: float) -> None:
+    def set_decomposition(self, eigens: Sequence[Eigen]) -> None:
         """There is none."""
 
     def eigenbasis(self, inverse: bool = False) -> Kronecker:

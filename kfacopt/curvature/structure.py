@@ -15,16 +15,21 @@ BLOCK_WIDTHS = 128, 1024
 SLIDING_BLOCK_WIDTHS = 288, 1024
 """A convolution does far more work for each weight, and affords 32 channels of a 3 × 3 kernel."""
 
+ALIGNMENT, ALIGNED_FROM = 8, 256
+"""Tensor cores need rows that are a multiple of this long. Narrow blocks are not worth padding."""
+
 
 class Structure(NamedTuple):
     """`size` features in `blocks` diagonal blocks of equal `width`, the last padded with zeros."""
 
     size: int
     blocks: int
+    multiple: int = 1
+    """The width is rounded up to a multiple of this."""
 
     @property
     def width(self) -> int:
-        return math.ceil(self.size / self.blocks)
+        return math.ceil(self.size / (self.blocks * self.multiple)) * self.multiple
 
     def shape(self, groups: int) -> tuple[int, ...]:
         return groups, self.blocks, self.width, self.width
@@ -54,7 +59,9 @@ def choose_structures(layer: Layer, max_width: int | None) -> Structures:
 
     def split(size: int, spare: int = 0) -> Structure:
         diagonal = size > max(width, VOCABULARY_SIZE)
-        return Structure(size, size if diagonal else math.ceil((size - spare) / width))
+        blocks = size if diagonal else math.ceil((size - spare) / width)
+        is_aligned = max_width is None and size > ALIGNED_FROM * blocks
+        return Structure(size, blocks, ALIGNMENT if is_aligned else 1)
 
     input_ = Structure(inputs, inputs) if isinstance(layer, Embedding) else split(inputs, spare)
     return {"output": split(outputs), "input": input_}

@@ -12,7 +12,11 @@ MAX_EXACT_PASSES = 1024
 
 
 def curvature_vectors(
-    logits: Tensor, samples: int | None, generator: torch.Generator | None, signed: bool = True
+    logits: Tensor,
+    samples: int | None,
+    generator: torch.Generator | None,
+    signed: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> Iterator[Tensor]:
     """Vectors v, shaped like the logits, with `Σ v vᵀ = I` in each sample. `R v` gives the GGN.
 
@@ -21,8 +25,9 @@ def curvature_vectors(
             exact: a unit vector for each of a sample's outputs, in all samples at once.
         signed: Whether each sample's unit vector gets a random sign. That changes nothing while
             samples stay apart, and cancels their cross terms on average where they mix.
+        dtype: By default, the logits' working precision.
     """
-    like = logits.new_empty((), dtype=working_dtype(logits)).expand(logits.shape)
+    like = logits.new_empty((), dtype=dtype or working_dtype(logits)).expand(logits.shape)
     for _ in range(samples or 0):
         yield random_signs(like, generator).div_(math.sqrt(samples or 1))
     outputs = math.prod(like.shape[1:])
@@ -42,5 +47,5 @@ def check_exact_passes(logits: Tensor, what: str, instead: str) -> None:
 
 def random_signs(like: Tensor, generator: torch.Generator | None) -> Tensor:
     device = like.device if generator is None else generator.device
-    bits = torch.randint(2, like.shape, generator=generator, dtype=torch.int8, device=device)
+    bits = torch.randint(2, like.shape, generator=generator, dtype=like.dtype, device=device)
     return bits.to(like).mul_(2).sub_(1)

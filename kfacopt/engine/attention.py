@@ -49,10 +49,11 @@ class ExposedProjections(TorchFunctionMode):
             q, k, v = map(self._project, inputs, weights, biases)
         else:
             # Each distinct input meets the whole matrix; the thirds it does not use get B = 0.
-            whole = {
-                x: self._project(x, given["in_proj_weight"], bias) for x in dict.fromkeys(inputs)
-            }
-            q, k, v = (whole[x].chunk(3, dim=-1)[third] for third, x in enumerate(inputs))
+            whole: list[Tensor] = []
+            for x in inputs:
+                same = [y for other, y in zip(inputs, whole, strict=False) if other is x]
+                whole.append(same[0] if same else self._project(x, given["in_proj_weight"], bias))
+            q, k, v = (y.chunk(3, dim=-1)[third] for third, y in enumerate(whole))
         identity = torch.eye(q.shape[-1], dtype=q.dtype, device=q.device)
         bare: dict[str, Any] = {f"{x}_proj_weight": identity for x in ("q", "k", "v", "out")}
         bare |= {
@@ -66,3 +67,9 @@ class ExposedProjections(TorchFunctionMode):
         }
         attended, attention = F.multi_head_attention_forward(**(given | bare))
         return self._project(attended, given["out_proj_weight"], given["out_proj_bias"]), attention
+
+
+class EagerProjections(ExposedProjections):
+    """For a module that runs eagerly, though it may be called from compiled code."""
+
+    __torch_function__ = torch.compiler.disable(ExposedProjections.__torch_function__)

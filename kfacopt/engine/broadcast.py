@@ -4,7 +4,7 @@ Position ids of shape `[T]` or `[1, T]` give an output that the batch shares, an
 its gradient over the samples before the layer's node sees it. The addition still has it whole.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,9 @@ def may_be_broadcast(ids: Tensor) -> bool:
     return ids.dim() == 1 or 1 in ids.shape
 
 
-def keep_unreduced(taps: Iterable[Any], outputs: Iterable[Tensor]) -> None:
+def keep_unreduced(taps: Iterable[Any], starts: Iterable[Node | None]) -> None:
     """Set `tap.unreduced` in each backward pass, for those taps that feed one addition alone."""
-    consumers = consumers_among(nodes_behind(output.grad_fn for output in outputs))
+    consumers = consumers_among(nodes_behind(starts))
     for tap in taps:
         node = tap
         while len(consumers[node]) == 1:
@@ -32,6 +32,16 @@ def keep_unreduced(taps: Iterable[Any], outputs: Iterable[Tensor]) -> None:
                 break
 
 
+def by_sample(tap: Any, grad: Tensor, captured: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The tap's gradient and what it captured, for each sample if they were handed over so."""
+    unreduced, tap.unreduced = tap.unreduced, None
+    if unreduced is None:
+        return grad, list(captured)
+    # An embedding of width 1 may have been broadcast over features as well.
+    grad = unreduced.sum_to_size(*unreduced.shape[:-1], grad.shape[-1]).to(grad.device)
+    return grad, [captured[0].expand(grad.shape[:-1])]
+
+
 def _hand_over(tap: Any, grads: tuple[Tensor | None, ...]) -> None:
     tap.unreduced = grads[0]
 
@@ -40,4 +50,4 @@ def _keeps_alignment(node: Node) -> bool:
     """Whether the operation's result broadcasts just as its input would."""
     if node.name() == "UnsqueezeBackward0":
         return saved_argument(node, "dim") == 0
-    return node.name() in ("ToCopyBackward0", "ExpandBackward0", "TapBackward")
+    return node.name() in ("ToCopyBackward0", "ExpandBackward0", "TapBackward", "TracedTapBackward")

@@ -3,26 +3,41 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain, starmap
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
-from kfacopt.engine import broadcast, eager, internals
-from kfacopt.engine.attention import ExposedProjections
-from kfacopt.engine.hook import Hook
-from kfacopt.engine.listener import Forward, Listener
+from kfacopt.devices import traits
+from kfacopt.engine import broadcast, eager, internals, traced
+from kfacopt.engine.attention import EagerProjections
+from kfacopt.engine.eager import Eagerly
+from kfacopt.engine.hook import Hook, ignore
+from kfacopt.engine.listener import Forward, Listener, Picked
+from kfacopt.engine.marker import Marker, run_eagerly
 from kfacopt.engine.nesting import Nesting
 from kfacopt.engine.outputs import edge_before_casts, tensors_in
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.tap import Tap
+from kfacopt.engine.traced import Handle, TracedLayer, TracedModule, Tracer
 from kfacopt.engine.uses import Uses
 from kfacopt.layers.attention import AttentionProjection
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call
 from kfacopt.layers.embedding import Embedding
+
+_UNCLAIMED = (
+    "its compiled forward lies within a checkpoint, or does not return all that it computes"
+)
+_ONE_PASS = "a compiled part of it that holds no layer allows only one backward pass"
+_NO_LOGITS = "its compiled graph takes a loss of logits that are no layer's output"
+
+
+class _FoundError(Exception):
+    """Ends a pass that has reached the gradient it was looking for."""
 
 
 class Engine:
@@ -30,16 +45,22 @@ class Engine:
 
     Two kinds of backward pass are reported: the user's, if it adds to a watched parameter's
     `.grad`, and those that the listener sends itself. Any other leaves no trace.
+
+    Args:
+        eagerly: If given, the hooks are not compiled along with the model.
     """
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener, eagerly: Eagerly | None = None) -> None:
+        self._listener, self._eagerly = listener, eagerly
         self.uses: Uses | None = None
         """If set, it is told of every layer's call."""
+        self.obstacle: Eagerly | None = None
+        """Set if compiled code could not report all that it should have."""
         self._cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, self._cleanup.close)
-        eager.hold(id(self))
-        self._cleanup.callback(eager.release, id(self))
+        if eagerly is not None and eagerly.whole_process:
+            eager.hold(id(self))
+            self._cleanup.callback(eager.release, id(self))
         self._hooked: set[nn.Module] = set()
         self._guarded: set[Tensor] = set()
         self._layers: dict[nn.Module, dict[Tensor, Layer]] = {}
@@ -50,13 +71,19 @@ class Engine:
 
         self._nesting = Nesting()
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
-        self._modes: list[ExposedProjections] = []
+        self._modes: list[EagerProjections] = []
+
+        self._tracer: Tracer | None = None
+        self._traced: dict[nn.Module, TracedModule] = {}
+        self._handles: dict[object, Handle] = {}
+        self._sought: Forward | None = None
 
         self._backward_id: int | None = None
-        self._sending = False
+        self._senders: list[int | None] = []
+        """The passes that have sent one which is still running."""
         self._buffers: dict[Tensor, Tensor] = {}
-        self._accumulated: set[Tensor] = set()
-        self._open: dict[tuple[Tensor, bool], dict[Forward, list[Call]]] = {}
+        self._accumulated: dict[Tensor, object] = {}
+        self._open: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
 
     def close(self) -> None:
         self._finalizer()
@@ -66,13 +93,14 @@ class Engine:
 
     def watch(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         """Report these layers, and treat the outermost part of `model` that is called as whole."""
+        layers = list(layers)
+        if self._eagerly is None and self._tracer is None:
+            key = id(layers[0].parameters[0] if layers else model)
+            self._tracer = Tracer(key, self._nesting, self._listener.sends)
         for layer in layers:
             if layer.module not in self._layers:
                 self._hook_layer(layer.module)
-            key = layer.parameters[0]
-            self._layers.setdefault(layer.module, {})[key] = layer
-            own = layer.module.named_parameters(remove_duplicate=False)
-            self._attributes[layer] = next((name for name, p in own if p is key), "weight")
+            self._note_layer(layer)
         for module in model.modules():
             hookable = not isinstance(module, torch.jit.ScriptModule)
             if (
@@ -80,10 +108,7 @@ class Engine:
                 and module not in self._hooked
                 and next(module.parameters(), None) is not None
             ):
-                self._hooked.add(module)
-                self.keep(module.register_forward_pre_hook(Hook(self._enter)))
-                leave = Hook(self._leave)
-                self.keep(module.register_forward_hook(leave, with_kwargs=True, always_call=True))
+                self._hook_module(module)
         for parameter in model.parameters() if self._listener.sends else ():
             if parameter.requires_grad and parameter not in self._guarded:
                 self._guarded.add(parameter)
@@ -96,7 +121,7 @@ class Engine:
 
     def search(self, offer: Callable[[nn.Module], None]) -> None:
         """Show every unwatched module that is about to run to `offer`, which may `watch` it."""
-        hook = Hook(self._before_any_module, Hook(offer))
+        hook = Hook(self._before_any_module, Hook(offer), traced=ignore)
         self.keep(nn.modules.module.register_module_forward_pre_hook(hook))
 
     def around(
@@ -127,32 +152,102 @@ class Engine:
 
         It reaches every layer that the listener sends to, and computes no weight's gradient.
         """
-        self._sending = True
+        self._senders.append(sender := internals.backward_id())
         try:
-            yield [x for key, x in self._anchors.items() if self._listener.sends_to(key)]
+            anchors = [*self._anchors.items(), *self._layer_handles()]
+            yield [x for key, x in anchors if self._listener.sends_to(key)]
         except RuntimeError as error:
             self._open.clear()
             if "use_reentrant=True" in str(error):
                 raise self._refusal("reentrant checkpointing") from error
-            raise
+            if "donated buffers" not in str(error) or self._tracer is None:
+                raise
+            self.obstacle = Eagerly(_ONE_PASS)
         finally:
-            self._sending = False
-            while self._buffers:
+            self._senders.remove(sender)
+            while self._buffers and not self._senders:
                 buffer, value = self._buffers.popitem()
                 buffer.data.copy_(value)
+
+    @property
+    def _sent_id(self) -> int | None:
+        """The running pass's, if it was sent.
+
+        Each device has an autograd thread, so the user's pass can go on while a sent one runs.
+        """
+        running = internals.backward_id()
+        return running if self._senders and running not in self._senders else None
 
     def _refusal(self, cause: str) -> RuntimeError:
         return RuntimeError(self._listener.refusal.format(cause))
 
+    def _hook_module(self, module: nn.Module) -> None:
+        self._hooked.add(module)
+        own = self._traced_module(module)
+        self._keep_steady(
+            module.register_forward_pre_hook(Hook(self._enter, traced=own.enter if own else None))
+        )
+        leave = Hook(self._leave, traced=own.leave if own else None)
+        self._keep_steady(module.register_forward_hook(leave, with_kwargs=True, always_call=True))
+        if self._eagerly is not None and not self._eagerly.whole_process:
+            self._mark(module).around = run_eagerly
+
     def _hook_layer(self, module: nn.Module) -> None:
+        self._layers[module], own = {}, self._traced_module(module)
         # First in line, so that a user's hook cannot change the output before it is seen.
-        hook = Hook(self._after_layer)
-        self.keep(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
-        if isinstance(module, nn.MultiheadAttention):
-            self.keep(module.register_forward_pre_hook(Hook(self._expose)))
-            self.keep(
-                module.register_forward_hook(Hook(self._conceal), prepend=True, always_call=True)
+        hook = Hook(self._after_layer, traced=own.after_layer if own else None)
+        self._keep_steady(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
+        is_attention = isinstance(module, nn.MultiheadAttention)
+        if own is not None:
+            self._mark(module).around = own.attend if is_attention else None
+        if is_attention:
+            self._keep_steady(
+                module.register_forward_pre_hook(Hook(self._expose, traced=ignore if own else None))
             )
+            conceal = Hook(self._conceal, traced=ignore if own else None)
+            self._keep_steady(module.register_forward_hook(conceal, prepend=True, always_call=True))
+
+    def _keep_steady(self, handle: torch.utils.hooks.RemovableHandle) -> None:
+        self.keep(handle if self._tracer is None else internals.renumber(handle))
+
+    def _note_layer(self, layer: Layer) -> None:
+        key, layers = layer.parameters[0], self._layers[layer.module]
+        layers[key] = layer
+        named = layer.module.named_parameters(remove_duplicate=False)
+        self._attributes[layer] = next((name for name, p in named if p is key), "weight")
+        if (own := self._traced.get(layer.module)) is not None:
+            own.layers = [
+                TracedLayer(x, self._attributes[x].split("."), self._handle(self._report_traced, x))
+                for x in layers.values()
+            ]
+
+    def _mark(self, module: nn.Module) -> Marker:
+        marker = Marker.put_on(module)
+        self._cleanup.callback(marker.take_off, module)
+        return marker
+
+    def _traced_module(self, module: nn.Module) -> TracedModule | None:
+        if self._tracer is not None and module not in self._traced:
+            is_matrix = any(p.dim() > 1 for p in module.parameters(recurse=False))
+            may_be_head = is_matrix and self._listener.sends and not any(module.children())
+            self._traced[module] = TracedModule(
+                self._tracer,
+                self._handle(self._after_graph, module),
+                self._listener.picker(module),
+                self._handle(self._report_traced, None) if may_be_head else None,
+            )
+        return self._traced.get(module)
+
+    def _handle(self, method: Callable[..., None], subject: object) -> Tensor:
+        if subject not in self._handles:
+            self._handles[subject] = Handle(Hook(method, subject))
+        return self._handles[subject].tensor
+
+    def _layer_handles(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each with its layer's first parameter, if any code may be using them."""
+        if self._tracer is not None and self._tracer.has_traced:
+            for own in self._traced.values():
+                yield from ((x.layer.parameters[0], x.handle) for x in own.layers)
 
     # Forward
 
@@ -170,18 +265,27 @@ class Engine:
             return
         if internals.backward_id() is None:
             self._nesting.enter(module)
-        elif self._sending and module.training:
+        elif self._sent_id is not None and module.training:
             # A checkpoint is recomputing for our pass, which must not count in running statistics.
             for buffer in set(module.buffers(recurse=False)) - self._buffers.keys():
                 self._buffers[buffer] = buffer.clone()
 
-    def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _after_graph(self, module: nn.Module, ordinal: int, output: Picked) -> None:
+        """A compiled graph has made a whole call of the module."""
+        self._enter(module, ())
+        self._leave(module, (), {}, output, ordinal)
+
+    def _leave(
+        self, module: nn.Module, args: Any, kwargs: Any, output: Any, ordinal: int = traced.ENCLOSED
+    ) -> None:
         ended = None if internals.is_transformed() else self._nesting.leave(module, output)
         if ended is None or output is None or not torch.is_grad_enabled():  # None: an exception
             return
         forward, result, taps = ended
         if taps:
-            broadcast.keep_unreduced(taps, tensors_in(output))
+            broadcast.keep_unreduced(taps, (x.grad_fn for x in tensors_in(output)))
+        if self._tracer is not None:
+            self._tracer.claim(forward, ordinal, output, (args, kwargs))
         logits = self._listener.logits(forward, (args, kwargs), result)
         if logits is not None and logits.grad_fn is not None:
             forward.logits = logits.detach()
@@ -211,7 +315,7 @@ class Engine:
                     return self._tap(layer, x, y)
             return y
 
-        self._modes.append(ExposedProjections(tap).__enter__())
+        self._modes.append(EagerProjections(tap).__enter__())
 
     def _conceal(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._modes and not internals.is_transformed():
@@ -239,15 +343,10 @@ class Engine:
             return y
         if self._listener.sends and internals.in_selective_checkpoint():
             raise self._refusal(f"the selective checkpoint of {layer.name!r}")
-        # Each of these hooks runs once every call that uses the matrix has reported.
         if key not in self._anchors:
             self._anchors[key] = anchor = torch.zeros((), device=y.device, requires_grad=True)
             self.keep(anchor.register_hook(Hook(self._after_anchor, key)))
-            # Under FSDP, only once the gradient has been reduced into the shard.
-            self.on_accumulate(key, self._note_accumulated)
-        if self._live.get(key) is not live:
-            self._live[key] = live
-            self.keep(live.register_post_accumulate_grad_hook(Hook(self._after_accumulate, key)))
+        self._follow(key, live)
         if isinstance(layer, Replayed):
             captured = layer.capture_all(inputs, y)
         else:
@@ -263,6 +362,15 @@ class Engine:
             nesting.broadcast_taps.append(tapped.grad_fn)
         return tapped
 
+    def _follow(self, key: Tensor, live: Tensor) -> None:
+        """Each of these hooks runs once every call that uses the matrix has reported."""
+        if key not in self._live:
+            # Under FSDP, only once the gradient has been reduced into the shard.
+            self.on_accumulate(key, self._note_accumulated)
+        if self._live.get(key) is not live:
+            self._live[key] = live
+            self.keep(live.register_post_accumulate_grad_hook(Hook(self._after_accumulate, key)))
+
     # Backward
 
     def _begin_backward(self) -> None:
@@ -273,7 +381,7 @@ class Engine:
         if self._backward_id == internals.backward_id():
             return
         self._backward_id = internals.backward_id()
-        if self._accumulated and not any(map(_holds_gradient, self._accumulated)):
+        if self._accumulated and not any(starmap(_holds_gradient, self._accumulated.items())):
             for collection in (self._accumulated, self._open):
                 collection.clear()
             for forward in self._forwards:
@@ -283,73 +391,138 @@ class Engine:
     def _at_logits(
         self, forward: Forward, output_nr: int, grads: tuple[Tensor | None, ...]
     ) -> None:
-        if self._sending:
+        if self._sent_id is not None:
             # Either the pass's own start, or an output that only feeds the one the loss reads.
-            forward.handled = True
-            return
-        grad = grads[output_nr]
-        if grad is None or not any(map(internals.will_accumulate, self._live.values())):
-            return
+            forward.handled |= grads[output_nr] is not None
+            return None
+        grad, node = grads[output_nr], internals.running_node()
+        leaves = chain(self._live.values(), *self._layer_handles() if forward.compiled else ())
+        is_read = grad is not None or traced.is_compiled(node)
+        if not (is_read and any(map(internals.will_accumulate, leaves))):
+            return None
         self._begin_backward()
         if forward.handled or forward.logits is None:
-            return
+            return None
         forward.handled = True
-        edge = GradientEdge(internals.running_node(), output_nr)
+        if grad is None and (grad := self._seek(forward, node, grads)) is None:
+            return self._give_up(_NO_LOGITS)
+        edge, dtype, device = GradientEdge(node, output_nr), grad.dtype, grad.device
 
         def send(vector: Tensor) -> None:
             with self.sending() as anchors:
                 if anchors:
-                    torch.autograd.grad(
-                        [edge], anchors, [vector.to(grad)], retain_graph=True, allow_unused=True
-                    )
+                    vectors = [vector.to(device, dtype)]
+                    torch.autograd.grad([edge], anchors, vectors, True, allow_unused=True)
+            # A compiled graph's calls, as nothing marks the last use of a matrix there.
+            for key, sent_id in [x for x in self._open if x[1] is not None and not self._senders]:
+                self._flush(key, sent_id)
 
-        self._listener.logits_reached(forward, forward.logits, grad.detach(), send)
+        return self._listener.logits_reached(forward, forward.logits, grad.detach(), send)
+
+    def _seek(self, forward: Forward, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
+        """The gradient at logits whose loss lies in the same compiled graph.
+
+        The graph's backward is run as far as the first layer's output that has their shape.
+        """
+        edges = [GradientEdge(node, nr) for nr, grad in enumerate(grads) if grad is not None]
+        given = [grad for grad in grads if grad is not None]
+        handles = [handle.tensor for handle in self._handles.values()]
+        self._sought = forward
+        try:
+            with self.sending():
+                if edges and handles:
+                    torch.autograd.grad(edges, handles, given, True, allow_unused=True)
+        except _FoundError as found:
+            grad: Tensor = found.args[0]
+            found.args = ()  # or the traceback's cycle would keep it
+            return grad
+        finally:
+            self._sought = None
+        return None
+
+    def _give_up(self, reason: str) -> None:
+        may_break = self._tracer is None or self._tracer.may_break
+        self.obstacle = self.obstacle or Eagerly(reason, whole_process=not may_break)
+
+    def _is_wanted(self, key: Tensor) -> bool:
+        """Whether the listener is to hear of what the running pass brings to this matrix."""
+        if self._sent_id is not None:
+            return self._sought is None and self._listener.sends_to(key)
+        if is_users := internals.will_accumulate(self._live[key]):
+            self._begin_backward()
+        return is_users
 
     def _report(
         self, layer: Layer, forward: Forward, recomputed: bool, tap: Any, grad: Tensor
     ) -> None:
-        key = layer.parameters[0]
-        if self._sending and not self._listener.sends_to(key):
+        if not self._is_wanted(layer.parameters[0]):
             return
-        if not self._sending:
-            if not internals.will_accumulate(self._live[key]):
-                return
-            self._begin_backward()
         if recomputed and self._listener.sends:
             raise self._refusal(f"the reentrant checkpoint of {layer.name!r}")
-        captured = tap.saved_tensors
-        if tap.unreduced is not None:
-            # An embedding of width 1 may have been broadcast over features as well.
-            grad = tap.unreduced.sum_to_size(*tap.unreduced.shape[:-1], grad.shape[-1]).to(
-                grad.device
-            )
-            captured = (captured[0].expand(grad.shape[:-1]),)
-        calls = self._open.setdefault((key, self._sending), {}).setdefault(forward, [])
-        calls.append(Call(layer, captured, grad.detach()))
+        grad, captured = broadcast.by_sample(tap, grad, tap.saved_tensors)
+        self._file(forward, Call(layer, captured, grad.detach()))
+
+    def _report_traced(
+        self, layer: Layer | None, ordinal: int, grad: Tensor, captured: Sequence[Tensor]
+    ) -> None:
+        assert self._tracer is not None
+        forward = self._tracer.running_forward(ordinal)
+        is_sought = self._sent_id is not None and forward is self._sought
+        if (
+            is_sought
+            and forward
+            and forward.logits is not None
+            and grad.shape == forward.logits.shape
+        ):
+            raise _FoundError(grad)
+        if layer is None:
+            return None
+        self._follow(key := layer.parameters[0], self._in_use(layer))
+        if not self._is_wanted(key):
+            return None
+        if forward is None:
+            return self._give_up(_UNCLAIMED)
+        if self._listener.joins_calls or self._listener.keeps_calls:
+            # The graph goes on to use their memory for other things.
+            grad, *captured = (x.clone() for x in (grad, *captured))
+        return self._file(forward, Call(layer, [x.detach() for x in captured], grad.detach()))
+
+    def _file(self, forward: Forward, call: Call) -> None:
+        key, sent_id = call.layer.parameters[0], self._sent_id
+        self._open.setdefault((key, sent_id), {}).setdefault(forward, []).append(call)
         if not self._listener.joins_calls:
-            self._flush(key)
+            self._flush(key, sent_id)
 
     def _guard(self, parameter: Tensor) -> None:
-        if self._sending:
+        if self._sent_id is not None:
             raise self._refusal("an autograd Function that calls backward() itself")
 
     def _after_anchor(self, key: Tensor, grad: Tensor | None) -> None:
-        if self._sending:
-            self._flush(key)
+        if (sent_id := self._sent_id) is not None:
+            self._flush(key, sent_id)
 
     def _after_accumulate(self, key: Tensor, live: Tensor) -> None:
-        self._flush(key)
+        self._flush(key, self._sent_id)
 
     def _note_accumulated(self, key: Tensor) -> None:
-        self._accumulated.add(key)
+        self._accumulated[key] = _stamp(key)
 
-    def _flush(self, key: Tensor) -> None:
-        for forward, calls in self._open.pop((key, self._sending), {}).items():
-            self._listener.calls_reached(forward, calls, sent=self._sending)
+    def _flush(self, key: Tensor, sent_id: int | None) -> None:
+        for forward, calls in self._open.pop((key, sent_id), {}).items():
+            self._listener.calls_reached(forward, calls, sent=sent_id is not None)
 
 
-def _holds_gradient(parameter: Tensor) -> bool:
+def _stamp(parameter: Tensor) -> object:
+    grad = parameter.grad
+    return None if grad is None else (id(grad), internals.version(grad))
+
+
+def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
+    """`stamp` is as autograd left the gradient. A device is waited for only if that has changed."""
     grad: Any = parameter.grad
+    if grad is None:
+        return False
+    if grad.is_sparse or (traits(grad.device).queues and stamp == _stamp(parameter)):
+        return True
     # Of a sharded gradient only this rank's part is read, as the other ranks may not be here.
-    local = grad.to_local() if hasattr(grad, "to_local") else grad
-    return grad is not None and (grad.is_sparse or bool(local.any()))
+    return bool((grad.to_local() if hasattr(grad, "to_local") else grad).any())

@@ -1,13 +1,25 @@
 """Questions about torch's state that only its private API answers. No other file uses that API."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.hooks import RemovableHandle
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+TRACES_HOOKS = torch.__version__ >= "2.11"
+"""Whether `torch.compile` is known to have all that the traced hooks need."""
 
 
 def backward_id() -> int | None:
@@ -38,6 +50,98 @@ def is_transformed() -> bool:
         or torch._C._get_tracing_state() is not None
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def is_traced_for_others() -> bool:
+    """Within `torch.compile`'s tracer, whether that is for an export or for `torch.func`."""
+    return _is_exporting() or torch._C._are_functorch_transforms_active()
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    return bool(_tracer().export)
+
+
+def _tracer() -> Any:
+    return InstructionTranslator.current_tx()
+
+
+def trace_notes() -> dict[object, Any]:
+    """A place that lasts for one attempt to trace one graph."""
+    notes: dict[object, Any] = vars(_tracer().output).setdefault("kfacopt_notes", {})
+    return notes
+
+
+def trace_may_break() -> bool:
+    """False under `fullgraph=True`."""
+    return not _tracer().one_graph
+
+
+def is_tracing_main_graph() -> bool:
+    """False within a checkpoint or `torch.cond`, where traced code may change no object."""
+    return bool(_tracer().output.is_root_tracer())
+
+
+def let_backward_repeat() -> None:
+    """Keep the backward of the graph being traced from overwriting what was saved for it.
+
+    torch's own switch for that would also turn off its check, in graphs that do overwrite.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    output = _tracer().output
+    if "call_user_compiler" not in vars(output):
+        donate_none: Any = patch.object(
+            graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: []
+        )
+        output.call_user_compiler = donate_none(output.call_user_compiler)
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """It is traced as part of a caller that is, and otherwise runs as it stands."""
+    skip_code(function.__code__)
+    return function
+
+
+def called_after_graph(function: _Function) -> _Function:
+    """Traced calls of it are made when the graph has run. It can take tensors and constants."""
+    dynamo_config.reorderable_logging_functions.add(function)
+    return function
+
+
+def keep_calls_after_graph() -> None:
+    """For the function that is being traced. torch keeps only those of the outermost one."""
+    _tracer().output.current_tx.debug_locals = _tracer().debug_locals
+
+
+def renumber(handle: RemovableHandle) -> RemovableHandle:
+    """Give a module's first or last hook the same number each time: compiled code checks it."""
+    hooks: Any = handle.hooks_dict_ref()
+    is_first, number = (
+        next(iter(hooks)) == handle.id,
+        next(n for n in count(-1, -1) if n not in hooks),
+    )
+    for table in (hooks, *(reference() for reference in handle.extra_dict_ref)):
+        if handle.id in table:
+            table[number] = table.pop(handle.id)
+    hooks.move_to_end(number, last=not is_first)
+    handle.id = number
+    return handle
+
+
+@contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Undo a custom operator's way of running below autograd."""
+    keys: Any = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def version(tensor: Tensor) -> int:
+    """A count of its changes in place, other than those by way of `.data`."""
+    return tensor._version
 
 
 def in_selective_checkpoint() -> bool:

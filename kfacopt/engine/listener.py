@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -17,14 +17,21 @@ class Forward:
     logits: Tensor | None = None
     returns_loss: bool = False
     """Whether it returned only scalars."""
+    compiled: bool = False
+    """Whether any of it ran as a compiled graph."""
     handled: bool = False
     """Whether the listener has had its turn at the logits since the gradients were cleared."""
     samples: int = 0
     """For the listener's use: the batch size."""
-    empty: bool = False
-    """For the listener's use: whether the loss counts none of it."""
     ignored: Tensor | None = None
     """For the listener's use: which of the logits' positions the loss leaves out."""
+
+
+class Picked(NamedTuple):
+    """What a compiled forward returned, with its logits found already."""
+
+    logits: Tensor | None
+    tensors: Sequence[Tensor]
 
 
 class Listener(Protocol):
@@ -39,6 +46,9 @@ class Listener(Protocol):
 
     def sends_to(self, parameter: Tensor) -> bool:
         """Whether its own passes have to reach the layer whose first parameter this is."""
+
+    def picker(self, module: nn.Module) -> Callable[[object], Tensor | None]:
+        """What finds the logits in this module's output. It has to be fit for `torch.compile`."""
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         """A forward has ended. Return the tensor at which to be called in backward, if any."""

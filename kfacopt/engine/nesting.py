@@ -15,17 +15,22 @@ class Ended(NamedTuple):
     broadcast_taps: list[Any]
 
 
+def is_more_than_a_loss(output: object) -> bool:
+    """Lightning's training_step, which is the forward under DDP, returns only its loss."""
+    return any(tensor.dim() > 0 and tensor.requires_grad for tensor in tensors_in(output))
+
+
 class Nesting:
     def __init__(self) -> None:
         self.stack: list[nn.Module] = []
         self.forward = Forward()
         self.broadcast_taps: list[Any] = []
-        self._last_output: object = None
+        self.last_output: object = None
 
     def enter(self, module: nn.Module) -> None:
         # An interrupt skips `leave`, so meeting the outermost module again starts afresh.
         if not self.stack or self.stack[0] is module:
-            self.stack, self.broadcast_taps, self._last_output = [], [], None
+            self.stack, self.broadcast_taps, self.last_output = [], [], None
             self.forward = Forward(module)
         self.stack.append(module)
 
@@ -34,13 +39,12 @@ class Nesting:
         if not self.stack or self.stack[-1] is not module:
             return None
         self.stack.pop()
-        # Lightning's training_step, which is the forward under DDP, returns only its loss.
-        if any(tensor.dim() and tensor.requires_grad for tensor in tensors_in(output)):
-            self._last_output = output
+        if is_more_than_a_loss(output):
+            self.last_output = output
         if self.stack:
             return None
-        result = output if self._last_output is None else self._last_output
+        result = output if self.last_output is None else self.last_output
         self.forward.returns_loss = result is not output
         ended = Ended(self.forward, result, self.broadcast_taps)
-        self.forward, self.broadcast_taps, self._last_output = Forward(), [], None
+        self.forward, self.broadcast_taps, self.last_output = Forward(), [], None
         return ended

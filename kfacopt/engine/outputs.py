@@ -1,7 +1,7 @@
 """Finds tensors in whatever a model takes and returns, and the graph behind them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 
 from torch import Tensor
@@ -41,14 +41,16 @@ def edge_before_casts(logits: Tensor) -> GradientEdge:
     return edge
 
 
-def nodes_behind(starts: Iterable[Node | None], ends: Collection[Node] = ()) -> Iterator[Node]:
-    """Each node once, from `starts` back to the leaves, without entering `ends`."""
+def nodes_behind(
+    starts: Iterable[Node | None], is_end: Callable[[Node], bool] = lambda node: False
+) -> Iterator[Node]:
+    """Each node once, from `starts` back to the leaves, without entering an end."""
     pending = [node for node in dict.fromkeys(starts) if node is not None]
-    seen = {*pending, *ends}
+    seen = set(pending)
     while pending:
         yield (node := pending.pop())
         for source, _ in node.next_functions:
-            if source is not None and source not in seen:
+            if source is not None and source not in seen and not is_end(source):
                 seen.add(source)
                 pending.append(source)
 

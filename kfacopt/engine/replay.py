@@ -29,13 +29,16 @@ def own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, n
                 yield from own_parameters(child, path)
 
 
+def _is_recurrent(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.RNNBase) for part in module.modules())
+
+
 @contextmanager
 def _plain_kernels(module: nn.Module) -> Iterator[None]:
     """The fused kernels of recurrent layers do not work under torch.func."""
-    is_recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn] if is_recurrent else []
+    fused: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
     with ExitStack() as stack:
-        for backend in backends:
+        for backend in fused if _is_recurrent(module) else ():
             stack.callback(setattr, backend, "enabled", backend.enabled)
             backend.enabled = False
         yield
@@ -113,10 +116,12 @@ class Replayed(Layer):
             if self._agrees(again, y):
                 return list(gradients.values())
             cause = "that gives other outputs, so it is random or it mixes samples"
+        # cuDNN refuses a recurrent layer's backward in eval mode.
+        remedy = "Set its dropout = 0.0" if _is_recurrent(self.module) else "Put it in eval mode"
         raise RuntimeError(
             f"{self.name or 'The model'!r} ({type(self.module).__name__}) is not a known layer, so "
             f"per-sample gradients of its {', '.join(self._named)} come from running it on one "
-            f"sample at a time; but {cause}. Put it in eval mode, freeze those parameters, or "
+            f"sample at a time; but {cause}. {remedy}, freeze those parameters, or "
             "describe it in layer_types=."
         )
 

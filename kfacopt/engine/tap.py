@@ -27,6 +27,7 @@ class Tap(torch.autograd.Function):
         return y.detach()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is not None:
             ctx.report(ctx, grad)

@@ -52,7 +52,7 @@ class Uses:
         _marks(tap)[self._tap] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
         own = set(layer.parameters)
-        nodes = list(nodes_behind([tap], before))
+        nodes = list(nodes_behind([tap], before.__contains__))
         if isinstance(layer, Replayed):
             self._mark_inside(nodes, layer)
         for node in nodes:

@@ -1,7 +1,7 @@
 """One call of a layer, read as A and B a few samples at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,7 +52,8 @@ class Chunk:
     @property
     def weight(self) -> float:
         """How many of the call's rows each row here stands for."""
-        return 1.0 if self.positions is None else self.call.positions / self.positions.shape[1]
+        share = 1.0 if self.positions is None else self.call.positions / self.positions.shape[1]
+        return share * self.samples.step
 
     def select(self, rows: LazyRows) -> Rows:
         """This chunk's part of any rows of the call, in the working precision."""
@@ -71,33 +72,45 @@ class Chunk:
     def b(self) -> Tensor:
         """B, `[n, G, t, O]`, times `√weight` so that sums of its squares are unbiased."""
         rows = dense(self.select(self.call.backprops))
-        return rows if self.positions is None else rows * math.sqrt(self.weight)
+        return rows if self.weight == 1 else rows * math.sqrt(self.weight)
 
 
 def chunks(
     calls: Sequence[Call],
-    max_patches: int | None = None,
+    most_rows: Callable[[Layer], int | None] = lambda layer: None,
     generator: torch.Generator | None = None,
-    elements: int = CHUNK_ELEMENTS,
+    elements: int | None = None,
 ) -> Iterator[list[Chunk]]:
     """Walk through calls that share a weight. Each list holds the same samples of every call.
 
     Calls with different numbers of samples cannot be about the same samples, and go separately.
-    `elements` asks for smaller chunks.
+
+    Args:
+        most_rows: About how many of a call's rows to take, or None for all. Positions are left out
+            first, and whole samples only if one position of each would be too many.
+        elements: In place of `CHUNK_ELEMENTS`.
     """
     by_size: dict[int, list[Call]] = {}
     for call in calls:
         if call.samples and call.positions:
             by_size.setdefault(call.samples, []).append(call)
     for size, joined in by_size.items():
-        picks = [(call, _pick_positions(call, max_patches, generator)) for call in joined]
+        limits = [most_rows(call.layer) for call in joined]
+        picks = [(c, _pick_positions(c, n, generator)) for c, n in zip(joined, limits, strict=True)]
         per_sample = sum(_elements_per_sample(call, positions) for call, positions in picks)
         # A chunk that adds to a whole matrix should be no smaller than that matrix.
-        budget = min(max(elements, 2 * math.prod(joined[0].layer.shape)), CHUNK_ELEMENTS)
-        length = max(1, budget // per_sample)
-        for start in range(0, size, length):
-            part = slice(start, start + length)
+        least = min(2 * math.prod(joined[0].layer.shape), CHUNK_ELEMENTS)
+        length = max(1, max(elements or CHUNK_ELEMENTS, least) // per_sample)
+        stride = min(_stride(size, call, n) for call, n in zip(joined, limits, strict=True))
+        first = 0 if generator is None else generator.initial_seed() % stride
+        for start in range(first, size, length * stride):
+            part = slice(start, start + length * stride, stride)
             yield [Chunk(call, part, None if at is None else at[part]) for call, at in picks]
+
+
+def _stride(samples: int, call: Call, most: int | None) -> int:
+    """An image has a pixel to give, however many images there are."""
+    return 1 if most is None or call.layer.sliding else max(1, samples // most)
 
 
 def _elements_per_sample(call: Call, positions: Tensor | None) -> int:
@@ -109,12 +122,12 @@ def _elements_per_sample(call: Call, positions: Tensor | None) -> int:
 
 
 def _pick_positions(
-    call: Call, max_patches: int | None, generator: torch.Generator | None
+    call: Call, most: int | None, generator: torch.Generator | None
 ) -> Tensor | None:
     """Evenly spaced positions from a random start for each sample: all are equally likely."""
-    if max_patches is None or not call.layer.sliding:
+    if most is None:
         return None
-    total, count, device = call.positions, math.ceil(max_patches / call.samples), call.grad.device
+    total, count, device = call.positions, math.ceil(most / call.samples), call.grad.device
     if count >= total:
         return None
     source = device if generator is None else generator.device

@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.distributed.ranks import ProcessGroup
+from kfacopt.engine import internals
+from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.uses import Uses
@@ -45,8 +47,10 @@ class CurvatureOptimizer(Optimizer):
 
     _engine: Engine | None = None
     _collector: Collector | None = None
+    _eagerly: Eagerly | None = None if internals.TRACES_HOOKS else Eagerly("torch is before 2.11")
+    """Why steps that collect cannot stay compiled."""
     _agreed_on: tuple[int, int] | None = None
-    _searching = _saw_forward = _blind = False
+    _searching = _saw_forward = _search_failed = _blind = False
 
     def __init__(
         self,
@@ -186,21 +190,24 @@ class CurvatureOptimizer(Optimizer):
             return loss
 
         self._agree()
-        refresh = Refresh(self._plan, settings)
-        with full_precision(parameter.device for parameter in self._plan.trainable):
-            refresh.run(self._stop_collecting(), self._objective, self._run["step"])
-            if refresh.changed and self._plan.review_efforts():
-                self._plan.sync_parameters(self.param_groups, self.state)
-            self._plan.update.apply(self._plan.rule)
+        plan, devices = self._plan, {parameter.device for parameter in self._plan.trainable}
+        refresh = Refresh(plan, settings)
+        with full_precision(devices):
+            reviews = refresh.run(self._stop_collecting(), self._objective, self._run["step"])
+            if reviews and plan.review_efforts():
+                plan.sync_parameters(self.param_groups, self.state)
+        with full_precision(devices, allow_tf32=plan.rule.is_coarse):
+            plan.update.apply(plan.rule)
         if adaptive is not None:
             with torch.no_grad():
                 adaptive.adapt(loss.detach(), self.param_groups, self.state)
         for group in self.param_groups:
             group["step"] += 1
-        if self._searching and self._saw_forward:
-            self._plan.bare |= {p for p in self._plan.unplaced if p.grad is not None}
+        if self._searching:
+            self._end_search()
         self._prepare(changed=False)
-        for problem in refresh.problems:
+        problems, plan.backlog.problems = plan.backlog.problems, []
+        for problem in problems:
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
         return loss
 
@@ -219,6 +226,7 @@ class CurvatureOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives alone, which load with `weights_only=True`."""
+        self._plan.backlog.settle()
         saved = super().state_dict()
         for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets
             group["settings"] = dict(group["settings"])
@@ -251,7 +259,7 @@ class CurvatureOptimizer(Optimizer):
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
         self._plan.sync_parameters(self.param_groups, self.state)
-        return summarize(self._plan, self.state, self._blind)
+        return summarize(self._plan, self.state, self._blind, self._why_eager())
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""
@@ -259,6 +267,7 @@ class CurvatureOptimizer(Optimizer):
         self._stop_collecting()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._plan.backlog.settle()
         own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_closed")}
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
         return {**super().__getstate__(), **own, "state": state, "_plan": copy.copy(self._plan)}
@@ -334,13 +343,27 @@ class CurvatureOptimizer(Optimizer):
         # Even with no layer to hook, a forward shows the DDP wrapper and its group.
         if not (unseen or self._searching or any(plan.layers) or plan.placement.ranks.size > 1):
             return
-        self._engine = Engine(collector)
+        self._engine = Engine(collector, self._why_eager())
         if collects and (unseen or self._searching):
             self._engine.uses = collector.uses = Uses(plan.trainable)
         for model in plan.models if collects else ():
             self._engine.watch(model, plan.layers)
         if self._searching:
             self._engine.search(self._adopt)
+
+    def _end_search(self) -> None:
+        """A parameter is in no module only if it stays unplaced when compiled code hides none."""
+        missed = {p for p in self._plan.unplaced if p.grad is not None}
+        if is_final := self._search_failed and self._saw_forward:
+            self._plan.bare |= missed
+        self._search_failed = bool(missed) and not is_final
+
+    def _why_eager(self) -> Eagerly | None:
+        if self._search_failed:
+            return Eagerly(
+                "some parameters are in no module that has been seen, or given as model="
+            )
+        return self._eagerly
 
     def _never_collect(self) -> None:
         """Take no statistics from now on. A layer without any takes AdamW steps."""
@@ -355,5 +378,7 @@ class CurvatureOptimizer(Optimizer):
     def _stop_collecting(self) -> Collector | None:
         if self._engine is not None:
             self._engine.close()
+            if self._engine.obstacle is not None and self._collector is not None:
+                self._eagerly, self._collector.is_incomplete = self._engine.obstacle, True
         collector, self._collector, self._engine = self._collector, None, None
         return None if collector is None or collector.outdated else collector

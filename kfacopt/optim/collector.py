@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +11,22 @@ from torch import Tensor, nn
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.curvature.estimator import Estimator
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
+from kfacopt.devices import traits
 from kfacopt.engine import internals
-from kfacopt.engine.listener import Forward
+from kfacopt.engine.listener import Forward, Picked
 from kfacopt.engine.outputs import tensors_in
 from kfacopt.engine.uses import Uses
-from kfacopt.layers.call import CHUNK_ELEMENTS, Call, Chunk, chunks
+from kfacopt.layers.base import Layer
+from kfacopt.layers.call import Call, Chunk, chunks
+from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
 from kfacopt.optim.schedule import is_deferred, round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision
 
-_CPU_CHUNK_ELEMENTS = 2**18
-"""Chunks are copied when memory is at its peak, and a CPU loses little time on small ones."""
+_ROWS_PER_PATCH = 4
+"""Tokens differ more than neighbouring pixels do, so `max_patches` allows so many times more."""
 
 
 class Collector:
@@ -58,6 +62,8 @@ class Collector:
         self.keeps_calls = any(map(self.awaits_basis, plan.blocks.values())) or (
             plan.rule.true_scale and has_scales and bool(plan.unplaced)
         )
+        self.is_incomplete = False
+        """Whether compiled code failed to report some of the calls."""
         self.restart()
 
     def restart(self) -> None:
@@ -66,8 +72,8 @@ class Collector:
         self.measured: set[Tensor] = set()
         self.rows: Counter[Tensor] = Counter()
         self.deferred: dict[Tensor, list[list[Chunk]]] = {}
-        self.met_empty_batch = False
-        self._divisor = 0.0
+        self.empty_batches: Tensor | float = 0
+        self._divisor: Tensor | float = 0
         self._samples: Counter[nn.Module | None] = Counter()
         self._generators: dict[torch.device, torch.Generator] = {}
 
@@ -77,7 +83,7 @@ class Collector:
         return self._plan_changes != self._plan.changes
 
     @property
-    def count(self) -> float:
+    def count(self) -> Tensor | float:
         """What a mean over this step's data divides by."""
         return self._divisor if self._objective.loss else max(self._samples.values(), default=0)
 
@@ -90,6 +96,10 @@ class Collector:
         block = self._plan.blocks.get(parameter)
         return block is not None and self.measures(block)
 
+    def picker(self, module: nn.Module | None) -> Callable[[object], Tensor | None]:
+        is_whole = self._plan.models == [module] and not self._plan.unplaced
+        return partial(self._objective.logits, required=is_whole)
+
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         if (wrapper := internals.running_wrapper()) is not None and internals.is_joining(wrapper):
             raise RuntimeError(
@@ -100,10 +110,11 @@ class Collector:
         self._plan.placement.note_wrapper(wrapper)
         if self._plan.in_lockstep:
             self._agree()  # ranks that differ would hang in backward, before `step()` could tell
-        if self.uses is not None:
+        if self.uses is not None and not forward.compiled:
             self.strays.update(self.uses.behind(tensors_in(output)).strays)
-        is_whole = self._plan.models == [forward.module] and not self._plan.unplaced
-        logits = self._objective.logits(output, required=is_whole)
+        logits = (
+            output.logits if isinstance(output, Picked) else self.picker(forward.module)(output)
+        )
         batches = (x for x in tensors_in((logits, output, inputs)) if x.dim())
         forward.samples = len(next(batches, [None]))
         return logits if self._objective.loss else None
@@ -117,15 +128,13 @@ class Collector:
             check_exact_passes(logits, 'curvature="exact"', 'Use curvature="sampled" for one pass.')
         with full_precision([logits.device]):
             hessian = self._objective.loss.hessian(logits, grad, forward.module)
-        forward.empty = not hessian.divisor
-        self.met_empty_batch |= forward.empty
-        self._divisor += float(hessian.divisor if self.sends else hessian.terms)
-        if hessian.ignored is not None and hessian.ignored.any():
-            forward.ignored = hessian.ignored
+        self.empty_batches = _added(self.empty_batches, hessian.divisor == 0)
+        self._divisor = _added(self._divisor, hessian.divisor if self.sends else hessian.terms)
+        forward.ignored = hessian.ignored
         if self.sends:
             # Even for an empty batch: FSDP and SyncBatchNorm need all ranks to make every pass.
-            generator = self._generator(logits.device)
-            for vector in curvature_vectors(hessian.logits, None if exact else 1, generator):
+            count, generator = None if exact else 1, self._generator(logits.device)
+            for vector in curvature_vectors(hessian.logits, count, generator, dtype=grad.dtype):
                 send(hessian.root(vector).view(logits.shape))
         if exact and self._plan.in_lockstep:
             passes = math.prod(hessian.logits.shape[1:])
@@ -134,10 +143,11 @@ class Collector:
 
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]
-        if self.outdated or forward.empty or (block := self._plan.blocks.get(key)) is None:
+        if self.outdated or (block := self._plan.blocks.get(key)) is None:
             return
         move_state(block.state, key)
-        self.met_empty_batch |= not any(call.grad.numel() for call in calls)
+        if not any(call.grad.numel() for call in calls):
+            self.empty_batches = self.empty_batches + 1
         if not sent:
             self._samples[forward.module] += forward.samples
             forward.samples = 0
@@ -146,9 +156,9 @@ class Collector:
             return
         estimator = self.estimator(block)
         generator = self._generator(key.device)
-        elements = _CPU_CHUNK_ELEMENTS if key.is_cpu else CHUNK_ELEMENTS
-        with full_precision([key.device]):
-            for joined in chunks(calls, self._settings.max_patches, generator, elements):
+        elements = traits(key.device).chunk_elements
+        with full_precision([key.device], allow_tf32=self._plan.rule.is_coarse):
+            for joined in chunks(calls, self._most_rows, generator, elements):
                 if not sent:
                     estimator.add_inputs(joined, forward.ignored)
                 if sent == self.sends:
@@ -175,6 +185,14 @@ class Collector:
             return False
         return round_starts(self._settings, self._step) or not block.state["ready"]
 
+    def _most_rows(self, layer: Layer) -> int | None:
+        """Of one call. An embedding takes all, as a sample would miss its rare tokens."""
+        most = self._settings.max_patches
+        if most is None or layer.sliding:
+            return most
+        is_sampled = self._plan.rule.is_coarse and not isinstance(layer, Embedding)
+        return _ROWS_PER_PATCH * most if is_sampled else None
+
     def _generator(self, device: torch.device) -> torch.Generator:
         source = torch.device("cpu") if device.type == "meta" else device
         if source not in self._generators:
@@ -182,3 +200,10 @@ class Collector:
             keys = self._seed, self._step, self._plan.placement.ranks.rank, len(self._generators)
             self._generators[source] = torch.Generator(source).manual_seed(hash(keys) % 2**63)
         return self._generators[source]
+
+
+def _added(total: Tensor | float, term: Tensor | float) -> Tensor | float:
+    """Forwards may end on different devices."""
+    if isinstance(total, Tensor) and isinstance(term, Tensor):
+        term = term.to(total.device)
+    return total + term

@@ -74,7 +74,7 @@ class Objective:
             )
         return logits
 
-    def scale(self, count: float, ranks: int) -> float:
+    def scale(self, count: Tensor, ranks: int) -> Tensor | float:
         """What turns the sum of `b bᵀ` into the curvature of the loss whose gradient is in `.grad`.
 
         That loss is `c Σ ℓ`, where c is 1 / count for a mean, and 1 / ranks for a sum, which DDP
@@ -83,8 +83,11 @@ class Objective:
         """
         if not self._true_scale:
             return 1.0
-        inverse = ranks if self._reduction == "sum" else count or 1
+        inverse = ranks if self._reduction == "sum" else count.where(count > 0, 1)
         if not self._empirical:
             return 1 / inverse
-        loss_scale = 1.0 if self._grad_scaler is None else self._grad_scaler.get_scale()
+        # Unlike get_scale(), this does not wait for the device.
+        loss_scale = (
+            1.0 if self._grad_scaler is None else self._grad_scaler.scale(count.new_ones(()))
+        )
         return inverse / (ranks * loss_scale) ** 2

@@ -22,6 +22,7 @@ from kfacopt.layers.discovery import (
     unwrap,
 )
 from kfacopt.layers.roles import roles
+from kfacopt.optim.backlog import Backlog
 from kfacopt.optim.update import Update
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
@@ -63,12 +64,16 @@ class Plan:
         """Each under its first parameter."""
         self.efforts: dict[CurvatureBlock, Effort] = {}
         self.update = Update({}, {}, {})
+        self.backlog = Backlog()
         self._places: object = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is given its rule, and then makes the rest again in `rebuild`."""
-        remade = "rule", "blocks", "efforts", "update"
+        remade = "rule", "blocks", "efforts", "update", "backlog"
         return {key: value for key, value in vars(self).items() if key not in remade}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, backlog=Backlog())
 
     @property
     def layers(self) -> Iterator[Layer]:
@@ -112,6 +117,8 @@ class Plan:
 
     def review_efforts(self) -> bool:
         """Choose them again. If any has changed, `sync_parameters` has to follow."""
+        for block in self.blocks.values():
+            self.rule.adopt_rows(block)
         before, self.efforts = self.efforts, {b: self.rule.effort(b) for b in self.blocks.values()}
         if changed := self.efforts != before:
             self._places = None
@@ -142,6 +149,7 @@ class Plan:
     @torch.inference_mode(False)  # layers may first be found in a validation pass
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
         """Survey the models again. A block that is laid out as before keeps its state."""
+        self.backlog.settle()
         sharding.reshard(self.models)
         self.survey = survey(self.models, set(self.trainable), self.layer_types, self.skipped)
         # Ranks may have met the modules in different orders, but their groups are alike.

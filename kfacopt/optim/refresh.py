@@ -1,33 +1,25 @@
-"""Brings the curvature up to date within `step()`: running averages, then eigenbases."""
+"""Brings the curvature up to date within `step()`: running averages, then roots or eigenbases."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.curvature.eigen import decompose_blocks
 from kfacopt.curvature.estimator import Estimator, sum_over_ranks
+from kfacopt.optim.backlog import NOT_FINITE, Findings
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.schedule import decomposes
 from kfacopt.optim.settings import Settings
-from kfacopt.precision import zeros
-
-Estimators = dict[CurvatureBlock, Estimator]
+from kfacopt.precision import working_dtype
 
 _STRAY = (
     "The parameters of {} are also used outside their layers, as by F.linear(x, layer.weight), and "
     "the curvature misses those uses. Tie the weight to an nn.Linear and call that, or name the "
     "layers in skip= to train them with AdamW."
 )
-_MISSING = (
-    "{} had gradients but no statistics, and will take AdamW steps until that changes. A layer is "
-    "seen only if it is called as a module, after the optimizer is built, and reached by "
-    ".backward(); with loss=, it must also lead to the model's logits. Name layers in skip= to "
-    "accept this."
-)
-_NOT_FINITE = "The statistics of {} were not finite, and were left out of the curvature."
 _FAILED = (
     "The eigendecomposition failed for {}, in float64 too. The last good basis stays in use; a "
     "layer that has none yet takes AdamW steps."
@@ -35,7 +27,7 @@ _FAILED = (
 
 
 class Refresh:
-    """One step's refresh. `problems` holds what the user should be warned of afterwards.
+    """One step's refresh. It waits for the device only if it may have something to decompose.
 
     Every decision rests on the state or on values summed over the ranks, so all ranks make the
     same ones, and the same collectives.
@@ -44,22 +36,20 @@ class Refresh:
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._blocks, self._ranks = list(plan.blocks.values()), plan.placement.ranks
         self._damping = {b: bucket.damping for bucket in plan.update.buckets for b in bucket.blocks}
-        self._settings, self._rule = settings, plan.rule
-        self.problems: list[str] = []
-        self.changed = False
-        """Whether any block's state may have."""
+        self._settings, self._rule, self._backlog = settings, plan.rule, plan.backlog
+        self._scale: Tensor | float = 1.0
+        self._weights: dict[CurvatureBlock, Tensor] = {}
 
-    def run(self, collector: Collector | None, objective: Objective, step: int) -> None:
-        reached: Estimators = {}
-        scale = 1.0
-        if collector is not None and self._blocks:
-            reached, count = self._gather(collector)
-            scale = objective.scale(count, self._ranks.size)
-        decays = {b: self._settings.decay(b.state["collections"]) for b in reached}
-        awaiting = [b for b in reached if collector and collector.awaits_basis(b)]
-        for block, estimator in reached.items():
-            block.update_averages(estimator, scale, decays[block])
-            block.state.update(collections=block.state["collections"] + 1, stale=True)
+    def run(self, collector: Collector | None, objective: Objective, step: int) -> bool:
+        """Returns whether what the blocks have earned is to be reviewed."""
+        awaiting: list[CurvatureBlock] = []
+        reviews = False
+        if collector and any(b.takes_statistics or not b.state["offered"] for b in self._blocks):
+            self._average(collector, objective)
+            if reviews := self._cannot_wait(collector):
+                awaiting = list(filter(collector.awaits_basis, self._backlog.settle()))
+        if self._backlog and any(decomposes(self._settings, step, b) for b in self._weighed()):
+            self._backlog.settle()
 
         def is_due(block: CurvatureBlock) -> bool:
             state = block.state
@@ -68,72 +58,109 @@ class Refresh:
             is_first = collector is not None and not state["ready"]
             return state["stale"] and (is_first or decomposes(self._settings, step, block))
 
-        due = list(filter(is_due, self._blocks))
-        self.changed = collector is not None or bool(due)
-        if not self.changed:
-            return
-        self._decompose(due)
+        if due := list(filter(is_due, self._blocks)):
+            self._backlog.settle()
+            self._decompose(due)
+        if collector and awaiting:
+            self._measure_in_new_basis(collector, awaiting)
+        return reviews or bool(due)
 
-        late = {b: Estimator(b.block, {}, basis=b.eigenbasis()) for b in awaiting}
-        for block, estimator in late.items():
-            for joined in collector.deferred.get(block.parameter, ()) if collector else ():
-                estimator.add_output_grads(joined)
-        sum_over_ranks(late.values(), self._ranks)
-        for block, estimator in self._finite(late).items():
-            block.update_averages(estimator, scale, decays[block])
+    def _weighed(self) -> list[CurvatureBlock]:
+        """Those whose averages may have moved unknown to the host."""
+        return [block for block in self._blocks if block.state["ready"]]
 
-    def _gather(self, collector: Collector) -> tuple[Estimators, float]:
-        """The step's sums over all ranks, for the blocks that have any, and the data's count."""
-        own = [b for b in self._blocks if b.parameter in collector.measured]
-        new = (b for b in self._blocks if b.parameter in collector.rows and not b.state["offered"])
-        self._report(_STRAY, (b for b in new if collector.strays.intersection(b.layer.parameters)))
+    def _cannot_wait(self, collector: Collector) -> bool:
+        """Whether this step's findings may decide something in this step."""
+
+        def is_undecided(block: CurvatureBlock) -> bool:
+            is_ready = block.state["ready"] if collector.measures(block) else block.can_step
+            may_be_used = self._ranks.size > 1 or _has_gradient(block)
+            is_new = not block.state["offered"] or (may_be_used and not is_ready)
+            return is_new or collector.awaits_basis(block)
+
+        # With nothing ever to decompose, there would be no later step at which to read them.
+        return any(map(is_undecided, self._blocks)) or not self._weighed()
+
+    def _average(self, collector: Collector, objective: Objective) -> None:
+        """Sum over the ranks, and move the averages of the blocks whose sums are sound."""
+        blocks = self._blocks
+        new = (b for b in blocks if b.parameter in collector.rows and not b.state["offered"])
+        strays = (b for b in new if collector.strays.intersection(b.layer.parameters))
+        self._backlog.report(_STRAY, strays)
         # What this rank did not meet, another may have.
-        met = own if self._ranks.size == 1 else filter(collector.measures, self._blocks)
-        estimators = {block: collector.estimator(block) for block in met}
-        facts = [
-            (b.parameter in collector.measured, collector.rows[b.parameter], _has_gradient(b))
-            for b in self._blocks
-        ]
-        overall = collector.count, collector.met_empty_batch, 0
-        tally = zeros(self._blocks[0].parameter).new_tensor([overall, *facts])
-        sum_over_ranks(estimators.values(), self._ranks, tally)
-        (count, met_empty_batch, _), *totals = tally.tolist()
-        seen: dict[CurvatureBlock, bool] = {}
-        for block, (measured, rows, used) in zip(self._blocks, totals, strict=True):
-            if used and block.takes_statistics:
-                seen[block] = bool(measured if collector.measures(block) else rows)
-                if seen[block]:
-                    self._rule.note_rows(block, rows)
-        if not met_empty_batch:
-            unseen = (b for b in seen if not (seen[b] or b.state["collections"] or b.can_step))
-            self._report(_MISSING, unseen)
-        if any(seen.values()) or not met_empty_batch:
-            for block in self._blocks:
-                block.state["offered"] = True
-        return self._finite({b: x for b, x in estimators.items() if seen.get(b)}), count
+        is_alone = self._ranks.size == 1
+        estimators = {
+            block: collector.estimator(block)
+            for block in filter(collector.measures, blocks)
+            if block.parameter in collector.measured or not is_alone
+        }
 
-    def _finite(self, estimators: Estimators) -> Estimators:
-        """Those whose sums may enter an average, found with one transfer to the host."""
-        if not estimators:
-            return estimators
-        totals = [torch.stack([x.sum() for x in e.sums]).sum() for e in estimators.values()]
-        finite = torch.stack([total.isfinite().to(totals[0].device) for total in totals]).tolist()
-        usable = {b: e for (b, e), ok in zip(estimators.items(), finite, strict=True) if ok}
-        self._report(_NOT_FINITE, (b for b in estimators if b not in usable))
-        return usable
+        def facts(block: CurvatureBlock) -> Sequence[float]:
+            rows = collector.rows[block.parameter]
+            is_seen = block.parameter in collector.measured if collector.measures(block) else rows
+            return block.takes_statistics and _has_gradient(block), is_seen, rows
+
+        tally = self._on_device([(0, 0, collector.is_incomplete), *map(facts, blocks)])
+        for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
+            place += value.to(place) if isinstance(value, Tensor) else value
+        sum_over_ranks(estimators.values(), self._ranks, tally)
+        (count, empty, incomplete), (used, seen, rows) = tally[0], tally[1:].T
+        seen = (seen > 0) & (used > 0) & ((count > 0) | (empty == 0))
+
+        known = [(block.state["collections"], block in estimators) for block in blocks]
+        counts, has_sums = self._on_device(known).T
+        totals = (
+            _total(estimators[b]).to(count.device) if b in estimators else count for b in blocks
+        )
+        is_finite, is_offered = torch.stack(list(totals)).isfinite(), seen & (has_sums > 0)
+        averaged, broken = is_offered & is_finite, is_offered & ~is_finite
+        if self._backlog.averaged is not None:
+            counts = counts + self._backlog.averaged.to(counts)
+        weights = self._settings.weight(counts) * averaged
+        self._scale = objective.scale(count, self._ranks.size)
+        for block, weight in zip(blocks, weights.unbind(), strict=True):
+            if block in estimators:
+                self._weights[block] = weight
+                self._update(block, estimators[block])
+        is_excused = (empty + incomplete > 0).expand_as(seen)
+        self._backlog.add(
+            blocks, self._rule, Findings(used, seen, rows, averaged, broken, is_excused)
+        )
+
+    def _update(self, block: CurvatureBlock, estimator: Estimator) -> None:
+        like = block.state["momentum"]
+        scale, weight = self._scale, self._weights[block].to(like.device, like.dtype)
+        block.update_averages(
+            estimator, scale.to(weight) if isinstance(scale, Tensor) else scale, weight
+        )
+
+    def _on_device(self, table: Sequence[Sequence[float]]) -> Tensor:
+        like = self._blocks[0].parameter
+        on_host = torch.tensor(table, dtype=working_dtype(like), device="cpu")
+        return on_host.to(like.device, non_blocking=True)
 
     def _decompose(self, due: Sequence[CurvatureBlock]) -> None:
-        results = decompose_blocks([block.factors() for block in due], self._ranks)
-        for block, eigens in zip(due, results, strict=True):
-            if eigens is not None:
-                block.set_decomposition(eigens, self._damping[block])
-                block.state.update(ready=True, stale=False)
-        self._report(_FAILED, (b for b, own in zip(due, results, strict=True) if own is None))
+        failed = due[0].renew({block: self._damping[block] for block in due}, self._ranks)
+        for block in set(due).difference(failed):
+            block.state.update(ready=True, stale=False)
+        self._backlog.report(_FAILED, failed)
 
-    def _report(self, message: str, affected: Iterable[CurvatureBlock]) -> None:
-        if names := [repr(block.layer.name or "the model") for block in affected]:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            self.problems.append(message.format(", ".join(names[:5]) + more))
+    def _measure_in_new_basis(self, collector: Collector, blocks: Sequence[CurvatureBlock]) -> None:
+        late = {b: Estimator(b.block, {}, basis=b.eigenbasis()) for b in blocks}
+        for block, estimator in late.items():
+            for joined in collector.deferred.get(block.parameter, ()):
+                estimator.add_output_grads(joined)
+        sum_over_ranks(late.values(), self._ranks)
+        device = blocks[0].parameter.device
+        finite = torch.stack([_total(x).isfinite().to(device) for x in late.values()]).tolist()
+        for (block, estimator), is_finite in zip(late.items(), finite, strict=True):
+            if is_finite:
+                self._update(block, estimator)
+        self._backlog.report(NOT_FINITE, (b for b, ok in zip(late, finite, strict=True) if not ok))
+
+
+def _total(estimator: Estimator) -> Tensor:
+    return torch.stack([x.sum() for x in estimator.sums]).sum()
 
 
 def _has_gradient(block: CurvatureBlock) -> bool:

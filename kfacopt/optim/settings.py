@@ -74,9 +74,9 @@ class Settings:
         kind = kind if kind.has_scales else RootBlock
         return Orthogonal(kind, self.max_factor_dim, self.defaults.exponent)
 
-    def decay(self, collections: int) -> float:
-        """The weight left to an average of so many collections. The first ones count alike."""
-        return min(self.factor_decay, collections / (collections + 1))
+    def weight(self, collections: Tensor) -> Tensor:
+        """That of new sums in an average of so many collections. The first ones count alike."""
+        return (collections + 1).reciprocal_().clamp_min_(1 - self.factor_decay)
 
 
 def check_group(group: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.engine.eager import Eagerly
 from kfacopt.layers.roles import Role
 from kfacopt.optim.plan import BY_DESIGN, Plan
 from kfacopt.preconditioners.effort import Effort
@@ -27,6 +28,7 @@ class Summary:
     """Print it for the table."""
 
     _rows: list[Row]
+    _eagerly: Eagerly | None = None
 
     @property
     def coverage(self) -> float:
@@ -54,10 +56,16 @@ class Summary:
             f"{self.coverage:.1%} of {counted:,} trainable parameters are covered{aside}; "
             f"the optimizer holds {_size(sum(row.bytes for row in self._rows))}."
         )
+        if self._eagerly is not None:
+            reason, whole_process = self._eagerly
+            what = "all compiled code" if whole_process else "this model"
+            lines.append(f"On steps that collect, {what} runs eagerly: {reason}.")
         return "\n".join(lines)
 
 
-def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summary:
+def summarize(
+    plan: Plan, state: Mapping[Any, State], is_private: bool, eagerly: Eagerly | None
+) -> Summary:
     covered = {p for block in plan.blocks.values() for p in block.layer.parameters}
     cached = {b: bucket.cached_bytes() for bucket in plan.update.buckets for b in bucket.blocks}
     rows = []
@@ -71,7 +79,7 @@ def summarize(plan: Plan, state: Mapping[Any, State], is_private: bool) -> Summa
             reason = plan.survey.reasons.get(parameter, "in no module that has been called")
             size = _bytes(state[parameter].values())
             rows.append(Row(name, "AdamW", parameter.numel(), "", size, reason))
-    return Summary(rows)
+    return Summary(rows, eagerly)
 
 
 def _block_row(

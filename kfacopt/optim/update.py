@@ -8,15 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.devices import traits
 from kfacopt.distributed.sharding import is_sharded
 from kfacopt.grouping import alike
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Column
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rule import UpdateRule
-
-_CPU_WEIGHT = 16
-"""A CPU's buckets are so many times smaller, to stay in its cache between operations."""
 
 
 class Update:
@@ -73,4 +71,4 @@ class Update:
 def _largest_tensor(block: CurvatureBlock) -> int:
     """Its number of entries. A thin layer's factors outgrow its weight."""
     entries = max(map(math.prod, (block.parameter.shape, *block.state_shapes().values())))
-    return entries * (_CPU_WEIGHT if block.parameter.is_cpu else 1)
+    return entries * traits(block.parameter.device).bucket_weight

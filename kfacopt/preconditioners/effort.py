@@ -74,7 +74,7 @@ def choose_effort(block: CurvatureBlock) -> Effort:
 
 
 def _within_means(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:
-    width = max(side.width for side in choose_structures(block.layer, None).values())
+    width = max(math.ceil(x.size / x.blocks) for x in choose_structures(block.layer, None).values())
     earns = rows >= ROWS_PER_WIDTH * (width - 1)  # a bias's column may have widened a block
     height = max(LEAST_HEIGHT, rows // ROWS_PER_HEIGHT)
     is_whole = height >= min(block.outputs, block.inputs - 1)

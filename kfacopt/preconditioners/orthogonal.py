@@ -39,6 +39,8 @@ class Orthogonal(UpdateRule):
 
     head_exponent: float
 
+    is_coarse = True
+
     def blocks(
         self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
     ) -> list[CurvatureBlock]:
@@ -51,8 +53,8 @@ class Orthogonal(UpdateRule):
             if own.get("offered") and "role" in own:
                 # Both depend on what is frozen and what has been called, which a resume may change.
                 role, is_optional = list(Role)[own["role"]], own["optional"]
-            extras: State = {"role": list(Role).index(role), "optional": is_optional, "rows": 0.0}
-            extras["gradient_norms"] = pace.SHAPE
+            extras: State = {"role": list(Role).index(role), "optional": is_optional}
+            extras |= {"rows": 0.0, "mean_rows": 0.0, "gradient_norms": pace.SHAPE}
             if chooses and role in _TABLES:
                 extras |= tables.new_state(block.layer.shape[2])
             kind = BareBlock if chooses and role in (Role.ADAPTER, Role.TABLE) else self.kind
@@ -73,8 +75,11 @@ class Orthogonal(UpdateRule):
         return choose_effort(block)
 
     def note_rows(self, block: CurvatureBlock, rows: float) -> None:
-        state = block.state
-        state["rows"] = (state["rows"] + rows) / 2 if state["rows"] else rows
+        mean = block.state["mean_rows"]
+        block.state["mean_rows"] = (mean + rows) / 2 if mean else rows
+
+    def adopt_rows(self, block: CurvatureBlock) -> None:
+        block.state["rows"] = block.state["mean_rows"]
 
     def step(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:

@@ -24,6 +24,8 @@ class UpdateRule(ABC):
 
     true_scale: ClassVar[bool] = False
     """Whether it needs the curvature of the very loss in `.grad`: its scale, and nothing stale."""
+    is_coarse: ClassVar[bool] = False
+    """Whether it does as well with TF32's products, and with a sample of a large batch's rows."""
 
     @property
     def grafted(self) -> bool:
@@ -56,6 +58,9 @@ class UpdateRule(ABC):
 
     def note_rows(self, block: CurvatureBlock, rows: float) -> None:  # noqa: B027
         """A step that collects has brought the block so many rows, over all ranks."""
+
+    def adopt_rows(self, block: CurvatureBlock) -> None:  # noqa: B027
+        """Let the rows noted so far decide its effort. This comes at the same steps in any run."""
 
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
         """The powers of the two factors whose roots it multiplies by, if it does."""

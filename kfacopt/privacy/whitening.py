@@ -159,7 +159,8 @@ class Whitening:
 
 def _estimate(block: Block, batch: Batch) -> Estimator:
     estimator = Estimator(block, choose_structures(block.layer, MAX_FACTOR_DIM))
-    for joined in chunks(batch.by_matrix.get(block.layer.parameters[0], ()), 2 * MAX_PATCHES):
+    calls = batch.by_matrix.get(block.layer.parameters[0], ())
+    for joined in chunks(calls, lambda layer: 2 * MAX_PATCHES if layer.sliding else None):
         estimator.add_inputs(joined)
         estimator.add_output_grads(joined)
     return estimator

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.distributed.sharding import is_sharded
+from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.engine import Engine
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.replay import Replayed, own_parameters
@@ -34,7 +35,7 @@ class Recorder:
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
         self.model, self._layer_types = unwrap(model), checked_types(layer_types or {})
         self._receive: Receiver | None = None
-        self.engine = Engine(self)
+        self.engine = Engine(self, Eagerly("per-sample gradients check the graph node by node"))
         try:
             self.watch(parameters)
         except Exception:
@@ -112,6 +113,9 @@ class Recorder:
 
     def sends_to(self, parameter: Tensor) -> bool:
         return True
+
+    def picker(self, module: nn.Module) -> Callable[[object], Tensor | None]:
+        return lambda output: None
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         return None

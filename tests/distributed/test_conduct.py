@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from kfacopt import KFAC
-from kfacopt.curvature.eigen import assign, cost
+from kfacopt.curvature.sharing import assign, cost
 from kfacopt.layers.normalization import SyncBatchNorm
 from tests.distributed import scenarios
 from tests.distributed.launch import device, join, launch

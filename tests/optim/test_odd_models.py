@@ -16,6 +16,7 @@ from tests.helpers import (
     flat,
     mlp,
     natural_step,
+    settled,
     tagger_batches,
     train,
 )
@@ -112,7 +113,7 @@ def test_parts_that_are_frozen_in_turn_both_get_curvature(kind):
         model[0].requires_grad_(step % 2 == 0)
         model[2].requires_grad_(step % 2 == 1)
         train(model, optimizer, [(x, x[:, :2])], F.mse_loss)
-    assert [optimizer.state[model[i].weight]["collections"] for i in (0, 2)] == [4, 4]
+    assert [settled(optimizer)[model[i].weight]["collections"] for i in (0, 2)] == [4, 4]
 
 
 def test_an_optimizer_built_after_the_first_backward_still_finds_the_layers():

@@ -10,12 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from kfacopt import EKFAC, KFAC, grouping
+from kfacopt import EKFAC, KFAC, devices, grouping
 from tests.helpers import INTERVALS, Tagger, assert_same_weights, tagger_batches, token_loss, train
 
 CE = {"loss": "cross_entropy"}
@@ -102,7 +101,7 @@ def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
 
 def test_a_bucket_of_thin_layers_is_sized_by_their_factors(monkeypatch):
     monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 2 * 64**2)
-    monkeypatch.setattr("kfacopt.optim.update._CPU_WEIGHT", 1)
+    monkeypatch.setattr(devices, "CPU", devices.CPU._replace(bucket_weight=1))
     model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in [(64, 2), (2, 64)] * 8))
     optimizer = KFAC(model, factor_every=9, eigen_every=9)
     train(model, optimizer, [torch.randn(2, 5, 64)] * 2, F.mse_loss)
@@ -233,39 +232,3 @@ def test_checkpointing_still_saves_memory(kind):
     saving = partial(checkpoint, use_reentrant=False)
     without = kept_by_forward(lambda model: None, lambda block, x: block(x))
     assert kept_by_forward(partial(kind, **CE), saving) < without / 5
-
-
-@pytest.mark.parametrize("order", ["compiled first", "warm", "optimizer first", "parameters"])
-@pytest.mark.filterwarnings("ignore:Using `torch.compile")
-def test_compile_makes_one_graph_and_loses_no_layer(kind, order):
-    torch.compiler.reset()
-    model, batches = Tagger(), tagger_batches(7)
-    plain, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
-    train(plain, kind(plain, **INTERVALS, **CE), batches)
-    if order == "optimizer first":
-        optimizer = kind(model, **INTERVALS, **CE)
-    compiled = torch.compile(model, backend=counter, fullgraph=True)
-    if order == "warm":
-        compiled(batches[0][0])
-    if order != "optimizer first":
-        optimizer = kind(
-            compiled.parameters() if order == "parameters" else compiled, **INTERVALS, **CE
-        )
-    train(compiled, optimizer, batches)
-    assert counter.frame_count == 1
-    assert_same_weights(model, plain)
-
-
-def test_inductor_and_a_compiled_step():
-    torch.compiler.reset()
-    model = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 3))
-    batches = [(torch.randn(8, 3), torch.randint(3, (8,))) for _ in range(5)]
-    plain = copy.deepcopy(model)
-    train(plain, KFAC(plain, **INTERVALS, **CE), batches)
-    optimizer = KFAC(model, **INTERVALS, **CE)
-    forward = torch.compile(lambda x, y: F.cross_entropy(model(x), y), fullgraph=True)
-    for x, y in batches:
-        optimizer.zero_grad()
-        forward(x, y).backward()
-        torch.compile(lambda: optimizer.step(), backend="eager")()
-    assert_same_weights(model, plain)

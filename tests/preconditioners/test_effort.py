@@ -96,7 +96,8 @@ def test_the_choice_follows_the_batch_and_survives_a_resume(kind, large, stop):
             twin, saved = copy.deepcopy(model), copy.deepcopy(optimizer.state_dict())
         train(model, optimizer, [batch], F.mse_loss)
         earned.append("too few" not in str(optimizer.summary()))
-    assert earned == [False, False, True, True, True, True, False, False, False]
+    # It is reviewed where something is decomposed: here at steps 0 to 4, and 8.
+    assert earned == [False, False, True, True, True, True, True, True, False]
     resumed = kind(twin, loss="mse", factor_every=1)
     resumed.load_state_dict(saved)
     train(twin, resumed, batches[stop:], F.mse_loss)
@@ -227,7 +228,7 @@ def test_shrinking_brings_a_factor_nearer_to_the_truth(rows):
     x = torch.randn(rows, 32) * truth.sqrt()
     values, basis = torch.linalg.eigh(x.T @ x / rows)
     found = values.lerp(
-        values.mean(), shrinkage(values.view(1, 1, 32), 32, torch.tensor([1 / rows]))
+        values.mean(), shrinkage((x.T @ x / rows)[None, None], 32, torch.tensor([1 / rows]))
     )
 
     def loss(values):

@@ -1,0 +1,68 @@
+"""Estimate a step's time and memory on an H100, from operations counted on fake tensors."""
+
+import argparse
+import gc
+from collections.abc import Sequence
+from statistics import mean
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from benchmarks import large
+from benchmarks.counting import RATES, Counts, Meter, as_on_a_gpu
+from benchmarks.large import ROUND, Case
+from kfacopt.optim.backlog import Findings
+from kfacopt.optim.schedule import SPREAD
+
+
+def count(case: Case, name: str) -> tuple[list[Counts], int]:
+    """The counts for each step of a settled round, and the peak bytes since the first step."""
+    is_ours, meter = name.startswith("kfac"), Meter()
+    options = {"class_dim": -1} if is_ours else {"in_float32": False} if name == "muon" else {}
+
+    def read(table: torch.Tensor) -> list:
+        """Fake tensors have no values. These are those of a step in which nothing went wrong."""
+        steps, blocks, _ = table.shape
+        return [[Findings(1, 1, case.rows, 1, 0, 0)] * blocks] * steps
+
+    with FakeTensorMode(), as_on_a_gpu(meter, FakeTensor, read):
+        model, (x, y) = case.build(), case.batch()
+        optimizers, found = large.optimizers_for(name, model, **options), []
+        # A plain step before each that collects puts the hooks on.
+        early = [0, 2 * ROUND - 1, 2 * ROUND, 3 * ROUND - 1]
+        for step in [*early, *range(3 * ROUND, 3 * ROUND + SPREAD + 2)] if is_ours else [0, 1]:
+            for group in optimizers[0].param_groups if is_ours else ():
+                group["step"] = step
+            meter.take()
+            model.zero_grad()
+            large.loss_of(model, x, y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            found.append(meter.take())
+    distinct = found[len(early) :] if is_ours else found[-1:]
+    return distinct + distinct[-1:] * (ROUND - len(distinct)), meter.peak
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=large.CASES, default=list(large.CASES))
+    header = ["model", "optimizer", *(f"{kind}, TFLOP" for kind in RATES)]
+    header += ["launches", "waits in a round", "ms", "ratio", "peak, GiB", "ratio"]
+    models = parser.parse_args(arguments).models
+    print("|", " | ".join(header), "|\n|" + "---|" * len(header))
+    for model in models:
+        baseline = None
+        for name in large.NAMES:
+            gc.collect()
+            steps, peak = count(large.CASES[model], name)
+            seconds = mean(step.seconds for step in steps)
+            baseline = baseline or (seconds, peak)
+            row = [f"{mean(step.flops[kind] for step in steps) / 1e12:.2f}" for kind in RATES]
+            row += [f"{mean(x.launches for x in steps):,.0f}", str(sum(x.waits for x in steps))]
+            row += [f"{seconds * 1e3:.1f}", f"{seconds / baseline[0]:.2f}"]
+            row += [f"{peak / 2**30:.1f}", f"{peak / baseline[1]:.2f}"]
+            print("|", " | ".join([model, name, *row]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

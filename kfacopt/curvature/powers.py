@@ -1,0 +1,77 @@
+"""Negative powers of positive definite matrices, by whichever means is quicker on their device."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kfacopt.curvature.eigen import decompose
+from kfacopt.devices import traits
+from kfacopt.grouping import alike
+
+ROUNDINGS = 512
+"""No eigenvalue may be less than so many roundings of its matrix's Frobenius norm."""
+
+
+def powers(matrices: Sequence[Tensor], exponents: Sequence[float]) -> list[Tensor]:
+    """`A⁻ᵖ` for each A of `[..., d, d]`, and p of ¼, ½ or ¾. NaN where a decomposition fails."""
+    found: dict[int, Tensor] = {}
+    by_basis = [i for i, x in enumerate(matrices) if may_fail(x)]
+    for index, eigen in zip(by_basis, decompose([matrices[i] for i in by_basis]), strict=True):
+        if eigen is None:
+            found[index] = torch.full_like(matrices[index], torch.nan)
+        else:
+            scales = eigen.values.pow(-exponents[index]).unsqueeze(-2)
+            found[index] = eigen.basis * scales @ eigen.basis.mT
+    others = [index for index in range(len(matrices)) if index not in found]
+    kinds = [(x.shape[-1], x.dtype, x.device, p) for x, p in zip(matrices, exponents, strict=True)]
+    for batch in alike(others, kinds.__getitem__, lambda index: matrices[index].numel()):
+        parts = [matrices[index].flatten(0, -3) for index in batch]
+        results = by_products(torch.cat(parts), exponents[batch[0]]).split(list(map(len, parts)))
+        found |= {i: x.reshape(matrices[i].shape) for i, x in zip(batch, results, strict=True)}
+    return [found[index] for index in range(len(matrices))]
+
+
+def may_fail(matrices: Tensor) -> bool:
+    """Whether their power comes from an eigendecomposition, which need not converge."""
+    return matrices.shape[-1] > 1 and not traits(matrices.device).roots_by_products
+
+
+def by_products(matrices: Tensor, exponent: float) -> Tensor:
+    """`A⁻ᵖ` for A of `[K, d, d]`, in a number of products that is known beforehand.
+
+    It starts afresh each time. From an earlier root, which does not commute with A, the iteration
+    would reach some other Z with `Zᵀ A Z = I`, and making that symmetric costs as much again.
+    """
+    if matrices.shape[-1] == 1:
+        return matrices.pow(-exponent)
+    norm = torch.linalg.matrix_norm(matrices, keepdim=True)
+    least = ROUNDINGS / 2 * torch.finfo(matrices.dtype).eps
+    root, power = _square_roots(matrices / norm, least)
+    if exponent != 0.5:
+        _, quarter = _square_roots(root, math.sqrt(least))
+        power = {0.25: lambda: quarter, 0.75: lambda: power @ quarter}[exponent]()
+    return power.mul_(norm.pow_(-exponent))
+
+
+def _square_roots(y: Tensor, least: float) -> tuple[Tensor, Tensor]:
+    """`Y^½` and `Y^-½` for eigenvalues in `[least, 1]`, by coupled Newton-Schulz (Higham, 1997).
+
+    Each round is `T = (3 s I − s³ Z Y) / 2, Y ← Y T, Z ← T Z`, from `Z = I`.
+    """
+    z = None
+    for s in _scales(math.sqrt(least), torch.finfo(y.dtype).eps):
+        step = y * (-(s**3) / 2) if z is None else y.baddbmm(z, y, beta=0, alpha=-(s**3) / 2)
+        step.diagonal(dim1=1, dim2=2).add_(1.5 * s)
+        y, z = y.bmm(step), step if z is None else step.bmm(z)
+    assert z is not None
+    return y, z
+
+
+def _scales(low: float, eps: float) -> Iterator[float]:
+    """Those that bring `[low, 1]` nearest to 1 in each round (Chen and Chow, 2014)."""
+    while 1 - low > ROUNDINGS * eps:
+        # A little less, so that an eigenvalue that rounding took past 1 does not change its sign.
+        yield (s := min(math.sqrt(3 / (1 + low + low**2)), 1.7))
+        low = s * low * (3 - (s * low) ** 2) / 2

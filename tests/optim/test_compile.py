@@ -1,0 +1,264 @@
+"""Compiled models collect in their graphs, and take the steps that they would take eagerly."""
+
+import copy
+import inspect
+import pickle
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from kfacopt import EKFAC, KFAC
+from kfacopt.engine import internals
+from tests.helpers import INTERVALS, Tagger, assert_same_weights, mlp, tagger_batches, token_loss
+from tests.zoo import Net
+
+pytestmark = [
+    pytest.mark.skipif(not internals.TRACES_HOOKS, reason="steps that collect run eagerly"),
+    pytest.mark.filterwarnings("ignore:Using `torch.compile"),
+]
+OPTIONS = {"loss": "cross_entropy", **INTERVALS}
+
+
+class Backend(CompileCounterWithBackend):
+    """Also counts how often its graphs have run."""
+
+    runs = 0
+
+    def __call__(self, graph, inputs):
+        compiled = super().__call__(graph, inputs)
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+
+@pytest.fixture
+def backend():
+    torch.compiler.reset()
+    return Backend("aot_eager")
+
+
+def padded(count=6):
+    return [(x, y.masked_fill(x == 0, -100)) for x, y in tagger_batches(count)]
+
+
+def fit(optimizer, loss_of, batches):
+    for batch in batches:
+        optimizer.zero_grad()
+        loss_of(*batch).backward()
+        optimizer.step()
+
+
+def plain_loss(model, x, y):
+    return token_loss(model(x), y)
+
+
+def eagerly_trained(model, batches, loss_of=plain_loss, kind=KFAC, **options):
+    twin = copy.deepcopy(model)
+    fit(kind(twin, **OPTIONS | options), partial(loss_of, twin), batches)
+    return twin
+
+
+@pytest.mark.parametrize("order", ["compiled first", "warm", "optimizer first", "parameters"])
+def test_every_step_runs_one_of_a_few_graphs(order, backend):
+    model, batches = Tagger(), padded(9)
+    expected = eagerly_trained(model, batches)
+    if order == "optimizer first":
+        optimizer = KFAC(model, **OPTIONS)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    if order == "warm":
+        compiled(batches[0][0])
+    if order != "optimizer first":
+        optimizer = KFAC(compiled.parameters() if order == "parameters" else compiled, **OPTIONS)
+    fit(optimizer, partial(plain_loss, compiled), batches)
+    assert backend.frame_count == 2 + (order == "parameters")
+    assert backend.runs == len(batches) + (order == "warm")
+    assert "eagerly" not in str(optimizer.summary())
+    assert_same_weights(model, expected)
+
+
+class WithLoss(Tagger):
+    def __init__(self, returns):
+        super().__init__()
+        self.returns = returns
+
+    def forward(self, x, y):
+        logits = super().forward(x)
+        return self.returns(token_loss(logits, y), logits)
+
+
+class Checkpointed(Tagger):
+    def run_block(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+class Broken(Tagger):
+    def run_block(self, x):
+        torch._dynamo.graph_break()
+        return self.block(x)
+
+
+def frozen_head():
+    model = WithLoss(lambda loss, logits: {"loss": loss, "logits": logits})
+    model.head.requires_grad_(False)
+    return model
+
+
+def attention():
+    encoder = nn.TransformerEncoderLayer(6, 2, 8, dropout=0, batch_first=True)
+    return nn.Sequential(nn.Embedding(7, 6), encoder, nn.Linear(6, 7))
+
+
+def twice(model, x, y):
+    return token_loss(model(x[:3]), y[:3]) + token_loss(model(x[3:]), y[3:])
+
+
+# The model, what takes its loss, and whether that is compiled with it.
+CASES = {
+    "function": (Tagger, plain_loss, True),
+    "two forwards": (Tagger, twice, True),
+    "only a loss": (lambda: WithLoss(lambda loss, _: loss), lambda m, x, y: m(x, y), False),
+    "only a loss, in a function": (lambda: WithLoss(lambda z, _: z), lambda m, x, y: m(x, y), True),
+    "frozen head": (frozen_head, lambda m, x, y: m(x, y)["loss"], False),
+    "checkpoint": (Checkpointed, plain_loss, False),
+    "graph break": (Broken, plain_loss, True),
+    "attention": (attention, plain_loss, False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ways_to_compile(case, backend):
+    (build, loss_of, is_inside), batches = CASES[case], padded()
+    # Two forwards of one graph would draw their random vectors in another order.
+    options = {"curvature": "exact"} if loss_of is twice else {}
+    model = build()
+    expected = eagerly_trained(model, batches, loss_of, **options)
+    compiled = partial(torch.compile, backend=backend, fullgraph=case != "graph break")
+    optimizer = KFAC(model, **OPTIONS | options)
+    step = partial(compiled(loss_of), model) if is_inside else partial(loss_of, compiled(model))
+    fit(optimizer, step, batches[:2])
+    graphs = backend.frame_count
+    fit(optimizer, step, batches[2:])
+    assert backend.frame_count == graphs
+    assert backend.runs >= len(batches)
+    assert "eagerly" not in str(optimizer.summary())
+    assert_same_weights(model, expected)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_regions_share_their_graphs(recomputes, backend):
+    def wiring(m, x):
+        for block in m.blocks:
+            x = x + (checkpoint(block, x, use_reentrant=False) if recomputes else block(x))
+        return x
+
+    model = Net(wiring, blocks=nn.ModuleList(mlp(4, 5, 4) for _ in range(10)))
+    batches = [(torch.randn(8, 4).requires_grad_(), torch.randint(4, (8,))) for _ in range(5)]
+    expected = eagerly_trained(model, batches)
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
+    fit(KFAC(model, **OPTIONS), partial(plain_loss, model), batches)
+    assert backend.frame_count == 2
+    assert_same_weights(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "dynamic"),
+    [(KFAC, {}, True), (EKFAC, {"update": "natural", "damping": 0.1}, False)],
+)
+def test_inductor_with_the_loss_and_the_step_compiled(kind, options, dynamic):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 3))
+    batches = [(torch.randn(8, 3), torch.randint(3, (8,))) for _ in range(5)]
+    expected = eagerly_trained(model, batches, kind=kind, **options)
+    optimizer = kind(model, **OPTIONS | options)
+    forward = torch.compile(
+        lambda x, y: F.cross_entropy(model(x), y), fullgraph=True, dynamic=dynamic
+    )
+    for x, y in batches:
+        optimizer.zero_grad()
+        forward(x, y).backward()
+        torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert "eagerly" not in str(optimizer.summary())
+    assert_same_weights(model, expected)
+
+
+def test_unrelated_code_compiles_as_it_would(backend):
+    other, x = mlp(3, 4, 2), torch.randn(5, 3)
+    compiled, donates = (
+        torch.compile(other, backend=backend),
+        torch._functorch.config.donated_buffer,
+    )
+    compiled(x)
+    model = Tagger()
+    optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
+    fit(optimizer, partial(plain_loss, torch.compile(model, backend="aot_eager")), padded(1))
+    compiled(x)
+    assert (backend.frame_count, backend.runs) == (1, 2)
+    assert torch._functorch.config.donated_buffer == donates
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_model_that_cannot_collect_while_compiled_runs_eagerly(fullgraph, backend):
+    """No layer's output has the shape of these logits, and their loss is in the same graph."""
+
+    def loss_of(model, x, y):
+        return F.cross_entropy(model(x), y)
+
+    model = Net(lambda m, x: m.f(x).mean(1), f=mlp(3, 4, 2))
+    batches = [(torch.randn(8, 5, 3), torch.randint(2, (8,))) for _ in range(4)]
+    optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
+    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=fullgraph)
+    fit(optimizer, partial(compiled, model), batches)
+    assert optimizer.state_dict()["state"][0]["collections"] == len(batches) - 1
+    what = "all compiled code" if fullgraph else "this model"
+    assert f"{what} runs eagerly: its compiled graph takes a loss" in str(optimizer.summary())
+    torch.compile(torch.sin, backend=backend)(torch.ones(1))
+    assert backend.runs == (not fullgraph)
+
+
+def test_parameters_alone_are_found_within_a_compiled_function(backend):
+    model, batches = Tagger(), padded()
+    optimizer = KFAC(model.parameters(), **OPTIONS)
+    step = partial(torch.compile(plain_loss, backend=backend, fullgraph=True), model)
+    fit(optimizer, step, batches[:1])
+    assert "given as model=" in str(optimizer.summary())
+    fit(optimizer, step, batches[1:])
+    assert "eagerly" not in str(optimizer.summary())
+    assert optimizer.state_dict()["state"][1]["collections"] == 2
+    assert backend.runs == len(batches) - 1
+
+
+def test_a_layers_forward_keeps_its_signature_and_is_put_back():
+    model, x = mlp(3, 4, 2), torch.randn(5, 3)
+    model[0].forward = own = partial(nn.Linear.forward, model[0])
+    first, second = KFAC(model), KFAC(model)
+    assert list(inspect.signature(model[2].forward).parameters) == ["input"]
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        nn.init.zeros_(twin[2].weight)
+        assert torch.equal(twin(x), twin[2].bias.expand(5, 2))
+    first.close()
+    second.close()
+    assert model[0].forward is own
+    assert "forward" not in vars(model[2])
+
+
+def test_a_compiled_part_that_overwrites_its_saved_tensors_leaves_the_gradients_right():
+    torch.compiler.reset()
+    part = torch.compile(lambda x: (x @ x.T).sin() @ x, backend="aot_eager")
+    model = Net(lambda m, x: m.g(part(m.f(x))), f=nn.Linear(3, 4), g=nn.Linear(4, 2))
+    x, y = torch.randn(8, 3), torch.randint(2, (8,))
+    expected = torch.autograd.grad(plain_loss(model, x, y), model.parameters())
+    optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
+    fit(optimizer, partial(plain_loss, model), [(x, y)])
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
+    assert "allows only one backward pass" in str(optimizer.summary())
+    fit(optimizer, partial(plain_loss, model), [(x, y)])
+    assert optimizer.state[model.f.weight]["ready"]
