@@ -90,15 +90,15 @@ class Meter(TorchDispatchMode):
 
 @contextmanager
 def as_on_a_gpu(meter: Meter, kind: type = Tensor, read=Tensor.tolist) -> Iterator[None]:
-    """Run the meter, with kfacopt treating the CPU as an accelerator. `read` stands for `tolist`."""
+    """Run the meter, with the CPU treated as an accelerator. `read` stands for `tolist`."""
 
     def tolist(tensor: Tensor) -> object:
         meter.wait()
         return read(tensor)
 
-    with patch.object(devices, "CPU", devices.ACCELERATOR), patch.object(kind, "tolist", tolist):
-        with meter:
-            yield
+    accelerates = patch.object(devices, "CPU", devices.ACCELERATOR)
+    with accelerates, patch.object(kind, "tolist", tolist), meter:
+        yield
 
 
 def _tensors(value: object) -> list[Tensor]:

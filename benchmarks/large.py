@@ -15,7 +15,7 @@ from kfacopt.optim.defaults import ORTHOGONAL
 
 NAMES = [BASELINE, "muon", "kfac", "kfac-empirical"]
 ROUND = ORTHOGONAL.factor_every
-"""From twice this step on, each round is a step that collects, four that renew roots, and others."""
+"""From step 111 on, a round is one step that collects, four that renew roots, and plain ones."""
 
 
 class Case(NamedTuple):

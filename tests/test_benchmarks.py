@@ -11,8 +11,12 @@ import torch
 
 from benchmarks import __main__ as command_line
 from benchmarks import (
+    counting,
     data,
     demo,
+    estimate,
+    gpu,
+    large,
     models,
     pretrained,
     privacy,
@@ -204,3 +208,50 @@ def test_the_contestants_find_the_same_norms():
     device = torch.get_default_device()
     ours, peer = (TINY.start(stats.TASKS[f"norms: {x}"], device)() for x in ("kfacopt", "vmap"))
     torch.testing.assert_close(6 * ours, peer)
+
+
+def test_the_meter_counts_a_product_and_follows_memory():
+    x = torch.ones(1000, 500)
+    with counting.Meter() as meter:
+        y = x.bfloat16() @ x.bfloat16().T
+        y[0, 0].item()
+    assert meter.counts.flops["bfloat16"] == 2 * 1000 * 1000 * 500
+    assert (meter.counts.launches, meter.counts.waits) == (4, 1)
+    assert (meter.bytes, meter.peak) == (2_000_000, 4_000_000)
+
+
+def test_an_estimate_on_fake_tensors_has_the_counts_of_real_ones():
+    case = large.TINY["GPT"]
+    steps, _ = estimate.count(case, "kfac")
+    with counting.as_on_a_gpu(meter := counting.Meter()):
+        model, batch = case.build(), case.batch()
+        (optimizer,) = large.optimizers_for("kfac", model)
+        for _ in range(6):
+            meter.take()
+            model.zero_grad()
+            large.loss_of(model, *batch).backward()
+            optimizer.step()
+    assert (len(steps), sum(step.waits for step in steps)) == (large.ROUND, 1)
+    assert (steps[-1].launches, steps[-1].flops) == (meter.counts.launches, meter.counts.flops)
+
+
+def test_the_gpu_command_on_a_cpu(tmp_path):
+    assert gpu.main(["--device", "cpu", "--tiny", "--out", str(tmp_path / "gpu.md")]) == 0
+    report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
+    assert report.startswith("# cpu, torch")
+    assert report.count("| kfac |") == 4
+
+
+def test_the_gpu_command_outlives_parts_that_crash_or_hang(tmp_path, monkeypatch):
+    scripts = {
+        "a": "print(1); exit(3)",
+        "b": "print(2); import time; time.sleep(99)",
+        "c": "print(3)",
+    }
+    parts = {name: (["-c", script], 2 if name == "b" else 99) for name, script in scripts.items()}
+    monkeypatch.setattr(gpu, "parts", lambda *_: parts)
+    assert gpu.main(["--device", "cpu", "--out", str(tmp_path / "gpu.md")]) == 2
+    report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
+    assert "1\n\n**This part failed with status 3" in report
+    assert "**This part was stopped" in report
+    assert report.endswith("## c\n\n3\n")

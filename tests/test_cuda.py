@@ -1,6 +1,7 @@
 """What only a GPU can show. `pytest --device cuda` runs the other tests on one too."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 
-from kfacopt import stats
+from kfacopt import KFAC, stats
 from tests import zoo
 from tests.distributed.launch import join
-from tests.helpers import INTERVALS, UPDATES, Tagger, flat, tagger_batches, train
+from tests.helpers import INTERVALS, UPDATES, Tagger, flat, mlp, tagger_batches, token_loss, train
 from tests.privacy.mechanism import private, step_on
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -104,3 +105,64 @@ def test_per_sample_results_equal_the_cpus(case):
     assert_close(
         results(copy.deepcopy(model).cuda(), x.cuda()), results(model, x), check_device=False
     )
+
+
+@pytest.mark.float32
+def test_no_step_of_a_round_but_one_makes_a_sync():
+    model, batch = Tagger().cuda(), on_gpu(tagger_batches(1))
+    optimizer = KFAC(model, loss="cross_entropy")
+    train(model, optimizer, batch * 74)
+    syncs = []
+    for x, y in batch * 6:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                optimizer.zero_grad()
+                token_loss(model(x), y).backward()
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        syncs.append(sum("synchronizing" in str(warning.message) for warning in caught))
+    assert syncs[0] == syncs[5] == 0
+    assert sum(syncs) == 1
+
+
+def test_a_model_on_two_devices_with_two_forwards_in_a_backward():
+    def trained(place):
+        model = copy.deepcopy(start)
+        model.g.to(place)
+        optimizer = KFAC(model, loss="mse", curvature="exact", update="natural", damping=0.1)
+        for first, second in batches:
+            optimizer.zero_grad()
+            (model(first).square().mean() + model(second).square().mean()).backward()
+            optimizer.step()
+        return flat(model.cpu())
+
+    def wiring(m, x):
+        return m.g(m.f(x).tanh().to(m.g.weight.device))
+
+    start = zoo.Net(wiring, f=torch.nn.Linear(3, 4), g=torch.nn.Linear(4, 2))
+    batches = torch.randn(5, 2, 6, 3)
+    assert_close(trained("cuda"), trained("cpu"))
+
+
+@pytest.mark.float32
+def test_thousands_of_norm_channels_take_little_memory():
+    model, x = torch.nn.LayerNorm(30_000).cuda(), torch.randn(8, 30_000).cuda()
+    optimizer = KFAC(model, update="normalized")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model(x).sin().mean().backward()
+    optimizer.step()
+    assert optimizer.state[model.weight]["ready"]
+    assert torch.cuda.max_memory_allocated() - before < 2**27
+
+
+@pytest.mark.float32
+def test_the_default_update_on_tensor_cores_stays_near_the_cpus():
+    model, batch = mlp(300, 600, 300, 10), (torch.randn(2048, 300), torch.randint(10, (2048,)))
+    twin, start = copy.deepcopy(model).cuda(), flat(model)
+    train(model, KFAC(model), [batch])
+    train(twin, KFAC(twin), on_gpu([batch]))
+    assert (flat(twin).cpu() - flat(model)).norm() < 0.05 * (flat(model) - start).norm()

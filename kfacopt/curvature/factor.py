@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from kfacopt.contractions import by_group
@@ -89,4 +90,9 @@ class Kronecker(NamedTuple):
 
     def multiply(self, matrix: Tensor) -> Tensor:
         """`Lᵀ M R`, for M of `[G, O, I]`. The result is padded to the factors' sizes."""
-        return self.right.multiply(self.left.multiply(matrix.mT).mT)
+        return self.right.multiply(self.left.multiply(self.padded(matrix).mT).mT)
+
+    def padded(self, matrix: Tensor) -> Tensor:
+        """With zeros up to the factors' sizes. On both sides, so that products are aligned."""
+        rows, columns = self.left.size - matrix.shape[1], self.right.size - matrix.shape[2]
+        return F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

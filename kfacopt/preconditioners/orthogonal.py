@@ -150,8 +150,9 @@ def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
     # inverse root of `(S M L²)(S M)ᵀ`.
     tall, roots = curvature.exponents[0] > EXPONENT, bucket.roots()
     short, long = roots[::-1] if tall else roots
-    half = short.multiply(momentum if tall else momentum.mT).mT
-    whole = long.multiply(half)[..., : half.shape[2]]
+    padded = roots.padded(momentum)
+    half = short.multiply(padded if tall else padded.mT).mT
+    whole = long.multiply(half)
     if height is not None:
         step = short.multiply(polar(whole, height, partner=half).mT)
         return curvature.cropped(step if tall else step.mT)

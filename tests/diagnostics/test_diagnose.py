@@ -4,13 +4,10 @@ import json
 import math
 
 import pytest
-import scipy.linalg
 import torch
 import torch.nn.functional as F
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.tensorboard import SummaryWriter
 
 from kfacopt.diagnostics import diagnose
 from tests import oracles, zoo
@@ -149,8 +146,9 @@ def test_kronecker_measures_under_weight_sharing(positions):
     metric = positions * torch.einsum("nli,likj,nkj->n", g, fourth, g)
     assert_close(own["squared_norms/fisher_isserlis"], metric, check_device=False)
 
-    solution = scipy.linalg.solve_continuous_lyapunov(bb.cpu(), 2 * fisher_bb.cpu())
-    values = scipy.linalg.eigvalsh(solution)
+    linalg = pytest.importorskip("scipy.linalg")
+    solution = linalg.solve_continuous_lyapunov(bb.cpu(), 2 * fisher_bb.cpu())
+    values = linalg.eigvalsh(solution)
     assert own["mismatch"] == pytest.approx(3 / (values.sum() / values.max()))
 
 
@@ -207,6 +205,10 @@ def test_any_model_and_no_trace_left(case):
 
 
 def test_the_exports(tmp_path):
+    pytest.importorskip("tensorboard")
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
     model, x, y = classified()
     report = diagnose(model, [(x, y)], "cross_entropy")
     assert report.lr == report.stable_step(12) / 2

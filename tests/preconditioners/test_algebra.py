@@ -1,12 +1,14 @@
 """The contractions and the guarded eigendecomposition, on bare tensors."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from kfacopt import contractions
 from kfacopt.curvature.eigen import decompose
+from kfacopt.curvature.powers import ROUNDINGS, by_products
 from kfacopt.layers.rows import OneHot, dense
 
 
@@ -68,3 +70,51 @@ def test_one_bad_factor_does_not_fail_its_batch():
     bad, eigen = decompose([good * torch.nan, good])
     assert bad is None
     assert_decomposes(good, eigen)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_by_two_matrices_need_no_solver(seed, monkeypatch):
+    torch.manual_seed(seed)
+    rows = torch.randn(99, 1, 3, 2) * torch.logspace(-20, 20, 99).view(-1, 1, 1, 1)
+    special = [[[0, 0], [0, 0]], [[2, 0], [0, 2]], [[1, 0], [0, 3]], [[1, -1], [-1, 1]]]
+    factor = torch.cat([rows.mT @ rows, torch.tensor(special).unsqueeze(1)])
+    expected, size = torch.linalg.eigvalsh(factor), factor.abs().amax((2, 3)) + 1e-300
+    monkeypatch.delattr(torch.linalg, "eigh")
+    ((values, basis),) = decompose([factor])
+    assert ((values - expected).abs().amax(2) / size).max() < 1e-14
+    assert (
+        (basis * values.unsqueeze(2) @ basis.mT - factor).abs().amax((2, 3)) / size
+    ).max() < 1e-14
+
+
+@pytest.mark.parametrize("room", [1, 0])
+def test_out_of_memory_is_tried_one_at_a_time_and_then_raised(room, monkeypatch):
+    def cramped(x):
+        assert x.dtype == torch.float32
+        if len(x) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return eigh(x)
+
+    eigh, factor = torch.linalg.eigh, covariance(2, 2, 3).float()
+    monkeypatch.setattr(torch.linalg, "eigh", cramped)
+    with nullcontext() if room else pytest.raises(torch.OutOfMemoryError):
+        assert_decomposes(factor, *decompose([factor]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("exponent", [0.25, 0.5, 0.75])
+@pytest.mark.parametrize("rank", [1, 20, 200])
+def test_powers_by_products_on_the_worst_factors_allowed(rank, exponent, dtype):
+    rows = (
+        torch.randn(3, rank, 96)
+        * torch.logspace(0, -4, 96)
+        @ torch.linalg.qr(torch.randn(96, 96)).Q
+    )
+    factor = rows.mT @ rows * torch.tensor([1e-6, 1, 1e6]).view(3, 1, 1)
+    floor = ROUNDINGS * torch.finfo(dtype).eps * torch.linalg.matrix_norm(factor, keepdim=True)
+    damped = (factor + floor * torch.eye(96)).to(dtype)
+    values, basis = torch.linalg.eigh(damped.double())
+    # Each direction's error is taken relative to its own value.
+    half = basis * values.pow(exponent / 2).unsqueeze(1)
+    error = half.mT @ by_products(damped, exponent).double() @ half - torch.eye(96)
+    assert torch.linalg.matrix_norm(error, 2).max() < 0.01

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from curvlinops import EKFACLinearOperator, GGNLinearOperator, KFACLinearOperator
 from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
 from tests.helpers import mlp, natural_step
 
-PEERS = {KFAC: KFACLinearOperator, EKFAC: EKFACLinearOperator}
+curvlinops = pytest.importorskip("curvlinops")
+PEERS = {KFAC: curvlinops.KFACLinearOperator, EKFAC: curvlinops.EKFACLinearOperator}
 
 
 def convnet():
@@ -30,7 +30,9 @@ def test_agrees_with_curvlinops(kind, network, loss, reduction):
     identity = torch.eye(sum(p.numel() for p in parameters))
     if kind is DiagGGN:
         curvature = (
-            (GGNLinearOperator(model, criterion, parameters, [(x, y)]) @ identity).diag().diag()
+            (curvlinops.GGNLinearOperator(model, criterion, parameters, [(x, y)]) @ identity)
+            .diag()
+            .diag()
         )
     else:
         options = {

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from backpack import backpack, extend, extensions
 from torch import nn
 from torch.testing import assert_close
 
@@ -131,6 +130,9 @@ def test_the_hutchinson_estimate_converges():
 @pytest.mark.parametrize("loss_type", [nn.CrossEntropyLoss, nn.MSELoss])
 @pytest.mark.parametrize("convolutional", [False, True], ids=["mlp", "lenet"])
 def test_backpack_agrees(convolutional, loss_type, reduction):
+    pytest.importorskip("backpack")
+    from backpack import backpack, extend, extensions
+
     model, x = (
         (zoo.lenet(), torch.randn(5, 1, 28, 28))
         if convolutional
