@@ -3,7 +3,7 @@
 It trains twice, with AdamW and with KFAC, at the learning rate that suits AdamW.
 
 pip install transformers accelerate peft
-python examples/with_trainer.py book.txt [--no-lora] [--optimizer KFAC]
+python examples/with_trainer.py book.txt [--lora] [--optimizer KFAC]
 """
 
 import argparse
@@ -22,8 +22,8 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS[:2])
-parser.add_argument("--lora", action=argparse.BooleanOptionalAction, default=True)
-parser.add_argument("--lr", type=float, help="5e-3, or 2e-4 with --no-lora")
+parser.add_argument("--lora", action=argparse.BooleanOptionalAction, default=False)
+parser.add_argument("--lr", type=float, help="2e-4, or 5e-3 with --lora")
 parser.add_argument("--steps", type=int, default=40)
 args = parser.parse_args()
 

@@ -122,6 +122,7 @@ def _by_merging_ids(pairs: Sequence[Pair]) -> Tensor:
     b = join([dense(b) for b, _ in pairs]) * join([a.values for a in one_hots]).unsqueeze(-1)
     b = b.flatten(0, 2)
     keys = ids + size * torch.arange(len(ids), device=ids.device).unsqueeze(1)
-    distinct, slots = keys.flatten().unique(return_inverse=True)
-    merged = b.new_zeros(len(distinct), b.shape[1]).index_add_(0, slots, b)
-    return b.new_zeros(size, b.shape[1]).index_add_(0, distinct % size, merged.square()).T[None]
+    # Repeats meet in their first place among the sorted keys. `unique` would wait for the device.
+    ordered = keys.flatten().sort().values
+    merged = torch.zeros_like(b).index_add_(0, torch.searchsorted(ordered, keys.flatten()), b)
+    return b.new_zeros(size, b.shape[1]).index_add_(0, ordered % size, merged.square_()).T[None]

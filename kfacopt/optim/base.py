@@ -116,7 +116,8 @@ class CurvatureOptimizer(Optimizer):
                 itself goes without. A number turns that choice off. The other updates use 1,024.
             max_patches: About how many pixels of a batch a convolution's or image norm's statistics
                 use; None for all. `"auto"` is all where exactness is asked for (the natural update,
-                `sharing="reduce"`, a normalized DiagGGN) and 1,024 otherwise.
+                `sharing="reduce"`, a normalized DiagGGN) and 1,024 otherwise. Under the orthogonal
+                update, other layers but embeddings use four times as many rows of a call at most.
             sharing: How the factors treat positions that share a weight: `"expand"` as rows of
                 their own, `"reduce"` as one row for each sample.
             class_dim: The axis of cross-entropy's classes, if it is neither the last nor axis 1.

@@ -122,7 +122,7 @@ def _banded_step(bucket: Bucket, momentum: Tensor) -> Tensor:
     own, plain = _weights(bucket, *(x.reshape(units).sum(2).sqrt_() for x in squares))
     mixing = root.unflatten(0, units).mul_(own[..., None, None, None])
     mixing.diagonal(dim1=3, dim2=4).add_(plain[..., None, None])
-    return bucket.curvature.cropped(root.bmm(parts).view(len(momentum), -1, momentum.shape[2]))
+    return bucket.curvature.cropped(root.bmm(parts).view(len(momentum), -1, parts.shape[2]))
 
 
 def _weights(bucket: Bucket, lengths: Tensor, plain_lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kfacopt.curvature.structure import ALIGNMENT
+
 ROUNDS = (
     (7.3626, -20.7441, 15.1612),
     (2.9175, -2.1824, 0.4755),
@@ -16,6 +18,10 @@ ROUNDS = (
 Each is the quintic that is nearest to 1 over what the rounds before it left of [0.03, 1], as in
 Polar Express (Amsel et al., 2025). Together they take that range to within 4% of 1.
 """
+
+
+_ALIGNED_HEIGHT = 128
+"""Lower bands are too little work to be worth aligning for tensor cores."""
 
 
 def inverse_root(gram: Tensor) -> Tensor:
@@ -49,16 +55,16 @@ def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -
         return inverse_root(x @ x.mT) @ x if rows <= columns else x @ inverse_root(x.mT @ x)
     parts = bands(x, height)
     gram = parts.bmm((parts if partner is None else bands(partner, height)).mT)
-    return scaled_inverse_root(gram).bmm(parts).view(count, -1, columns)[:, :rows]
+    return scaled_inverse_root(gram).bmm(parts).view(count, -1, parts.shape[2])[:, :rows, :columns]
 
 
 def bands(x: Tensor, height: int) -> Tensor:
-    """`[K, m, n]` as `[K · bands, h, n]`, for h within `height`. The last is padded with zeros."""
+    """`[K, m, n]` as `[K · bands, h, n']`, for h within `height`, padded with zeros."""
     _, rows, columns = x.shape
-    count = math.ceil(rows / height)
-    missing = -rows % count
-    padded = F.pad(x, (0, 0, 0, missing)) if missing else x
-    return padded.reshape(-1, (rows + missing) // count, columns)
+    count, multiple = math.ceil(rows / height), ALIGNMENT if height >= _ALIGNED_HEIGHT else 1
+    below, beside = -rows % (count * multiple), -columns % multiple
+    padded = F.pad(x, (0, beside, 0, below)) if below or beside else x
+    return padded.reshape(-1, (rows + below) // count, columns + beside)
 
 
 def scaled_inverse_root(gram: Tensor) -> Tensor:
