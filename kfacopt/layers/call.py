@@ -53,7 +53,7 @@ class Chunk:
     def weight(self) -> float:
         """How many of the call's rows each row here stands for."""
         share = 1.0 if self.positions is None else self.call.positions / self.positions.shape[1]
-        return share * self.samples.step
+        return share * (self.samples.step or 1)
 
     def select(self, rows: LazyRows) -> Rows:
         """This chunk's part of any rows of the call, in the working precision."""
