@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kfacopt.engine import internals
+from kfacopt.engine.hook import Hook
+
 _SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 
 
@@ -73,3 +76,21 @@ class EagerProjections(ExposedProjections):
     """For a module that runs eagerly, though it may be called from compiled code."""
 
     __torch_function__ = torch.compiler.disable(ExposedProjections.__torch_function__)
+
+
+class Exposure:
+    """Runs an `nn.MultiheadAttention` within the mode that the hook gives, if it gives one.
+
+    A pair of hooks could not do this, as torch skips the second after an interrupt.
+    """
+
+    def __init__(self, mode: Hook) -> None:
+        self._mode = mode
+
+    @internals.never_compiled_alone
+    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mode = self._mode() if torch.is_grad_enabled() else None
+        if mode is None:
+            return forward(*args, **kwargs)
+        with mode:
+            return forward(*args, **kwargs)

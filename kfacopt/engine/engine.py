@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from kfacopt.devices import traits
 from kfacopt.engine import broadcast, eager, internals, traced
-from kfacopt.engine.attention import EagerProjections
+from kfacopt.engine.attention import EagerProjections, Exposure
 from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.hook import Hook, ignore
 from kfacopt.engine.listener import Forward, Listener, Picked
@@ -56,6 +56,8 @@ class Engine:
         """If set, it is told of every layer's call."""
         self.obstacle: Eagerly | None = None
         """Set if compiled code could not report all that it should have."""
+        self.is_incomplete = False
+        """Whether some calls are known to have gone unreported."""
         self._cleanup = ExitStack()
         self._finalizer = weakref.finalize(self, self._cleanup.close)
         if eagerly is not None and eagerly.whole_process:
@@ -71,7 +73,6 @@ class Engine:
 
         self._nesting = Nesting()
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
-        self._modes: list[EagerProjections] = []
 
         self._tracer: Tracer | None = None
         self._traced: dict[nn.Module, TracedModule] = {}
@@ -197,15 +198,11 @@ class Engine:
         # First in line, so that a user's hook cannot change the output before it is seen.
         hook = Hook(self._after_layer, traced=own.after_layer if own else None)
         self._keep_steady(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
-        is_attention = isinstance(module, nn.MultiheadAttention)
-        if own is not None:
-            self._mark(module).around = own.attend if is_attention else None
-        if is_attention:
-            self._keep_steady(
-                module.register_forward_pre_hook(Hook(self._expose, traced=ignore if own else None))
-            )
-            conceal = Hook(self._conceal, traced=ignore if own else None)
-            self._keep_steady(module.register_forward_hook(conceal, prepend=True, always_call=True))
+        if isinstance(module, nn.MultiheadAttention):
+            mode = Hook(self._projections, module, traced=own.projections if own else None)
+            self._mark(module).around = Exposure(mode).around
+        elif own is not None:
+            self._mark(module)
 
     def _keep_steady(self, handle: torch.utils.hooks.RemovableHandle) -> None:
         self.keep(handle if self._tracer is None else internals.renumber(handle))
@@ -257,8 +254,8 @@ class Engine:
             # The module's own pre-hooks were listed before it had ours.
             if module in self._hooked:
                 self._enter(module, args)
-                if isinstance(module, nn.MultiheadAttention) and module in self._layers:
-                    self._expose(module, args)
+                # And its `forward` was looked up before it had a marker.
+                self.is_incomplete |= isinstance(module, nn.MultiheadAttention)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if internals.is_transformed():
@@ -304,10 +301,7 @@ class Engine:
                 output = self._tap(layer, next(tensors_in((args, kwargs))), output)
         return output
 
-    def _expose(self, module: nn.Module, args: Any) -> None:
-        if not torch.is_grad_enabled() or internals.is_transformed():
-            return
-
+    def _projections(self, module: nn.Module) -> EagerProjections | None:
         def tap(x: Tensor, y: Tensor, *parameters: Tensor | None) -> Tensor:
             for layer in self._layers[module].values():
                 uses_it = any(self._in_use(layer) is parameter for parameter in parameters)
@@ -315,11 +309,7 @@ class Engine:
                     return self._tap(layer, x, y)
             return y
 
-        self._modes.append(EagerProjections(tap).__enter__())
-
-    def _conceal(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._modes and not internals.is_transformed():
-            self._modes.pop().__exit__(None, None, None)
+        return None if internals.is_transformed() else EagerProjections(tap)
 
     def _in_use(self, layer: Layer) -> Tensor:
         """What the module holds now in place of the layer's first parameter."""

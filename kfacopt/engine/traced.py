@@ -131,14 +131,8 @@ class TracedModule:
                 output = self._tap(own, module, next(tensors_in((args, kwargs))), output)
         return output
 
-    @internals.never_compiled_alone
-    def attend(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """As the `Marker.around` of an `nn.MultiheadAttention`."""
-        is_traced = torch.compiler.is_dynamo_compiling() and not internals.is_traced_for_others()
-        if not (is_traced and torch.is_grad_enabled()):
-            return forward(*args, **kwargs)
-        with ExposedProjections(self._tap_projection):
-            return forward(*args, **kwargs)
+    def projections(self) -> ExposedProjections:
+        return ExposedProjections(self._tap_projection)
 
     def _tap_projection(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for own in self.layers:

@@ -379,7 +379,9 @@ class CurvatureOptimizer(Optimizer):
     def _stop_collecting(self) -> Collector | None:
         if self._engine is not None:
             self._engine.close()
-            if self._engine.obstacle is not None and self._collector is not None:
-                self._eagerly, self._collector.is_incomplete = self._engine.obstacle, True
+            if self._collector is not None:
+                obstacle = self._engine.obstacle
+                self._collector.is_incomplete = self._engine.is_incomplete or obstacle is not None
+                self._eagerly = obstacle or self._eagerly
         collector, self._collector, self._engine = self._collector, None, None
         return None if collector is None or collector.outdated else collector

@@ -63,7 +63,7 @@ class Collector:
             plan.rule.true_scale and has_scales and bool(plan.unplaced)
         )
         self.is_incomplete = False
-        """Whether compiled code failed to report some of the calls."""
+        """Whether the engine could not report some of the calls."""
         self.restart()
 
     def restart(self) -> None:

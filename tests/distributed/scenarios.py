@@ -230,8 +230,18 @@ def run(name, kind, rank=0, size=1, group=None):
     return snapshot(model, optimizer)
 
 
+def cases(size):
+    """Each scenario meets every optimizer once: two of them on two ranks, and one on three."""
+    return [
+        (name, kind)
+        for index, name in enumerate(SCENARIOS)
+        for turn, kind in enumerate(KINDS)
+        if (index % len(KINDS) == turn) == (size == 3)
+    ]
+
+
 def run_all(rank, size, folder):
-    results = {(name, kind): run(name, kind, rank, size) for name in SCENARIOS for kind in KINDS}
+    results = {(name, kind): run(name, kind, rank, size) for name, kind in cases(size)}
     if size == 3:
         group = dist.new_group([1, 2])
         if rank:

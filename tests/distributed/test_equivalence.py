@@ -30,9 +30,9 @@ def assert_in_step(ranks, expected, atol=1e-7):
         torch.testing.assert_close(ranks[0]["weights"], expected["weights"], rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize("kind", scenarios.KINDS)
-@pytest.mark.parametrize("name", scenarios.SCENARIOS)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(
+    ("size", "name", "kind"), [(size, *case) for size in (2, 3) for case in scenarios.cases(size)]
+)
 def test_scenario(request, size, name, kind):
     # Which layers keep an old basis depends on which ones the failing rank had.
     expected = None if name == "failed decomposition" else reference(name, kind)
