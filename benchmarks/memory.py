@@ -25,4 +25,7 @@ def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
 def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
     """What they hold between steps."""
     states = (state for optimizer in optimizers for state in optimizer.state.values())
-    return sum(x.nbytes for state in states for x in state.values() if torch.is_tensor(x))
+    values = (value for state in states for value in state.values())
+    # SOAP keeps its factors in lists.
+    items = (x for value in values for x in (value if isinstance(value, list) else [value]))
+    return sum(x.nbytes for x in items if torch.is_tensor(x))

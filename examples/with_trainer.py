@@ -48,25 +48,23 @@ def fine_tune(name: str, folder: str) -> str:
         adapters = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
         model = get_peft_model(model, adapters)
 
-    if name == "AdamW":
-        optimizer = torch.optim.AdamW(model.parameters(), lr)
-    else:
-        optimizer = getattr(kfacopt, name)(model, lr, loss="cross_entropy")
-
     settings = TrainingArguments(
         folder,
+        learning_rate=lr,
         max_steps=args.steps,
         warmup_steps=args.steps // 10,
         per_device_train_batch_size=4,
         save_strategy="no",
         report_to="none",
     )
+    # Trainer makes the groups and their weight decay, but passes the rate only to its own AdamW.
+    options = {"lr": settings.learning_rate, "loss": "cross_entropy"}
     trainer = Trainer(
         model,
         settings,
         train_dataset=rows[:-HELD_OUT],
         eval_dataset=rows[-HELD_OUT:],
-        optimizers=(optimizer, None),
+        optimizer_cls_and_kwargs=None if name == "AdamW" else (getattr(kfacopt, name), options),
     )
     seconds = trainer.train().metrics["train_runtime"]
     loss = trainer.evaluate()["eval_loss"]

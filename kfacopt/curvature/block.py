@@ -76,20 +76,34 @@ class CurvatureBlock:
 
     def new_state(self) -> State:
         tensors = {key: zeros(self.parameter, *shape) for key, shape in self.state_shapes().items()}
-        return (
-            self._extras
-            | tensors
-            | {
-                "collections": 0,  # how many steps' statistics are in the averages
-                "offered": False,  # whether it has been through a step that collects
-                "stale": False,  # whether the averages have moved since the last decomposition
-                "ready": False,  # whether it can precondition
-            }
-        )
+        return self.first_values() | tensors
 
-    def fits_state(self) -> bool:
+    def first_values(self) -> State:
+        """Those of the entries that are no tensors."""
+        return {key: x for key, x in self._extras.items() if not isinstance(x, tuple)} | {
+            "collections": 0,  # how many steps' statistics are in the averages
+            "offered": False,  # whether it has been through a step that collects
+            "stale": False,  # whether the averages have moved since the last decomposition
+            "ready": False,  # whether it can precondition
+        }
+
+    def fits_role(self) -> bool:
         """Whether the state was made for this role, if the update records one."""
         return all(self.state.get(key) == self._extras.get(key) for key in ("role", "optional"))
+
+    def misfit(self) -> str | None:
+        """What the state lacks or has in another shape, in words."""
+        shapes = self.state_shapes()
+        if missing := {*self.first_values(), *shapes} - self.state.keys():
+            return f"no {min(missing)}"
+        wrong = (key for key, shape in shapes.items() if self.state[key].shape != shape)
+        key = next(wrong, None)
+        return key and f"a {key} of shape {tuple(self.state[key].shape)}, not {shapes[key]}"
+
+    def is_current(self) -> bool:
+        """False once the layer has been resized, or its state emptied."""
+        shape = self.groups, self.outputs, self.inputs
+        return "momentum" in self.state and self.layer.shape == shape
 
     def suits(self, damping: float) -> bool:
         """Whether the last decomposition serves this damping."""

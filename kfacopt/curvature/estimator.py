@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kfacopt.contractions import Pair, join, squared_gradient_sum
 from kfacopt.curvature.factor import Factor, Kronecker
+from kfacopt.curvature.padding import counted_rows
 from kfacopt.curvature.scaling import divide, trace
 from kfacopt.curvature.structure import Structures
 from kfacopt.distributed.ranks import Ranks
@@ -51,10 +52,10 @@ class Estimator:
         self.sums = [*self.symmetric, self.rows, *(rows for _, _, rows in self._sums.values())]
         self.sums += [] if self.squares is None else [self.squares]
 
-    def add_inputs(self, chunks: Sequence[Chunk], ignored: Tensor | None = None) -> None:
-        """Add what the layer saw, once for each forward. `ignored` is as for `counted_rows`."""
+    def add_inputs(self, chunks: Sequence[Chunk]) -> None:
+        """Add what the layer saw, once for each forward. Padding is left out."""
         for (_, aa, rows), part in self._by_orientation(chunks):
-            entries = [(c.a(), counted_rows(c, ignored), c.weight) for c in part]
+            entries = [(c.a(), counted_rows(c), c.weight) for c in part]
             if self._reduces(part):
                 entries = [_mean_over_positions(entries, aa.size)]
             for a, counted, weight in entries:
@@ -120,21 +121,3 @@ def _mean_over_positions(entries: Sequence[_Entry], size: int) -> _Entry:
     )
     total = counted.sum(2, keepdim=True)
     return (counted / total.clamp_min(1)).unsqueeze(2) @ rows, total.clamp_max(1), 1.0
-
-
-def counted_rows(chunk: Chunk, ignored: Tensor | None) -> Tensor | None:
-    """`[n, 1, t]`, zero for padding, which must not shape AA, and otherwise one. None is all ones.
-
-    A row is padding if the loss ignores its position, or its whole sample, and no gradient reached
-    it by way of another position. So a wrong match of rows to positions drops nothing that counts.
-    """
-    call = chunk.call
-    if ignored is None or ignored.numel() % call.samples:
-        return None
-    if call.layer.sample_axis and ignored.shape == (call.positions, call.samples):
-        ignored = ignored.T
-    ignored = ignored.to(call.grad.device).reshape(call.samples, 1, -1, 1)
-    if ignored.shape[2] != call.positions:
-        ignored = ignored.all(2, keepdim=True).expand(-1, -1, call.positions, -1)
-    reached = chunk.b().any(dim=(1, 3)).unsqueeze(1)
-    return (1 - dense(chunk.select(ignored)).squeeze(3)).masked_fill_(reached, 1)

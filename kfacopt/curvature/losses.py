@@ -6,6 +6,7 @@ positions and each position's weight, is read off the loss's gradient.
 
 import copy
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -89,6 +90,13 @@ class Loss(ABC):
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
         """Multiplies by R, with the reduction included, for a caller that has the target."""
 
+    def settle_axis(self, logits: Tensor, target: Tensor | None) -> None:  # noqa: B027
+        """Choose `class_dim` for `root`, if the loss has classes and it was not given."""
+
+    def ignored(self, target: Tensor | None) -> Tensor | None:
+        """Which positions the loss leaves out, if the target says."""
+        return None
+
     def _rise(self, low: Tensor, high: Tensor, target: Tensor) -> Tensor:
         """How the gradient, which is `w · prediction − constant`, changes between two logits.
 
@@ -158,6 +166,28 @@ class CrossEntropy(Loss):
         divisor = label_weight.sum()
         root = _softmax_root(logits, weight, axis)
         return Hessian(logits, root, divisor, divisor, ~counted.squeeze(axis))
+
+    def settle_axis(self, logits: Tensor, target: Tensor | None) -> None:
+        def fits(axis: int) -> bool:
+            if logits.shape[axis] < 2:
+                return False
+            return target is None or target.shape in (logits.shape, logits.select(axis, 0).shape)
+
+        if self.class_dim is None:
+            axes = list(filter(fits, (1, -1))) if logits.dim() > 2 else []
+            if len(axes) > 1:
+                warnings.warn(
+                    f"In logits of shape {list(logits.shape)}, the classes could lie on axis 1 or "
+                    "on the last. Axis 1 is taken, as in torch. Pass class_dim=, which is -1 for a "
+                    "language model.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+            self.class_dim = next(iter(axes), 1)
+
+    def ignored(self, target: Tensor | None) -> Tensor | None:
+        is_soft = target is None or target.is_floating_point()
+        return None if is_soft else target == self.module.ignore_index
 
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
         self._needs_target("weight", target)
@@ -305,7 +335,7 @@ def describe(loss: object, class_dim: int | None = None, literal: bool = True) -
     return None
 
 
-def known_loss(loss: object, class_dim: int) -> Loss:
+def known_loss(loss: object, class_dim: int | None) -> Loss:
     if (described := describe(loss, class_dim)) is None:
         raise ValueError(
             f"The GGN needs a loss with a known Hessian: one of {KNOWN_LOSSES}; not {loss!r}. For "

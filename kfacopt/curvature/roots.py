@@ -47,8 +47,8 @@ class RootBlock(CurvatureBlock):
             for kind in ("factor", "root")
         }
 
-    def new_state(self) -> State:
-        return super().new_state() | self._made_with(damping=0.0)
+    def first_values(self) -> State:
+        return super().first_values() | self._made_with(damping=0.0)
 
     def update_averages(self, estimator: Estimator, scale: Tensor | float, weight: Tensor) -> None:
         """`variance` is that of such an average, if each row's were 1."""

@@ -36,7 +36,7 @@ def diagnose(
     lr: float | None = None,
     batch_size: int | None = None,
     samples: int | None = None,
-    class_dim: int = 1,
+    class_dim: int | None = None,
     only: Selection | None = None,
     layer_types: LayerTypes | None = None,
     max_bytes: float = MAX_BYTES,
@@ -53,7 +53,7 @@ def diagnose(
         batch_size: The batch size for those and for the step sizes. By default the first batch's.
         samples: How many random passes estimate the GGN and JᵀJ. By default they are exact if
             samples times outputs is at most 2,048, or there is one output.
-        class_dim: The axis of cross-entropy's classes.
+        class_dim: The axis of cross-entropy's classes, as for `stats.backward_ggn`.
         only: Modules, parameters or their names, if not all trainable parameters are wanted.
         layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
         max_bytes: The most memory that the rows or the factors of one matrix may take.
@@ -136,9 +136,9 @@ class _Study:
         if samples is None and rows > _EXACT_ROWS and outputs > 1:
             samples = max(1, _EXACT_ROWS // self._count)
         self._passes = self._passes or samples
+        self._loss.settle_axis(logits, y)
         axis, counted = self._loss.class_dim or 1, logits.new_ones(())
-        if self._has_labels(y):
-            ignored = y == self._loss.module.ignore_index
+        if (ignored := self._loss.ignored(y)) is not None:
             counted = (~ignored).unsqueeze(axis).to(logits)
             for moments in self._moments.values():
                 moments.ignored = ignored if ignored.any() else None
@@ -224,7 +224,8 @@ class _Study:
         for name, key, features in ("activations", "a", inputs), ("backprops", "b", slice(None)):
             found[f"{name}/mean"] = float(fisher[key][:, features].mean())
             found[f"{name}/sparsity"] = float(fisher[f"{key}_zeros"][:, features].mean())
-        found["mismatch"] = measures.lyapunov_mismatch(means["ggn"]["bb"], fisher["bb"])
+        rank = round(sum(self._moments[matrix].rows[layer.name] for matrix in ("ggn", "fisher")))
+        found["mismatch"] = measures.lyapunov_mismatch(means["ggn"]["bb"], fisher["bb"], rank)
         return found
 
 

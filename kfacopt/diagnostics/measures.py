@@ -31,14 +31,14 @@ def stable_step(trace: float, top: float, batch_size: float) -> float:
 
 def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int) -> Measures:
     """A sample's "other" is the one before it. `top` is the largest eigenvalue of H."""
-    projected = (g @ root.T).double()
+    projected = (g @ _short(root).T).double()
     g = g.double()
     squares, curvatures = g.square().sum(1), projected.square().sum(1)
     dots, others = (g * g.roll(1, 0)).sum(1), curvatures.roll(1)
     mean_square = float(g.mean(0).square().sum())
     diversity = ratio(float(squares.mean()), mean_square)
     along = ratio(float(projected.mean(0).square().sum()), mean_square)
-    variance = float(g.var(0).sum())
+    variance, fisher = float(g.var(0).sum()), _short(g) / math.sqrt(len(g))
     return {
         "gradient/norm": math.sqrt(mean_square),
         "gradient/norms": squares.sqrt(),
@@ -50,7 +50,7 @@ def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int
         "squared_norms/zero_order": squares,
         "squared_norms/ggn_full": curvatures,
         "squared_norms/fisher_full": torch.cat(
-            [(part @ g.T).square().mean(1) for part in g.split(256)]
+            [(x @ fisher.T).square().sum(1) for x in g.split(256)]
         ),
         "decrease/same": lr * squares - lr**2 * curvatures / 2,
         "decrease/other": lr * dots - lr**2 * others / 2,
@@ -64,18 +64,29 @@ def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int
     }
 
 
+def _short(root: Tensor) -> Tensor:
+    """A root of the same `RᵀR` with no more rows than columns, so that work is linear in them."""
+    return root if len(root) <= root.shape[1] else torch.linalg.qr(root, mode="r").R
+
+
 def _noise_scale(rows: Tensor) -> float:
     """`tr Σ / ‖G‖²`, with both estimated without bias. Infinite if noise may be all there is."""
     variance = float(rows.var(0).sum())
     return ratio(variance, max(0, float(rows.mean(0).square().sum()) - variance / len(rows)))
 
 
-def lyapunov_mismatch(h: Tensor, sigma: Tensor) -> float:
+def lyapunov_mismatch(h: Tensor, sigma: Tensor, rank: int) -> float:
     """`rank H / erank X`, where `H X + X H = 2Σ`, for block-diagonal matrices `[G, d, d]`.
 
     X is the covariance at which SGD settles. The result is 1 where Σ is a multiple of H.
+    `rank` bounds that of `H + Σ`, within whose range all of this lies.
     """
     cutoff = (1e6 if h.dtype == torch.float64 else 1e3) * torch.finfo(h.dtype).eps
+    if 2 * rank < h.shape[2]:
+        generator = torch.Generator(h.device).manual_seed(0)
+        noise = h.new_empty(h.shape[2], rank + 8).normal_(generator=generator)
+        span = torch.linalg.qr(sum((x @ noise / x.norm()).nan_to_num_() for x in (h, sigma))).Q
+        h, sigma = (span.mT @ x @ span for x in (h, sigma))
     values, basis = torch.linalg.eigh(h.double())
     values = values * (values > cutoff * values.max())
     sums = values.unsqueeze(1) + values.unsqueeze(2)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from kfacopt import contractions
 from kfacopt.contractions import by_group, join
-from kfacopt.curvature.estimator import Estimator, counted_rows
+from kfacopt.curvature.estimator import Estimator
+from kfacopt.curvature.padding import counted_rows, padding_of
 from kfacopt.curvature.structure import SIDES, Structure
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, chunks
@@ -49,11 +50,13 @@ class Moments(GradientStatistic):
             if (estimator := self._estimators.get(layer)) is None:
                 whole = dict(zip(SIDES, (Structure(n, 1) for n in layer.shape[1:]), strict=True))
                 estimator = self._estimators[layer] = Estimator(Block([layer]), whole)
+            for call in _calls(batch, layer):
+                call.padding = padding_of(call, self.ignored, batch.masked)
             for (chunk,) in (one for call in _calls(batch, layer) for one in chunks([call])):
-                estimator.add_inputs([chunk], self.ignored)
+                estimator.add_inputs([chunk])
                 estimator.add_output_grads([chunk])
                 b, a = chunk.b(), dense(chunk.a())
-                counted = counted_rows(chunk, self.ignored)
+                counted = counted_rows(chunk)
                 counted = torch.ones_like(b[:, :1, :, 0]) if counted is None else counted
                 b, a, counted = map(by_group, (b, a, counted.unsqueeze(-1)))
                 a = a * counted

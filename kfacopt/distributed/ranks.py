@@ -26,8 +26,8 @@ class Ranks:
     Every method is a collective: all ranks must call it in the same order, with the same shapes.
     """
 
-    def __init__(self, group: ProcessGroup | None = None) -> None:
-        running = dist.is_available() and dist.is_initialized()
+    def __init__(self, group: ProcessGroup | None = None, is_alone: bool = False) -> None:
+        running = dist.is_available() and dist.is_initialized() and not is_alone
         self._group = group
         self.size: int = dist.get_world_size(group) if running else 1
         self.rank: int = dist.get_rank(group) if running else 0
@@ -81,9 +81,8 @@ class Ranks:
         """
         if self.size == 1:
             return seed
-        digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7], "big")
         table = torch.zeros(self.size, 2, dtype=torch.long, device=device)
-        table[self.rank] = torch.tensor([digest, seed])
+        table[self.rank] = torch.tensor([digest(facts), seed])
         self.all_reduce_sum([table])
         digests, seeds = table.T.tolist()
         if len(set(digests)) == 1:
@@ -98,8 +97,20 @@ class Ranks:
         raise RuntimeError(
             f"The ranks' optimizers differ: {key} is {first.get(key)!r} on rank 0 and "
             f"{other.get(key)!r} on rank {rank}. Build and load them alike on every rank, or pass "
-            "process_group= with just the ranks that train this model."
+            "process_group= with just the ranks that train this model. Ranks cannot divide one "
+            "model's parameters, as under ZeroRedundancyOptimizer."
         )
+
+
+def digest(value: object) -> int:
+    """56 bits that are the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    """Equal for equal tensors on any hardware, as it takes no sums. It waits for the device."""
+    flat = (x.detach().flatten() for x in tensors if x.numel() and not x.is_meta)
+    return digest([(x[:: len(x) // 64 + 1].tolist(), x.abs().max().item()) for x in flat])
 
 
 def _arrivals(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]:

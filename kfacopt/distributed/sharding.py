@@ -19,6 +19,12 @@ def gather_full(tensor: Any) -> Tensor:
     return result
 
 
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a tensor, in the same memory."""
+    result: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
+    return result
+
+
 def local_shard(tensor: Tensor, parameter: Any) -> Tensor:
     """This rank's part of a tensor that every rank holds whole. Nothing is sent."""
     if not is_sharded(parameter) or is_sharded(tensor):

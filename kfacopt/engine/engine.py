@@ -1,9 +1,10 @@
 """Hooks a model, and tells a listener what each backward pass brings to each layer."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain, starmap
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node
 
-from kfacopt.devices import traits
 from kfacopt.engine import broadcast, eager, internals, traced
 from kfacopt.engine.attention import EagerProjections, Exposure
 from kfacopt.engine.eager import Eagerly
@@ -19,7 +19,8 @@ from kfacopt.engine.hook import Hook, ignore
 from kfacopt.engine.listener import Forward, Listener, Picked
 from kfacopt.engine.marker import Marker, run_eagerly
 from kfacopt.engine.nesting import Nesting
-from kfacopt.engine.outputs import edge_before_casts, tensors_in
+from kfacopt.engine.outputs import edge_before_casts, new_nodes_behind, tensors_in
+from kfacopt.engine.passes import SentPasses, UserPasses
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.tap import Tap
 from kfacopt.engine.traced import Handle, TracedLayer, TracedModule, Tracer
@@ -71,7 +72,10 @@ class Engine:
         self._anchors: dict[Tensor, Tensor] = {}
         self._live: dict[Tensor, Tensor] = {}
 
-        self._nesting = Nesting()
+        self._nestings: dict[int, Nesting] = {}
+        """By thread. The first to train gets the one that compiled code knows."""
+        self._first_nesting = Nesting()
+        self._may_overwrite, self._walker = False, object()
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
 
         self._tracer: Tracer | None = None
@@ -79,11 +83,7 @@ class Engine:
         self._handles: dict[object, Handle] = {}
         self._sought: Forward | None = None
 
-        self._backward_id: int | None = None
-        self._senders: list[int | None] = []
-        """The passes that have sent one which is still running."""
-        self._buffers: dict[Tensor, Tensor] = {}
-        self._accumulated: dict[Tensor, object] = {}
+        self._sent, self._users = SentPasses(), UserPasses()
         self._open: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Engine:
         layers = list(layers)
         if self._eagerly is None and self._tracer is None:
             key = id(layers[0].parameters[0] if layers else model)
-            self._tracer = Tracer(key, self._nesting, self._listener.sends)
+            self._tracer = Tracer(key, self._first_nesting, self._listener.sends)
         for layer in layers:
             if layer.module not in self._layers:
                 self._hook_layer(layer.module)
@@ -120,10 +120,20 @@ class Engine:
         for layers in self._layers.values():
             layers.clear()
 
-    def search(self, offer: Callable[[nn.Module], None]) -> None:
-        """Show every unwatched module that is about to run to `offer`, which may `watch` it."""
-        hook = Hook(self._before_any_module, Hook(offer), traced=ignore)
+    def search(self, method: Callable[[nn.Module], None]) -> None:
+        """Call `method(module)` before any module runs. If that watches it, `catch_up` follows."""
+        hook = Hook(self._before_any_module, Hook(method), traced=ignore)
         self.keep(nn.modules.module.register_module_forward_pre_hook(hook))
+
+    def watches(self, module: nn.Module) -> bool:
+        return module in self._hooked
+
+    def catch_up(self, module: nn.Module) -> None:
+        """For a module whose pre-hooks torch had listed before it was watched."""
+        if self.watches(module):
+            self._enter(module, ())
+            # Its `forward` had been looked up too, and so has no marker.
+            self.is_incomplete |= isinstance(module, nn.MultiheadAttention)
 
     def around(
         self,
@@ -148,15 +158,16 @@ class Engine:
         self._cleanup.callback(handle.remove)
 
     @contextmanager
-    def sending(self) -> Iterator[list[Tensor]]:
+    def sending(self, starts: Iterable[Node | None]) -> Iterator[list[Tensor]]:
         """Within this, a gradient with respect to the tensors yielded is a sent pass.
 
-        It reaches every layer that the listener sends to, and computes no weight's gradient.
+        It reaches every layer behind `starts` that the listener sends to, computes no weight's
+        gradient, and leaves the graph as it was.
         """
-        self._senders.append(sender := internals.backward_id())
         try:
-            anchors = [*self._anchors.items(), *self._layer_handles()]
-            yield [x for key, x in anchors if self._listener.sends_to(key)]
+            with self._sent.sending(starts):
+                anchors = [*self._anchors.items(), *self._layer_handles()]
+                yield [x for key, x in anchors if self._listener.sends_to(key)]
         except RuntimeError as error:
             self._open.clear()
             if "use_reentrant=True" in str(error):
@@ -164,20 +175,19 @@ class Engine:
             if "donated buffers" not in str(error) or self._tracer is None:
                 raise
             self.obstacle = Eagerly(_ONE_PASS)
-        finally:
-            self._senders.remove(sender)
-            while self._buffers and not self._senders:
-                buffer, value = self._buffers.popitem()
-                buffer.data.copy_(value)
 
     @property
-    def _sent_id(self) -> int | None:
-        """The running pass's, if it was sent.
+    def _nesting(self) -> Nesting:
+        if (thread := threading.get_ident()) not in self._nestings:
+            self._nestings[thread] = Nesting() if self._nestings else self._first_nesting
+        return self._nestings[thread]
 
-        Each device has an autograd thread, so the user's pass can go on while a sent one runs.
-        """
-        running = internals.backward_id()
-        return running if self._senders and running not in self._senders else None
+    def _is_bystander(self) -> bool:
+        """Whether the running forward is none of ours: transformed, or wholly without gradients."""
+        if internals.is_transformed():
+            return True
+        nesting = self._nestings.get(threading.get_ident())
+        return not (torch.is_grad_enabled() or (nesting and nesting.stack))
 
     def _refusal(self, cause: str) -> RuntimeError:
         return RuntimeError(self._listener.refusal.format(cause))
@@ -248,39 +258,47 @@ class Engine:
 
     # Forward
 
-    def _before_any_module(self, offer: Hook, module: nn.Module, args: Any) -> None:
-        if module not in self._hooked and not internals.is_transformed():
-            offer(module)
-            # The module's own pre-hooks were listed before it had ours.
-            if module in self._hooked:
-                self._enter(module, args)
-                # And its `forward` was looked up before it had a marker.
-                self.is_incomplete |= isinstance(module, nn.MultiheadAttention)
+    def _before_any_module(self, method: Hook, module: nn.Module, args: Any) -> None:
+        if not internals.is_transformed():
+            method(module)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        if internals.is_transformed():
-            return
         if internals.backward_id() is None:
-            self._nesting.enter(module)
-        elif self._sent_id is not None and module.training:
-            # A checkpoint is recomputing for our pass, which must not count in running statistics.
-            for buffer in set(module.buffers(recurse=False)) - self._buffers.keys():
-                self._buffers[buffer] = buffer.clone()
+            if not self._is_bystander():
+                self._nesting.enter(module)
+        elif self._sent.running_id is not None and module.training:
+            self._sent.keep_buffers(module)
 
     def _after_graph(self, module: nn.Module, ordinal: int, output: Picked) -> None:
         """A compiled graph has made a whole call of the module."""
         self._enter(module, ())
         self._leave(module, (), {}, output, ordinal)
 
+    # Another thread may call these two while they are put on or taken off, and then torch leaves
+    # out the keyword arguments.
+
     def _leave(
-        self, module: nn.Module, args: Any, kwargs: Any, output: Any, ordinal: int = traced.ENCLOSED
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        output: Any = None,
+        ordinal: int = traced.ENCLOSED,
     ) -> None:
-        ended = None if internals.is_transformed() else self._nesting.leave(module, output)
+        if self._is_bystander():
+            return
+        if self._listener.sends:
+            self._sent.keep_gradients(tensors_in((args, kwargs, output)))
+        ended = self._nesting.leave(module, output)
         if ended is None or output is None or not torch.is_grad_enabled():  # None: an exception
             return
         forward, result, taps = ended
+        ends = [x.grad_fn for x in tensors_in(output)]
         if taps:
-            broadcast.keep_unreduced(taps, (x.grad_fn for x in tensors_in(output)))
+            broadcast.keep_unreduced(taps, ends)
+        if self._listener.holds_calls and not self._may_overwrite:
+            nodes = new_nodes_behind(ends, self._walker)
+            self._may_overwrite = any(map(internals.is_custom_function, nodes))
         if self._tracer is not None:
             self._tracer.claim(forward, ordinal, output, (args, kwargs))
         logits = self._listener.logits(forward, (args, kwargs), result)
@@ -290,8 +308,8 @@ class Engine:
             edge = edge_before_casts(logits)
             edge.node.register_prehook(Hook(self._at_logits, forward, edge.output_nr))
 
-    def _after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if internals.is_transformed() or not torch.is_grad_enabled():
+    def _after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
+        if output is None or internals.is_transformed() or not torch.is_grad_enabled():
             return None
         for layer in self._layers.get(module, {}).values():
             if isinstance(layer, Replayed):
@@ -356,7 +374,7 @@ class Engine:
         """Each of these hooks runs once every call that uses the matrix has reported."""
         if key not in self._live:
             # Under FSDP, only once the gradient has been reduced into the shard.
-            self.on_accumulate(key, self._note_accumulated)
+            self.on_accumulate(key, self._users.note_accumulated)
         if self._live.get(key) is not live:
             self._live[key] = live
             self.keep(live.register_post_accumulate_grad_hook(Hook(self._after_accumulate, key)))
@@ -364,16 +382,8 @@ class Engine:
     # Backward
 
     def _begin_backward(self) -> None:
-        """Notice, once in each of the user's passes, that the gradients have been cleared.
-
-        Loops clear them in many ways, mostly without telling the optimizer, so this looks.
-        """
-        if self._backward_id == internals.backward_id():
-            return
-        self._backward_id = internals.backward_id()
-        if self._accumulated and not any(starmap(_holds_gradient, self._accumulated.items())):
-            for collection in (self._accumulated, self._open):
-                collection.clear()
+        if self._users.starts_afresh():
+            self._open.clear()
             for forward in self._forwards:
                 forward.handled = False
             self._listener.restart()
@@ -381,7 +391,7 @@ class Engine:
     def _at_logits(
         self, forward: Forward, output_nr: int, grads: tuple[Tensor | None, ...]
     ) -> None:
-        if self._sent_id is not None:
+        if self._sent.running_id is not None:
             # Either the pass's own start, or an output that only feeds the one the loss reads.
             forward.handled |= grads[output_nr] is not None
             return None
@@ -399,15 +409,22 @@ class Engine:
         edge, dtype, device = GradientEdge(node, output_nr), grad.dtype, grad.device
 
         def send(vector: Tensor) -> None:
-            with self.sending() as anchors:
+            with self.sending([node]) as anchors:
                 if anchors:
                     vectors = [vector.to(device, dtype)]
                     torch.autograd.grad([edge], anchors, vectors, True, allow_unused=True)
             # A compiled graph's calls, as nothing marks the last use of a matrix there.
-            for key, sent_id in [x for x in self._open if x[1] is not None and not self._senders]:
-                self._flush(key, sent_id)
+            for key, sent_id in () if self._sent.senders else list(self._open):
+                if sent_id is not None:
+                    self._flush(key, sent_id)
 
-        return self._listener.logits_reached(forward, forward.logits, grad.detach(), send)
+        self._listener.logits_reached(forward, forward.logits, grad.detach(), send)
+        if self._listener.sends and any(key is not live for key, live in self._live.items()):
+            # FSDP gathers a head in a hook on the logits, which has run, and our pass has since
+            # freed the head again. A pass that ends where it starts runs just those hooks.
+            with self._sent.sending([]):
+                torch.autograd.grad([edge], [edge], [grad], retain_graph=True)
+        return None
 
     def _seek(self, forward: Forward, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The gradient at logits whose loss lies in the same compiled graph.
@@ -419,7 +436,7 @@ class Engine:
         handles = [handle.tensor for handle in self._handles.values()]
         self._sought = forward
         try:
-            with self.sending():
+            with self.sending([node]):
                 if edges and handles:
                     torch.autograd.grad(edges, handles, given, True, allow_unused=True)
         except _FoundError as found:
@@ -436,7 +453,7 @@ class Engine:
 
     def _is_wanted(self, key: Tensor) -> bool:
         """Whether the listener is to hear of what the running pass brings to this matrix."""
-        if self._sent_id is not None:
+        if self._sent.running_id is not None:
             return self._sought is None and self._listener.sends_to(key)
         if is_users := internals.will_accumulate(self._live[key]):
             self._begin_backward()
@@ -450,6 +467,8 @@ class Engine:
         if recomputed and self._listener.sends:
             raise self._refusal(f"the reentrant checkpoint of {layer.name!r}")
         grad, captured = broadcast.by_sample(tap, grad, tap.saved_tensors)
+        if self._may_overwrite and self._sent.running_id is None:
+            grad, *captured = (x.clone() for x in (grad, *captured))
         self._file(forward, Call(layer, captured, grad.detach()))
 
     def _report_traced(
@@ -457,7 +476,7 @@ class Engine:
     ) -> None:
         assert self._tracer is not None
         forward = self._tracer.running_forward(ordinal)
-        is_sought = self._sent_id is not None and forward is self._sought
+        is_sought = self._sent.running_id is not None and forward is self._sought
         if (
             is_sought
             and forward
@@ -472,47 +491,28 @@ class Engine:
             return None
         if forward is None:
             return self._give_up(_UNCLAIMED)
-        if self._listener.joins_calls or self._listener.keeps_calls:
+        if self._listener.holds_calls:
             # The graph goes on to use their memory for other things.
             grad, *captured = (x.clone() for x in (grad, *captured))
         return self._file(forward, Call(layer, [x.detach() for x in captured], grad.detach()))
 
     def _file(self, forward: Forward, call: Call) -> None:
-        key, sent_id = call.layer.parameters[0], self._sent_id
+        key, sent_id = call.layer.parameters[0], self._sent.running_id
         self._open.setdefault((key, sent_id), {}).setdefault(forward, []).append(call)
         if not self._listener.joins_calls:
             self._flush(key, sent_id)
 
     def _guard(self, parameter: Tensor) -> None:
-        if self._sent_id is not None:
+        if self._sent.running_id is not None:
             raise self._refusal("an autograd Function that calls backward() itself")
 
     def _after_anchor(self, key: Tensor, grad: Tensor | None) -> None:
-        if (sent_id := self._sent_id) is not None:
+        if (sent_id := self._sent.running_id) is not None:
             self._flush(key, sent_id)
 
     def _after_accumulate(self, key: Tensor, live: Tensor) -> None:
-        self._flush(key, self._sent_id)
-
-    def _note_accumulated(self, key: Tensor) -> None:
-        self._accumulated[key] = _stamp(key)
+        self._flush(key, self._sent.running_id)
 
     def _flush(self, key: Tensor, sent_id: int | None) -> None:
         for forward, calls in self._open.pop((key, sent_id), {}).items():
             self._listener.calls_reached(forward, calls, sent=sent_id is not None)
-
-
-def _stamp(parameter: Tensor) -> object:
-    grad = parameter.grad
-    return None if grad is None else (id(grad), internals.version(grad))
-
-
-def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
-    """`stamp` is as autograd left the gradient. A device is waited for only if that has changed."""
-    grad: Any = parameter.grad
-    if grad is None:
-        return False
-    if grad.is_sparse or (traits(grad.device).queues and stamp == _stamp(parameter)):
-        return True
-    # Of a sharded gradient only this rank's part is read, as the other ranks may not be here.
-    return bool((grad.to_local() if hasattr(grad, "to_local") else grad).any())

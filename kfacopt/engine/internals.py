@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -20,6 +21,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TRACES_HOOKS = torch.__version__ >= "2.11"
 """Whether `torch.compile` is known to have all that the traced hooks need."""
+
+_TRUSTED = (
+    "kfacopt.",
+    "torch.distributed.",
+    "torch.nn.",
+    "torch.utils.",
+    "torch._functorch._aot_autograd.",
+)
 
 
 def backward_id() -> int | None:
@@ -137,6 +146,25 @@ def autograd_restored() -> Iterator[None]:
         for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+def is_custom_function(node: Node) -> bool:
+    """Whether its backward is Python that neither we nor torch wrote."""
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith(_TRUSTED)
+
+
+@contextmanager
+def backward_wrapped(node: Node, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have autograd call `wrapper(backward, node, *gradients)` for a custom Function's node."""
+    methods = {name: getattr(type(node), name, None) for name in ("apply", "apply_boxed")}
+    fresh = [name for name, method in methods.items() if method and name not in vars(node)]
+    try:
+        vars(node).update({name: partial(wrapper, methods[name], node) for name in fresh})
+        yield
+    finally:
+        for name in fresh:
+            vars(node).pop(name, None)
 
 
 def version(tensor: Tensor) -> int:

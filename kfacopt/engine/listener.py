@@ -25,6 +25,8 @@ class Forward:
     """For the listener's use: the batch size."""
     ignored: Tensor | None = None
     """For the listener's use: which of the logits' positions the loss leaves out."""
+    masked: Tensor | None = None
+    """For the listener's use: which of the inputs' positions are masked."""
 
 
 class Picked(NamedTuple):
@@ -41,6 +43,8 @@ class Listener(Protocol):
     """The error for a graph that such a pass cannot run through, with `{}` for the cause."""
     joins_calls: bool
     """Whether it needs all calls that share a weight together. If not, none is held back."""
+    holds_calls: bool
+    """Whether it reads the calls of the user's pass any later than they come."""
     keeps_calls: bool
     """Whether it reads calls after the backward pass, when their inputs may have been reused."""
 

@@ -1,8 +1,11 @@
 """Finds tensors in whatever a model takes and returns, and the graph behind them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
@@ -53,6 +56,38 @@ def nodes_behind(
             if source is not None and source not in seen and not is_end(source):
                 seen.add(source)
                 pending.append(source)
+
+
+def new_nodes_behind(starts: Iterable[Node | None], walker: object) -> Iterator[Node]:
+    """`nodes_behind`, as far as this walker's earlier starts.
+
+    Where a model's parts are called one by one, each walk then covers one part.
+    """
+    own = [node for node in starts if node is not None]
+    for node in own:
+        marks(node)[walker] = True
+    return nodes_behind(own, lambda node: walker in marks(node))
+
+
+@contextmanager
+def gradients_shown(
+    outputs: Iterable[Tensor], show: Callable[[Node, Sequence[Tensor]], None]
+) -> Iterator[None]:
+    """Within this, call `show(node, gradients)` as each node behind the outputs gets any."""
+
+    def hook(node: Node, grads: Sequence[Tensor | None]) -> None:
+        if given := [grad for grad in grads if grad is not None and grad.numel()]:
+            show(node, given)
+
+    with ExitStack() as stack:
+        for node in nodes_behind(y.grad_fn for y in outputs):
+            stack.enter_context(node.register_prehook(partial(hook, node)))
+        yield
+
+
+def marks(node: Any) -> dict[object, Any]:
+    """A place for notes that go when the graph goes. torch declares it as a method."""
+    return node.metadata
 
 
 def consumers_among(nodes: Iterable[Node]) -> dict[Node, list[Node]]:

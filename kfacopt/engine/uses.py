@@ -7,7 +7,6 @@ other edge is a stray use, whose gradient is in no `BᵀA`.
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from kfacopt.engine import internals
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import consumers_among, nodes_behind
+from kfacopt.engine.outputs import consumers_among, marks, new_nodes_behind, nodes_behind
 from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
 
@@ -40,6 +39,7 @@ class Uses:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = set(parameters)
         self._edges, self._tap, self._checked, self._inside = (object() for _ in range(4))
+        self._walker = object()
         self._on_stray: Hook | None = None
         self.arrivals: dict[Tensor, Tensor | None] = {}
         """For each parameter that is put here, its gradient in the user's latest pass."""
@@ -49,7 +49,7 @@ class Uses:
 
     def mark(self, tap: Node, layer: Layer, forward: Forward, inputs: Iterable[Tensor]) -> None:
         """Account for the uses of the layer's parameters between its inputs and its tap."""
-        _marks(tap)[self._tap] = layer, forward
+        marks(tap)[self._tap] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
         own = set(layer.parameters)
         nodes = list(nodes_behind([tap], before.__contains__))
@@ -57,9 +57,9 @@ class Uses:
             self._mark_inside(nodes, layer)
         for node in nodes:
             for index, sink, parameter in self._edges_into(node, own):
-                if sink in before or index in _marks(node).setdefault(self._edges, set()):
+                if sink in before or index in marks(node).setdefault(self._edges, set()):
                     continue
-                _marks(node)[self._edges].add(index)
+                marks(node)[self._edges].add(index)
                 if self._on_stray is not None:
                     node.register_hook(Hook(self._note_seen, index, sink))
                     self._check_in_backward(sink, parameter)
@@ -81,31 +81,32 @@ class Uses:
             node, parameter = pending.pop()
             if node not in reached:
                 reached.add(node)
-                _marks(node).setdefault(self._inside, {})[layer.call_id] = parameter
+                marks(node).setdefault(self._inside, {})[layer.call_id] = parameter
                 pending += [(consumer, parameter) for consumer in consumers[node]]
 
-    def behind(self, tensors: Iterable[Tensor]) -> Graph:
+    def behind(self, tensors: Iterable[Tensor], only_new: bool = False) -> Graph:
+        """With `only_new`, the walk ends at the tensors of earlier such walks."""
         graph, starts = Graph(), [x.grad_fn for x in tensors]
         graph.strays += self._bypassed(starts, ())
-        for node in nodes_behind(starts):
-            marks = _marks(node)
+        for node in new_nodes_behind(starts, self._walker) if only_new else nodes_behind(starts):
+            notes = marks(node)
             graph.operations.append(node.name())
-            if self._tap in marks:
-                graph.taps[node] = marks[self._tap]
+            if self._tap in notes:
+                graph.taps[node] = notes[self._tap]
             sources = (source for source, _ in node.next_functions)
-            graph.strays += self._bypassed(sources, marks.get(self._inside, ()))
+            graph.strays += self._bypassed(sources, notes.get(self._inside, ()))
             for index, _, parameter in self._edges_into(node, self._parameters):
-                if index not in marks.get(self._edges, ()):
+                if index not in notes.get(self._edges, ()):
                     graph.strays.append(parameter)
         return graph
 
     def _bypassed(self, sources: Iterable[Node | None], within: Container[object]) -> list[Tensor]:
         """The parameters of the calls that these nodes lie inside, other than those `within`."""
         found = []
-        for marks in (_marks(source) for source in sources if source is not None):
-            if self._inside in marks:
-                exit_of = getattr(marks.get(self._tap, [None])[0], "call_id", None)
-                calls = marks[self._inside].items()
+        for notes in (marks(source) for source in sources if source is not None):
+            if self._inside in notes:
+                exit_of = getattr(notes.get(self._tap, [None])[0], "call_id", None)
+                calls = notes[self._inside].items()
                 found += [p for call, p in calls if call not in within and call is not exit_of]
         return found
 
@@ -131,8 +132,8 @@ class Uses:
                     yield index, sink, leaf
 
     def _check_in_backward(self, sink: Node, parameter: Tensor) -> None:
-        if sink not in self._sinks and self._checked not in _marks(sink):
-            _marks(sink)[self._checked] = sink.register_prehook(Hook(self._compare, parameter))
+        if sink not in self._sinks and self._checked not in marks(sink):
+            marks(sink)[self._checked] = sink.register_prehook(Hook(self._compare, parameter))
 
     def _this_pass(self) -> dict[Node, list[Tensor]]:
         if self._backward_id != internals.backward_id():
@@ -158,8 +159,3 @@ class Uses:
                 return
         assert self._on_stray is not None
         self._on_stray(parameter)
-
-
-def _marks(node: Any) -> dict[object, Any]:
-    """torch declares this attribute as a method."""
-    return node.metadata

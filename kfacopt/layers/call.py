@@ -23,6 +23,8 @@ class Call:
     layer: Layer
     captured: Sequence[Tensor]
     grad: Tensor
+    padding: Tensor | None = None
+    """`[N, T]`: the rows that count for nothing, if any are known to."""
 
     @cached_property
     def activations(self) -> LazyRows:

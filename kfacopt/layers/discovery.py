@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kfacopt.layers.attention import AttentionProjection
 from kfacopt.layers.base import Layer
 from kfacopt.layers.convolution import Convolution, TransposedConvolution
-from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.embedding import Embedding, ScaledEmbedding, behaves_as_scaled_embedding
 from kfacopt.layers.linear import Linear, TransposedLinear
 from kfacopt.layers.normalization import (
     BatchNorm,
@@ -186,6 +186,8 @@ def _layers_of(name: str, module: nn.Module, extra: LayerTypes) -> tuple[list[La
             return [], _unknown(module)
         base, kind = type(module), RMSNorm
 
+    if kind is Embedding and behaves_as_scaled_embedding(module):
+        base, kind = type(module), ScaledEmbedding
     if not _runs_as(module, base):
         return [], f"it changes the forward of {base.__name__}"
     if nn.utils.parametrize.is_parametrized(module):

@@ -1,12 +1,15 @@
 """Table look-ups: a matrix product with one-hot rows."""
 
+import copy
+import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import OneHot, features_last
+from kfacopt.precision import working_dtype
 
 
 class Embedding(Layer):
@@ -31,3 +34,27 @@ class Embedding(Layer):
 
     def backprops(self, grad: Tensor) -> Tensor:
         return features_last(grad)
+
+
+class ScaledEmbedding(Embedding):
+    """A look-up times the module's `embed_scale`, as in Gemma and BART."""
+
+    def activations(self, x: Tensor) -> OneHot:
+        rows, weight, scale = super().activations(x), self.parameters[0], self.module.embed_scale
+        scale = scale.to(weight.dtype) if isinstance(scale, Tensor) else scale
+        return OneHot(rows.ids, rows.values.to(working_dtype(weight)) * scale, rows.size)
+
+
+def behaves_as_scaled_embedding(module: nn.Module) -> bool:
+    """Tried on a stand-in, which has a small weight and a scale of its own."""
+    arguments = inspect.signature(type(module).forward).parameters
+    if not (hasattr(module, "embed_scale") and len(arguments) == 2):
+        return False
+    ids = torch.tensor([[2, 0, 1, 0]], device="cpu")
+    weight, scale = torch.arange(12.0, device="cpu").view(3, 4), torch.tensor(3.0, device="cpu")
+    stand_in = copy.copy(module)
+    vars(stand_in).update(weight=weight, embed_scale=scale, padding_idx=None, max_norm=None)
+    try:
+        return torch.equal(type(module).forward(stand_in, ids), 3 * weight[ids])
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+        return False

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.preconditioners.rule import UpdateRule
+from kfacopt.tables import listed
 
 _MISSING = (
     "{} had gradients but no statistics, and will take AdamW steps until that changes. A layer is "
@@ -73,20 +74,20 @@ class Backlog:
         return averaged
 
     def report(self, message: str, affected: Iterable[CurvatureBlock]) -> None:
-        if names := [repr(block.layer.name or "the model") for block in affected]:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            self.problems.append(message.format(", ".join(names[:5]) + more))
+        if names := [block.layer.name for block in affected]:
+            self.problems.append(message.format(listed(names)))
 
     def _take_in(
         self, found: dict[CurvatureBlock, Findings], rule: UpdateRule
     ) -> list[CurvatureBlock]:
+        found = {block: own for block, own in found.items() if block.state}  # not since emptied
         unseen = (b for b, x in found.items() if x.used and not (x.seen or x.is_excused))
         self.report(_MISSING, (b for b in unseen if not (b.state["collections"] or b.can_step)))
         self.report(NOT_FINITE, (block for block, x in found.items() if x.broken))
         is_offered = any(x.seen or not x.is_excused for x in found.values())
         for block, own in found.items():
             block.state["offered"] |= is_offered
-            if own.seen:
+            if own.seen and own.rows:
                 rule.note_rows(block, float(own.rows))
             if own.averaged:
                 block.state.update(collections=block.state["collections"] + 1, stale=True)

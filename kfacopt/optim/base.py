@@ -14,24 +14,26 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.distributed.ranks import ProcessGroup
+from kfacopt.distributed.ranks import ProcessGroup, fingerprint
+from kfacopt.distributed.sharding import is_sharded
 from kfacopt.engine import internals
 from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.uses import Uses
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.optim import checkpoint, schedule, unpickling
+from kfacopt.optim import checkpoint, groups, schedule, unpickling
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.refresh import Refresh
-from kfacopt.optim.settings import Settings, check_group
+from kfacopt.optim.settings import Settings
 from kfacopt.optim.summary import Summary, summarize
 from kfacopt.precision import full_precision
+from kfacopt.preconditioners.bucket import gradient
 
-DEFAULT_UPDATE = "orthogonal"
+DEFAULT_LR, DEFAULT_MOMENTUM, DEFAULT_UPDATE = 3e-3, 0.9, "orthogonal"
 
 _settings_of = lru_cache(typed=True)(Settings)  # or every step would check them again
 
@@ -58,14 +60,22 @@ class CurvatureOptimizer(Optimizer):
         | Iterable[Tensor]
         | Iterable[dict[str, Any]]
         | Iterable[tuple[str, Tensor]],
-        lr: float = 3e-3,
+        lr: float | Tensor = DEFAULT_LR,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         model: nn.Module | None = None,
         loss: str | nn.Module | None = None,
         curvature: Literal["empirical", "sampled", "exact"] | None = None,
         update: Literal["orthogonal", "normalized", "natural"] | None = None,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
+        momentum: float = DEFAULT_MOMENTUM,
         damping: float | Literal["auto"] | None = None,
         kl_clip: float | None = None,
         factor_every: int | None = None,
@@ -87,6 +97,12 @@ class CurvatureOptimizer(Optimizer):
             params: The model, or its parameters or parameter groups as for any optimizer. Without a
                 model, layers are found at the first forward.
             lr: The learning rate. Under the default update, start from what suits AdamW.
+            betas: The first is `momentum`. The second is for AdamW's steps, by default 0.999.
+            eps: For AdamW's steps. The default, 1e-16, keeps them blind to the loss's scale.
+            weight_decay: Decoupled, as in AdamW.
+            amsgrad: Refused if true, as are `capturable` and `differentiable`.
+            maximize: As in AdamW.
+            foreach: This and `fused` choose among AdamW's kernels, and so change nothing here.
             model: The model, when `params` is not.
             loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
             curvature: `"empirical"` (the default without `loss`) uses the loss's own gradient.
@@ -98,7 +114,6 @@ class CurvatureOptimizer(Optimizer):
                 textbook's `(F + damping)⁻¹ g`. None is a loaded checkpoint's, else `"orthogonal"`.
             momentum: As AdamW's β₁. The orthogonal update takes Nesterov's momentum at its square,
                 and the normalized one at this value. The natural one's is heavy-ball, on the step.
-            weight_decay: Decoupled, as in AdamW.
             damping: Relative to the mean eigenvalue, but absolute if natural. A layer uses that of
                 its weight's group. `"auto"` adapts the natural update's, and needs a
                 closure.
@@ -127,8 +142,8 @@ class CurvatureOptimizer(Optimizer):
             layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
             grad_scaler: The loop's GradScaler. Only the natural update with the empirical Fisher
                 needs it.
-            process_group: The ranks that train this model. By default those of its DDP wrapper, if
-                the optimizer meets one, and otherwise all.
+            process_group: The ranks that train this model. By default those of DDP or FSDP2.
+                Without either: all if they hold the same gradients, and otherwise this one alone.
         """
         if isinstance(params, nn.Module):
             model, params = params if model is None else model, params.parameters()
@@ -159,9 +174,20 @@ class CurvatureOptimizer(Optimizer):
         )
         self._plan = Plan(model, rule, layer_types or {}, skip, process_group)
         self._closed = True  # no hooks until every argument has passed
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        defaults |= self._defaults_under(settings)
-        check_group(defaults)
+        self._momenta: dict[int, float] = {}
+        """Each group's momentum, as it was last seen."""
+        switches = {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
+        groups.check_switches(switches)
+        # Only if given, as torch.distributed.checkpoint needs a checkpoint to have all our keys.
+        given: dict[str, Any] = {"betas": betas, "eps": eps, "maximize": maximize or None}
+        given["momentum"] = None if momentum == DEFAULT_MOMENTUM else momentum
+        defaults = groups.with_one_momentum(
+            {key: value for key, value in given.items() if value is not None},
+            {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+            | self._defaults_under(settings),
+        )
+        if lr is DEFAULT_LR:
+            groups.warn_if_built_by_trainer(DEFAULT_LR)
         # The seed is read, not drawn, so that torch's random stream stays as it was.
         super().__init__(params, {**defaults, "seed": torch.initial_seed() % 2**63, "step": 0})
         held = (p for group in self.param_groups for p in group["params"])
@@ -186,47 +212,55 @@ class CurvatureOptimizer(Optimizer):
             loss: Any = None if closure is None else closure()
         if adaptive is not None and not isinstance(loss, Tensor):
             raise ValueError(f'damping="auto" needs the closure to return the loss, not {loss!r}.')
-        self._plan.sync_parameters(self.param_groups, self.state)
-        if all(parameter.grad is None for parameter in self._plan.trainable):
+        self._sync_options()
+        plan = self._plan
+        changed = plan.sync_parameters(self.param_groups, self.state)
+        if all(parameter.grad is None for parameter in plan.trainable):
+            if changed:
+                self._prepare()
             return loss
 
+        grads = (gradient(p) for p in plan.trainable if p.grad is not None)
+        plan.backlog.problems += filter(None, [plan.placement.settle(grads)])
         self._agree()
-        plan, devices = self._plan, {parameter.device for parameter in self._plan.trainable}
-        refresh = Refresh(plan, settings)
-        with full_precision(devices):
-            reviews = refresh.run(self._stop_collecting(), self._objective, self._run["step"])
-            if reviews and plan.review_efforts():
-                plan.sync_parameters(self.param_groups, self.state)
-        with full_precision(devices, allow_tf32=plan.rule.is_coarse):
-            plan.update.apply(plan.rule)
-        if adaptive is not None:
-            with torch.no_grad():
-                adaptive.adapt(loss.detach(), self.param_groups, self.state)
-        for group in self.param_groups:
-            group["step"] += 1
-        if self._searching:
-            self._end_search()
-        self._prepare(changed=False)
+        try:
+            self._update(settings)
+            if adaptive is not None:
+                with torch.no_grad():
+                    adaptive.adapt(loss.detach(), self.param_groups, self.state)
+            for group in self.param_groups:
+                group["step"] += 1
+            if self._searching and not changed:
+                self._end_search()
+        finally:
+            self._prepare(changed)
         problems, plan.backlog.problems = plan.backlog.problems, []
         for problem in problems:
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._plan.looks_outdated(self.param_groups, self.state):
+            self._sync()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. Those in known layers come under curvature from the next step."""
         if isinstance(param_group, dict):
-            check_group(self.defaults | param_group)
+            param_group.update(groups.with_one_momentum(param_group, self.defaults))
         super().add_param_group(param_group)
         if any(nn.parameter.is_lazy(p) for p in self.param_groups[-1]["params"]):
             self.param_groups.pop()
             raise ValueError(
                 "The model has lazy layers. Run it once before building the optimizer."
             )
-        self.param_groups[-1].update({key: self._run[key] for key in ("settings", "seed", "step")})
+        self.param_groups[-1].update({key: self._run[key] for key in groups.SHARED})
+        self._momenta[len(self.param_groups) - 1] = param_group["momentum"]
         self._prepare()
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives alone, which load with `weights_only=True`."""
+        self._sync()
         self._plan.backlog.settle()
         saved = super().state_dict()
         for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets
@@ -234,19 +268,20 @@ class CurvatureOptimizer(Optimizer):
         return saved | {"state": {k: checkpoint.unshared(x) for k, x in saved["state"].items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from `state_dict()`. One that does not fit is refused, and nothing changes.
+        """Resume from `state_dict()`, or from AdamW's. If it is refused, nothing changes.
 
         If no `update` was named, the checkpoint's is taken, as though it had been named.
         """
-        plan, saved = self._plan, checkpoint.saved_settings(state_dict, self._family())
-        plan.sync_parameters(self.param_groups, self.state)
+        self._sync()
+        plan, (state_dict, saved) = self._plan, checkpoint.checked(state_dict, self.param_groups)
         settings = Settings.of(self._arguments, self._arguments["update"] or saved.update)
         checkpoint.check_settings(saved, settings)
         rule = saved.rule(self._block)
         objective = self._objective.under(saved.curvature, rule.true_scale)
-        blocks = plan.blocks_under(rule, checkpoint.by_parameter(state_dict, self.param_groups))
+        states = checkpoint.by_parameter(state_dict, self.param_groups)
         new_rule = None if saved.update == self._settings.update else rule
-        states = checkpoint.read(state_dict, self.param_groups, blocks, plan.survey.names, new_rule)
+        run, blocks = state_dict["param_groups"][0], plan.blocks_under(rule, states)
+        states = checkpoint.read(states, run, blocks, plan.survey.names, new_rule)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
@@ -255,11 +290,12 @@ class CurvatureOptimizer(Optimizer):
         plan.rule, self._objective = rule, objective
         self._plan.rebuild(self.state)
         self._agreed_on = None
+        self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
         self._prepare()
 
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
-        self._plan.sync_parameters(self.param_groups, self.state)
+        self._sync()
         return summarize(self._plan, self.state, self._blind, self._why_eager())
 
     def close(self) -> None:
@@ -268,8 +304,9 @@ class CurvatureOptimizer(Optimizer):
         self._stop_collecting()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._sync()
         self._plan.backlog.settle()
-        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_closed")}
+        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_closed", "_momenta")}
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
         return {**super().__getstate__(), **own, "state": state, "_plan": copy.copy(self._plan)}
 
@@ -305,6 +342,30 @@ class CurvatureOptimizer(Optimizer):
     def _settings(self) -> Settings:
         return _settings_of(**self._run["settings"])
 
+    def _update(self, settings: Settings) -> None:
+        plan, devices = self._plan, {parameter.device for parameter in self._plan.trainable}
+        refresh = Refresh(plan, settings)
+        with full_precision(devices):
+            reviews = refresh.run(self._stop_collecting(), self._objective, self._run["step"])
+            if reviews and plan.review_efforts():
+                plan.sync_parameters(self.param_groups, self.state)
+        with full_precision(devices, allow_tf32=plan.rule.is_coarse):
+            plan.update.apply(plan.rule)
+
+    def _sync_options(self) -> None:
+        for index, group in enumerate(self.param_groups):
+            groups.check_switches(group)
+            groups.sync_momentum(group, self._momenta.get(index))
+            self._momenta[index] = group["momentum"]
+
+    def _sync(self) -> None:
+        """Follow what the user has changed, at any point of a step."""
+        self._sync_options()
+        if self._plan.sync_parameters(self.param_groups, self.state):
+            self._prepare()
+            if self._engine is not None:
+                self._engine.is_incomplete = True  # the forward may have run already
+
     def _agree(self) -> None:
         """Check that all ranks' optimizers are alike, at the first step and after any change."""
         plan, ranks = self._plan, self._plan.placement.ranks
@@ -314,9 +375,14 @@ class CurvatureOptimizer(Optimizer):
         for index, group in enumerate(self.param_groups):
             options = ("lr", "momentum", "weight_decay", "damping")
             facts |= {f"{key} of group {index}": float(group[key]) for key in options}
+            facts |= {f"{key} of group {index}": group.get(key) for key in ("eps", "maximize")}
+            facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
         for index, parameter in enumerate(plan.trainable):
             block = plan.blocks.get(parameter)
             facts[f"parameter {index}"] = list(parameter.shape), block and block.describe()
+        if ranks.size > 1 and not self._run["step"]:
+            weights = (parameter for parameter in plan.trainable if not is_sharded(parameter))
+            facts["the fingerprint of the weights"] = fingerprint(weights)
         seed = ranks.agree(facts, self._run["seed"], plan.trainable[0].device)
         for group in self.param_groups:
             group["seed"] = seed
@@ -336,7 +402,8 @@ class CurvatureOptimizer(Optimizer):
         unseen = any(not p.state["offered"] for p in plan.blocks.values())
         collects = schedule.collects(settings, step) or unseen
         self._searching = bool(plan.unplaced) and (collects or changed)
-        if not (collects or self._searching):
+        watches = collects or plan.placement.is_open
+        if not (watches or self._searching):
             return
         seed, agree = self._run["seed"], Hook(self._agree)
         collector = Collector(plan, settings, self._objective, seed, step, agree)
@@ -347,8 +414,8 @@ class CurvatureOptimizer(Optimizer):
         self._engine = Engine(collector, self._why_eager())
         if collects and (unseen or self._searching):
             self._engine.uses = collector.uses = Uses(plan.trainable)
-        for model in plan.models if collects else ():
-            self._engine.watch(model, plan.layers)
+        for model in plan.models if watches else ():
+            self._engine.watch(model, plan.layers if collects else ())
         if self._searching:
             self._engine.search(self._adopt)
 
@@ -356,7 +423,7 @@ class CurvatureOptimizer(Optimizer):
         """A parameter is in no module only if it stays unplaced when compiled code hides none."""
         missed = {p for p in self._plan.unplaced if p.grad is not None}
         if is_final := self._search_failed and self._saw_forward:
-            self._plan.bare |= missed
+            self._plan.note_bare(missed)
         self._search_failed = bool(missed) and not is_final
 
     def _why_eager(self) -> Eagerly | None:
@@ -369,12 +436,21 @@ class CurvatureOptimizer(Optimizer):
     def _never_collect(self) -> None:
         """Take no statistics from now on. A layer without any takes AdamW steps."""
         self._blind = True
+        self._plan.placement.take_as_known()
         self._prepare()
 
     def _adopt(self, module: nn.Module) -> None:
+        """Runs before each module, for as long as some parameters' are not known."""
+        if self._plan.looks_outdated(self.param_groups, self.state):
+            self._prepare()
+        elif self._engine is not None and self._engine.watches(module):
+            return
         self._saw_forward = True
-        if self._plan.adopt(module, self.state) and self._engine and self._collector:
-            self._engine.watch(module, self._plan.layers)
+        layers = self._plan.adopt(module, self.state)
+        if self._engine is not None:
+            if layers is not None and self._collector is not None:
+                self._engine.watch(module, layers)
+            self._engine.catch_up(module)
 
     def _stop_collecting(self) -> Collector | None:
         if self._engine is not None:

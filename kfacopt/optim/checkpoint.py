@@ -16,6 +16,9 @@ from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.distributed.sharding import local_shard
+from kfacopt.optim.damage import damage_in
+from kfacopt.optim.foreign import from_adamw, is_adamws
+from kfacopt.optim.groups import SHARED, Group, check_group, sync_momentum
 from kfacopt.optim.plan import describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
@@ -27,21 +30,65 @@ FORMAT_VERSIONS = {"normalized": 1, "natural": 1, "orthogonal": 2}
 _MUST_MATCH = ("optimizer", "curvature", "update", "sharing", "max_factor_dim")
 
 
-def saved_settings(saved: Mapping[str, Any], optimizer: str) -> Settings:
-    """Raises unless the checkpoint is one of ours that this version can read."""
-    group = (saved.get("param_groups") or [{}])[0]
-    version, newest = group.get("format_version"), max(FORMAT_VERSIONS.values())
+def checked(saved: Any, own_groups: Sequence[Group]) -> tuple[dict[str, Any], Settings]:
+    """The checkpoint in our own form, and its settings. Raises unless its groups are sound."""
+    groups: Any = saved.get("param_groups") if isinstance(saved, Mapping) else None
+    if not (_is_list_of(Mapping, groups) and isinstance(saved.get("state"), Mapping)):
+        raise _damaged('it is no dict of "state" and "param_groups", as an optimizer saves')
+    if not all(_is_list_of(int | str, group.get("params")) for group in groups):
+        raise _damaged('a group has no list of "params"')
+    sizes = [[len(group["params"]) for group in which] for which in (groups, own_groups)]
+    if sizes[0] != sizes[1]:
+        raise _refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}")
+    if len({key for group in groups for key in group["params"]}) < sum(sizes[0]):
+        raise _damaged("its groups name a parameter twice")
+    if not _is_list_of(Mapping, list(saved["state"].values())):
+        raise _damaged("a parameter's state is no dict")
+    if is_adamws(groups):
+        saved = from_adamw(saved, own_groups)
+    run = next((group for group in saved["param_groups"] if group["params"]), groups[0])
+    _check_version(run.get("format_version"))
+    try:
+        shared = {key: run[key] for key in SHARED}
+        # torch.distributed.checkpoint gives an empty group back with none of its options.
+        pairs = zip(own_groups, saved["param_groups"], strict=True)
+        groups = [dict(x) if x["params"] else {**own, **x, **shared} for own, x in pairs]
+        settings = Settings(**run["settings"])
+        for group in groups:
+            _check_group(group, shared, settings)
+    except KeyError as error:
+        raise _damaged(f"a group has no {error}") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot load the checkpoint: {error}") from error
+    return {"state": saved["state"], "param_groups": groups}, settings
+
+
+def _is_list_of(kind: Any, value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
+
+
+def _check_version(version: object) -> None:
     if version is None:
         raise ValueError(
-            f"Cannot load the checkpoint into {optimizer}: it has no format_version, so it is from "
-            "another optimizer class, one that is not kfacopt's."
+            "Cannot load the checkpoint: it has no format_version, so it is damaged or from "
+            "another optimizer class. Only kfacopt's and AdamW's can be loaded."
         )
-    if version > newest:
+    if isinstance(version, int) and version > (newest := max(FORMAT_VERSIONS.values())):
         raise ValueError(
             f"Cannot load the checkpoint: its format version is {version}, and this kfacopt reads "
             f"up to {newest}. Upgrade kfacopt."
         )
-    return Settings(**group["settings"])
+
+
+def _check_group(group: Group, shared: Group, settings: Settings) -> None:
+    check_group(group)
+    sync_momentum(group, None)
+    for key in SHARED:
+        is_count = key == "settings" or (isinstance(group[key], int) and group[key] >= 0)
+        if not is_count or group[key] != shared[key]:
+            raise ValueError(f"a group's {key} is {group[key]!r}, which is invalid or not shared.")
+    if group["format_version"] != FORMAT_VERSIONS[settings.update]:
+        raise ValueError(f"format version {group['format_version']} is not its update's.")
 
 
 def check_settings(saved: Settings, own: Settings) -> None:
@@ -63,18 +110,19 @@ def unshared(state: State) -> State:
 
 
 def by_parameter(saved: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> dict[Tensor, State]:
-    """Each parameter's saved state as it is, or an empty one."""
-    both = saved["param_groups"], groups
-    sizes = [[len(group["params"]) for group in which] for which in both]
-    if sizes[0] != sizes[1]:
-        raise _refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}")
-    keys, parameters = ([x for group in which for x in group["params"]] for which in both)
-    return {p: saved["state"].get(key) or {} for key, p in zip(keys, parameters, strict=True)}
+    """Each parameter's saved state as it is, or an empty one. Raises if any is damaged."""
+    states = {}
+    for theirs, ours in zip(saved["param_groups"], groups, strict=True):
+        for key, parameter in zip(theirs["params"], ours["params"], strict=True):
+            states[parameter] = state = saved["state"].get(key, {})
+            if state and (fault := damage_in(state, theirs)):
+                raise _damaged(f"parameter {key!r} has {fault}")
+    return states
 
 
 def read(
-    saved: Mapping[str, Any],
-    groups: Sequence[dict[str, Any]],
+    saved: Mapping[Tensor, State],
+    run: Group,
     blocks: Mapping[Tensor, CurvatureBlock],
     names: Mapping[Tensor, str],
     new_rule: UpdateRule | None,
@@ -82,11 +130,12 @@ def read(
     """A copy of each parameter's saved state, on its device. Raises if anything does not fit.
 
     Args:
+        run: Any of the checkpoint's groups.
         blocks: Those of the checkpoint's update.
         new_rule: That update's rule, if the optimizer has had another until now.
     """
-    run, states = saved["param_groups"][0], {}
-    for index, (parameter, state) in enumerate(by_parameter(saved, groups).items()):
+    states = {}
+    for index, (parameter, state) in enumerate(saved.items()):
         if state:
             if new_rule is not None and run["step"]:
                 _check_whole(state, parameter in blocks, new_rule, run["settings"])
@@ -96,7 +145,8 @@ def read(
 
 
 def _check_whole(state: State, has_block: bool, rule: UpdateRule, settings: State) -> None:
-    if (has_block and "layout" not in state) or (rule.grafted and "second_moment" not in state):
+    has_moments = "second_moment" in state
+    if (has_block and not ("layout" in state or has_moments)) or (rule.grafted and not has_moments):
         raise ValueError(
             "Cannot load the checkpoint: part of its state was left out, as torch.distributed."
             "checkpoint loads only the keys that the optimizer has. Build the optimizer with "
@@ -105,15 +155,15 @@ def _check_whole(state: State, has_block: bool, rule: UpdateRule, settings: Stat
 
 
 def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, name: object) -> None:
-    expected = {"momentum": tuple(parameter.shape)}
-    here = state.get("layout")
-    if block is not None and here is not None:
-        here = layout(block.block)
-        expected |= block.state_shapes() if state["layout"] == here else {}
-    for key, shape in expected.items():
-        found = tuple(state[key].shape) if key in state else None
-        if found != shape:
+    for key in state.keys() & {"momentum", "second_moment"}:
+        if (found := tuple(state[key].shape)) != (shape := tuple(parameter.shape)):
             raise _refusal(f"the {key} of parameter {name!r} has shape {found}, not {shape}")
+    if block is not None and "layout" in state:
+        if state["layout"] != (here := layout(block.block)):
+            was, now = map(describe_layout, (state["layout"], here))
+            raise _refusal(f"parameter {name!r} was in a layer with {was}, not {now}")
+        if misfit := block.misfit():
+            raise _refusal(f"parameter {name!r} has {misfit}")
     if state["adam_steps"] and "second_moment" not in state:
         warnings.warn(
             f"Parameter {name!r} was taking AdamW steps for want of statistics. The checkpointer "
@@ -122,9 +172,6 @@ def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, na
             RuntimeWarning,
             stacklevel=4,
         )
-    if state.get("layout") != here:
-        was, now = (describe_layout(code or 0) for code in (state["layout"], here))
-        raise _refusal(f"parameter {name!r} was in a layer with {was}, not {now}")
 
 
 def _copy(name: str, value: object, parameter: Tensor) -> object:
@@ -136,6 +183,10 @@ def _copy(name: str, value: object, parameter: Tensor) -> object:
 
 def _refusal(cause: str) -> ValueError:
     return ValueError(
-        f"Cannot load the checkpoint: {cause}. It is from another model, or from this one with "
-        "other parameters frozen or grouped."
+        f"Cannot load the checkpoint: {cause}. It is damaged, from another model, or from this one "
+        "with other parameters frozen or grouped."
     )
+
+
+def _damaged(cause: str) -> ValueError:
+    return ValueError(f"Cannot load the checkpoint: {cause}. It is damaged; use an earlier one.")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.curvature.estimator import Estimator
+from kfacopt.curvature.padding import masked_positions, padding_of, unreached
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.devices import traits
 from kfacopt.engine import internals
@@ -62,6 +63,8 @@ class Collector:
         self.keeps_calls = any(map(self.awaits_basis, plan.blocks.values())) or (
             plan.rule.true_scale and has_scales and bool(plan.unplaced)
         )
+        self.holds_calls = self.joins_calls or self.keeps_calls
+        self._met_change = False
         self.is_incomplete = False
         """Whether the engine could not report some of the calls."""
         self.restart()
@@ -71,6 +74,8 @@ class Collector:
         self._estimators: dict[Tensor, Estimator] = {}
         self.measured: set[Tensor] = set()
         self.rows: Counter[Tensor] = Counter()
+        self.padding: dict[Tensor, Tensor] = {}
+        """How many of those rows were padding."""
         self.deferred: dict[Tensor, list[list[Chunk]]] = {}
         self.empty_batches: Tensor | float = 0
         self._divisor: Tensor | float = 0
@@ -80,7 +85,7 @@ class Collector:
     @property
     def outdated(self) -> bool:
         """Whether the blocks have changed under it, as when a parameter is thawed."""
-        return self._plan_changes != self._plan.changes
+        return self._met_change or self._plan_changes != self._plan.changes
 
     @property
     def count(self) -> Tensor | float:
@@ -93,8 +98,16 @@ class Collector:
         return earns and not is_deferred(self._settings, self._step, block)
 
     def sends_to(self, parameter: Tensor) -> bool:
-        block = self._plan.blocks.get(parameter)
+        block = self._block_of(parameter)
         return block is not None and self.measures(block)
+
+    def _block_of(self, parameter: Tensor) -> CurvatureBlock | None:
+        self._plan.catch_up()
+        block = self._plan.blocks.get(parameter)
+        if block is not None and not block.is_current():
+            self._met_change = True
+            return None
+        return block
 
     def picker(self, module: nn.Module | None) -> Callable[[object], Tensor | None]:
         is_whole = self._plan.models == [module] and not self._plan.unplaced
@@ -111,18 +124,20 @@ class Collector:
         if self._plan.in_lockstep:
             self._agree()  # ranks that differ would hang in backward, before `step()` could tell
         if self.uses is not None and not forward.compiled:
-            self.strays.update(self.uses.behind(tensors_in(output)).strays)
+            self.strays.update(self.uses.behind(tensors_in(output), only_new=True).strays)
         logits = (
             output.logits if isinstance(output, Picked) else self.picker(forward.module)(output)
         )
         batches = (x for x in tensors_in((logits, output, inputs)) if x.dim())
         forward.samples = len(next(batches, [None]))
+        forward.masked = masked_positions(inputs)
         return logits if self._objective.loss else None
 
     def logits_reached(
         self, forward: Forward, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
         assert self._objective.loss is not None
+        self._plan.catch_up()
         exact = self._settings.curvature == "exact"
         if exact:
             check_exact_passes(logits, 'curvature="exact"', 'Use curvature="sampled" for one pass.')
@@ -143,15 +158,13 @@ class Collector:
 
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]
-        if self.outdated or (block := self._plan.blocks.get(key)) is None:
+        if (block := self._block_of(key)) is None or self.outdated:
             return
         move_state(block.state, key)
         if not any(call.grad.numel() for call in calls):
             self.empty_batches = self.empty_batches + 1
         if not sent:
-            self._samples[forward.module] += forward.samples
-            forward.samples = 0
-            self.rows[key] += sum(call.samples * call.positions for call in calls)
+            self._count_rows(forward, calls)
         if not self.measures(block):
             return
         estimator = self.estimator(block)
@@ -160,12 +173,24 @@ class Collector:
         with full_precision([key.device], allow_tf32=self._plan.rule.is_coarse):
             for joined in chunks(calls, self._most_rows, generator, elements):
                 if not sent:
-                    estimator.add_inputs(joined, forward.ignored)
+                    estimator.add_inputs(joined)
                 if sent == self.sends:
                     self.measured.add(key)
                     estimator.add_output_grads(joined)
                     if self.awaits_basis(block):
                         self.deferred.setdefault(key, []).append(joined)
+
+    def _count_rows(self, forward: Forward, calls: Sequence[Call]) -> None:
+        self._samples[forward.module] += forward.samples
+        forward.samples = 0
+        if forward.ignored is None and self._objective.loss is None:
+            forward.ignored = unreached(calls[0])
+        for call in calls:
+            key = call.layer.parameters[0]
+            self.rows[key] += call.samples * call.positions
+            call.padding = padding_of(call, forward.ignored, forward.masked)
+            if call.padding is not None:
+                self.padding[key] = call.padding.sum() + self.padding.get(key, 0)
 
     def estimator(self, block: CurvatureBlock) -> Estimator:
         if block.parameter not in self._estimators:

@@ -30,10 +30,11 @@ from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rule import UpdateRule
 
 BY_DESIGN = "by design: curvature gains nothing for a norm or a lone bias"
+_MISFIT = "The saved curvature of {} is damaged or from another model, and starts afresh."
 
 
 class Plan:
-    """Follows the optimizer's parameters as they are added, frozen, thawed and moved.
+    """Follows the optimizer's parameters as they are added, frozen, thawed, moved or replaced.
 
     Every trainable parameter has `momentum` and `adam_steps` in the optimizer's state. A block's
     tensors are filed under its first parameter. All are allocated as soon as their shapes are
@@ -60,20 +61,25 @@ class Plan:
         """Whether backward passes hold collectives, so that all ranks must make the same ones."""
         self.bare: set[Tensor] = set()
         """Parameters that were used while no module that ran held them."""
+        self.unplaced: set[Tensor] = set()
+        """Parameters whose module may yet be found."""
         self.blocks: dict[Tensor, CurvatureBlock] = {}
         """Each under its first parameter."""
         self.efforts: dict[CurvatureBlock, Effort] = {}
-        self.update = Update({}, {}, {})
+        self.update = Update({}, [], {}, {})
         self.backlog = Backlog()
         self._places: object = None
+        self._parameters: list[Tensor] = []
+        self._unsurveyed: MutableMapping[Any, State] | None = None
+        """The state, while the blocks lack those of parts that have been adopted."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is given its rule, and then makes the rest again in `rebuild`."""
-        remade = "rule", "blocks", "efforts", "update", "backlog"
+        remade = "rule", "blocks", "efforts", "update", "backlog", "_unsurveyed"
         return {key: value for key, value in vars(self).items() if key not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, backlog=Backlog())
+        vars(self).update({"_parameters": [], **state}, backlog=Backlog(), _unsurveyed=None)
 
     @property
     def layers(self) -> Iterator[Layer]:
@@ -82,38 +88,67 @@ class Plan:
         blocks = (block for block in self.blocks.values() if block.takes_statistics or is_open)
         return (layer for block in blocks for layer in block.block.layers)
 
-    @property
-    def unplaced(self) -> set[Tensor]:
-        """Parameters whose module may yet be found."""
-        return {p for p in self.trainable if p not in self.survey.names} - self.bare
+    def note_bare(self, parameters: set[Tensor]) -> None:
+        self.bare |= parameters
+        self.unplaced -= parameters
+
+    def looks_outdated(self, groups: Sequence[dict[str, Any]], state: Mapping[Any, State]) -> bool:
+        """Whether the first parameter or its state is gone. Cheap enough for any moment."""
+        first = next((group["params"][0] for group in groups if group["params"]), None)
+        is_swapped = any(first is not parameter for parameter in self._parameters[:1])
+        return is_swapped or any(not state.get(parameter) for parameter in self.trainable[:1])
 
     @torch.inference_mode(False)
     def sync_parameters(
         self, groups: Sequence[dict[str, Any]], state: MutableMapping[Any, State]
-    ) -> None:
-        """Rebuild the blocks if a parameter was added, frozen or thawed. Move state with it."""
+    ) -> bool:
+        """Follow any change to the parameters or the state. Returns whether the blocks are new.
+
+        A parameter that is new, resized or without state starts afresh.
+        """
+        self.catch_up()
         parameters = {p: group for group in groups for p in group["params"]}
         trainable = [p for p in parameters if p.requires_grad or p.grad is not None]
         if len(trainable) < len(parameters):
             kept = {*trainable, *self._resting(set(trainable))}
             trainable = [p for p in parameters if p in kept]
-        if list(map(id, trainable)) != list(map(id, self.trainable)):
-            sharding.reshard(self.models)
-            if removed := state.keys() - parameters.keys():
-                sharding.refuse_replacements(self.models, set(trainable) - state.keys())
-            sharding.refuse_other_kinds(self.models, trainable)
-            self.placement.note_shards(trainable)
-            for parameter in removed:
-                del state[parameter]
-            self.trainable = trainable
-            self.changes += 1
-            self.rebuild(state)
+        fresh = [p for p in trainable if not _fits(state.get(p, {}), p)]
+        changed = list(map(id, trainable)) != list(map(id, self.trainable)) or bool(fresh)
+        if changed := changed or any(b.state is not state.get(p) for p, b in self.blocks.items()):
+            self._change_to(list(parameters), trainable, fresh, state)
+            for group in groups if len(fresh) == len(trainable) > 0 else ():
+                group["step"] = 0  # so that the intervals start short again
+        self._parameters = list(parameters)
         for parameter in trainable:
             move_state(state[parameter], parameter)
         places = [(id(parameters[p]), id(state[p]), p.dtype, p.device) for p in trainable]
         if places != self._places or not all(b.owns_state() for b in self.update.buckets):
-            self.update = Update(self.efforts, {p: parameters[p] for p in trainable}, state)
+            self.update = Update(self.efforts, trainable, parameters, state)
             self._places = places
+        return changed
+
+    def _change_to(
+        self,
+        parameters: list[Tensor],
+        trainable: list[Tensor],
+        fresh: list[Tensor],
+        state: MutableMapping[Any, State],
+    ) -> None:
+        sharding.reshard(self.models)
+        if removed := state.keys() - set(parameters):
+            sharding.refuse_replacements(self.models, set(trainable) - state.keys())
+        sharding.refuse_other_kinds(self.models, trainable)
+        self.placement.note_shards(trainable)
+        self.backlog.settle()
+        for parameter in (*removed, *fresh):
+            state.pop(parameter, None)
+        if len(parameters) == len(self._parameters):
+            swaps = dict(zip(self._parameters, parameters, strict=True))
+            gone = swaps.keys() - set(parameters)
+            self.skipped = {swaps[p] if p in gone else p for p in self.skipped}
+        self.trainable = trainable
+        self.changes += 1
+        self.rebuild(state)
 
     def review_efforts(self) -> bool:
         """Choose them again. If any has changed, `sync_parameters` has to follow."""
@@ -133,18 +168,35 @@ class Plan:
         in_use = {p for matrix in matrices if not active.isdisjoint(matrix) for p in matrix}
         return set(self.trainable) - active - in_use
 
-    def adopt(self, module: nn.Module, state: MutableMapping[Any, State]) -> bool:
-        """Take on a module that is about to run, if it holds a parameter not yet placed."""
-        if self.unplaced.isdisjoint(module.parameters()):
-            return False
+    def adopt(self, module: nn.Module, state: MutableMapping[Any, State]) -> list[Layer] | None:
+        """Take on a module that is about to run, if it holds a parameter not yet placed.
+
+        Returns the layers that are then to be hooked.
+        """
+        own: set[Tensor] = set(module.parameters()) if self.unplaced else set()
+        if not (new := own & self.unplaced):
+            return None
         if unwrap(module) is not module:
             self.placement.note_wrapper(module)
-            return False
-        sharding.refuse_other_kinds([module], self.trainable)
+            return None
+        sharding.refuse_other_kinds([module], new)
+        if self.models and not self.in_lockstep and not any(p in self.survey.names for p in own):
+            # One more of many parts. To survey them all each time would take quadratic time.
+            part = survey([module], new, self.layer_types, self.skipped)
+            self.models.append(module)
+            self.survey.names |= part.names
+            self.unplaced -= new
+            self._unsurveyed = state
+            return [layer for block in part.blocks for layer in block.layers]
         parts = set(module.modules())
         self.models = [model for model in self.models if model not in parts] + [module]
         self.rebuild(state)
-        return True
+        return list(self.layers)
+
+    def catch_up(self) -> None:
+        """Give the adopted parts their blocks."""
+        if self._unsurveyed is not None:
+            self.rebuild(self._unsurveyed)
 
     @torch.inference_mode(False)  # layers may first be found in a validation pass
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
@@ -152,12 +204,16 @@ class Plan:
         self.backlog.settle()
         sharding.reshard(self.models)
         self.survey = survey(self.models, set(self.trainable), self.layer_types, self.skipped)
+        self.unplaced = set(self.trainable) - self.survey.names.keys() - self.bare
+        self._unsurveyed = None
         # Ranks may have met the modules in different orders, but their groups are alike.
         places = {parameter: index for index, parameter in enumerate(self.trainable)}
         self.survey.blocks.sort(key=lambda block: places[block.layer.parameters[0]])
         self.in_lockstep = any(map(sharding.is_sharded, self.trainable)) or any(
             isinstance(module, nn.SyncBatchNorm) for m in self.models for module in m.modules()
         )
+        if self.in_lockstep:
+            self.placement.take_as_known()
         for parameter in self.trainable:
             if "momentum" not in state[parameter]:
                 momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
@@ -173,7 +229,10 @@ class Plan:
             for other in curvature.layer.parameters[1:]:
                 _drop_block(state[other])
             own = state[first]
-            if own.get("layout") != layout(curvature.block) or not curvature.fits_state():
+            is_alike = own.get("layout") == layout(curvature.block) and curvature.fits_role()
+            if is_alike and curvature.misfit():  # as when it was loaded before its layer was known
+                self.backlog.report(_MISFIT, [curvature])
+            if not is_alike or curvature.misfit():
                 _drop_block(own)
                 own.update(curvature.new_state(), layout=layout(curvature.block))
         self.efforts = {block: self.rule.effort(block) for block in self.blocks.values()}
@@ -207,6 +266,10 @@ def move_state(state: State, parameter: Tensor) -> None:
     if momentum.device != parameter.device or momentum.dtype != dtype:
         tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
         state.update({key: value.to(parameter.device, dtype) for key, value in tensors.items()})
+
+
+def _fits(state: State, parameter: Tensor) -> bool:
+    return "momentum" in state and state["momentum"].shape == parameter.shape
 
 
 def _drop_block(state: State) -> None:

@@ -16,9 +16,10 @@ from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
 
 _STRAY = (
-    "The parameters of {} are also used outside their layers, as by F.linear(x, layer.weight), and "
-    "the curvature misses those uses. Tie the weight to an nn.Linear and call that, or name the "
-    "layers in skip= to train them with AdamW."
+    "The parameters of {} are also used where the optimizer cannot see, as by F.linear(x, "
+    "layer.weight) or by a tied module with a forward of its own, and the curvature misses those "
+    "uses. Make them through a plain nn.Linear or nn.Embedding, or name the layers in skip= to "
+    "train them with AdamW."
 )
 _FAILED = (
     "The eigendecomposition failed for {}, in float64 too. The last good basis stays in use; a "
@@ -103,6 +104,10 @@ class Refresh:
         tally = self._on_device([(0, 0, collector.is_incomplete), *map(facts, blocks)])
         for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
             place += value.to(place) if isinstance(value, Tensor) else value
+        if collector.padding:
+            none = tally.new_zeros((), dtype=torch.long)
+            padding = [collector.padding.get(b.parameter, none).to(none.device) for b in blocks]
+            tally[1:, 2].sub_(torch.stack(padding))
         sum_over_ranks(estimators.values(), self._ranks, tally)
         (count, empty, incomplete), (used, seen, rows) = tally[0], tally[1:].T
         seen = (seen > 0) & (used > 0) & ((count > 0) | (empty == 0))

@@ -55,6 +55,8 @@ class Settings:
         for name in ("max_factor_dim", "max_patches", "factor_every", "eigen_every"):
             check_count(name, getattr(self, name), optional=True)
         check_number("factor_decay", self.factor_decay, below=1)
+        if not isinstance(self.adapts_damping, bool):
+            raise ValueError(f"adapts_damping must be a bool, not {self.adapts_damping!r}.")
         if self.kl_clip is not None:
             check_number("kl_clip", self.kl_clip, positive=True)
         natural_only = {"kl_clip": self.kl_clip is not None, 'damping="auto"': self.adapts_damping}
@@ -77,18 +79,3 @@ class Settings:
     def weight(self, collections: Tensor) -> Tensor:
         """That of new sums in an average of so many collections. The first ones count alike."""
         return (collections + 1).reciprocal_().clamp_min_(1 - self.factor_decay)
-
-
-def check_group(group: Mapping[str, Any]) -> None:
-    """Raise unless these are valid options of one parameter group."""
-    lr = group["lr"]
-    check_number("lr", lr.item() if isinstance(lr, Tensor) else lr)
-    check_number("momentum", group["momentum"], below=1)
-    check_number("weight_decay", group["weight_decay"])
-    check_number("damping", group["damping"], positive=True, note=', or "auto" in the constructor')
-    for name in Settings.__dataclass_fields__.keys() - {"optimizer"} | {"loss"}:
-        if name in group:
-            raise ValueError(
-                f"{name} holds for the whole optimizer: pass it to the constructor. A parameter "
-                "group can set lr, momentum, weight_decay and damping."
-            )

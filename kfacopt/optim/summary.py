@@ -1,6 +1,7 @@
 """A table of how each parameter is being trained."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from kfacopt.layers.roles import Role
 from kfacopt.optim.plan import BY_DESIGN, Plan
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.tables import aligned
+
+SCREEN = 30
+"""A table with more rows than this groups those that repeat."""
 
 
 class Row(NamedTuple):
@@ -47,7 +51,7 @@ class Summary:
 
     def __repr__(self) -> str:
         table = [("layer", "treatment", "parameters", "output ⊗ input", "memory", "note")]
-        for name, treatment, count, factors, size, note in self._rows:
+        for name, treatment, count, factors, size, note in _grouped(self._rows):
             table.append((name, treatment, f"{count:,}", factors, _size(size), note))
         lines = aligned(table, "<<><><")
         counted, total = (sum(row.parameters for row in x) for x in (self._counted, self._rows))
@@ -61,6 +65,26 @@ class Summary:
             what = "all compiled code" if whole_process else "this model"
             lines.append(f"On steps that collect, {what} runs eagerly: {reason}.")
         return "\n".join(lines)
+
+
+def _grouped(rows: list[Row]) -> Iterator[Row]:
+    """One row for the layers that differ only in the numbers in their names, with their sums."""
+    alike: dict[object, list[Row]] = {}
+    for index, row in enumerate(rows):
+        pattern = row._replace(name=re.sub(r"\d+", "*", row.name), bytes=0)
+        kind = BY_DESIGN if row.note == BY_DESIGN else pattern
+        alike.setdefault(kind if len(rows) > SCREEN else index, []).append(row)
+    for key, own in alike.items():
+        first = own[0]
+        if len(own) > 1:
+            pieces = zip(*(re.split(r"(\d+)", row.name) for row in own), strict=False)
+            name = "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+            first = first._replace(
+                name=f"{len(own)} × {'vectors' if key == BY_DESIGN else name}",
+                parameters=sum(row.parameters for row in own),
+                bytes=sum(row.bytes for row in own),
+            )
+        yield first
 
 
 def summarize(

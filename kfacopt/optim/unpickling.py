@@ -27,4 +27,5 @@ def upgrade(attributes: dict[str, Any]) -> None:
     plan.placement = Placement(plan._process_group, None)
     del plan.kind, plan.recipe, plan.preconditioners
     attributes["_objective"]._true_scale = settings["update"] == "natural"
+    attributes["_momenta"] = {}
     attributes["_arguments"] = dict(settings)

@@ -23,9 +23,13 @@ class Update:
     def __init__(
         self,
         efforts: Mapping[CurvatureBlock, Effort],
+        trainable: Sequence[Tensor],
         groups: Mapping[Tensor, dict[str, Any]],
         state: Mapping[Any, State],
     ) -> None:
+        """`groups` has every parameter's group, trainable or not."""
+        numbers = {parameter: number for number, parameter in enumerate(groups)}
+
         def place(p: Tensor) -> Hashable:
             # A sharded parameter goes alone, so that a rank gathers one layer at most.
             return id(p) if is_sharded(p) else (id(groups[p]), p.dtype, p.device)
@@ -43,7 +47,8 @@ class Update:
 
         def column(parameters: Sequence[Tensor]) -> Column:
             states, group = [state[p] for p in parameters], groups[parameters[0]]
-            return Column(list(parameters), states, group, range(len(parameters)))
+            own = [numbers[p] for p in parameters]
+            return Column(list(parameters), states, group, range(len(parameters)), own)
 
         def bucket(members: list[CurvatureBlock]) -> Bucket:
             matrices = (block.layer.parameters for block in members)
@@ -52,7 +57,7 @@ class Update:
             )
 
         self.buckets = list(map(bucket, alike(efforts, kind, _largest_tensor)))
-        self._columns = list(map(column, alike(groups, place, Tensor.numel)))
+        self._columns = list(map(column, alike(trainable, place, Tensor.numel)))
 
     def apply(self, rule: UpdateRule) -> None:
         """One step for every parameter that has a gradient: AdamW's, if it has no curvature."""

@@ -27,11 +27,12 @@ def release(state: State) -> None:
 
 
 def directions(column: Column, beta2: float = BETA2) -> list[Tensor]:
-    """Update Adam's moments and return `m̂ / √v̂`."""
+    """Update Adam's moments and return `m̂ / (√v̂ + ε)`. The group's `betas` and `eps` come first."""
     for state in column.states:
         allocate(state)
         state["adam_steps"] += 1
     beta1, steps = column.group["momentum"], [state["adam_steps"] for state in column.states]
+    beta2 = float(column.group["betas"][1]) if "betas" in column.group else beta2
     is_complex = column.parameters[0].is_complex()
     lists = column.momenta(), [s["second_moment"] for s in column.states], column.gradients()
     first, second, g = ([torch.view_as_real(x) if is_complex else x for x in xs] for xs in lists)
@@ -40,6 +41,6 @@ def directions(column: Column, beta2: float = BETA2) -> list[Tensor]:
     torch._foreach_addcmul_(second, g, g, value=1 - beta2)
     roots = torch._foreach_div(second, [1 - beta2**count for count in steps])
     torch._foreach_sqrt_(roots)
-    torch._foreach_add_(roots, EPSILON)
+    torch._foreach_add_(roots, column.group.get("eps") or EPSILON)
     torch._foreach_mul_(roots, [1 - beta1**count for count in steps])
     return [torch.view_as_complex(x) if is_complex else x for x in torch._foreach_div(first, roots)]

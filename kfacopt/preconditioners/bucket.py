@@ -13,6 +13,7 @@ from kfacopt.curvature.factor import Kronecker
 from kfacopt.distributed.sharding import gather_full, local_shard
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.effort import Effort
+from kfacopt.preconditioners.rounding import round_into
 
 
 class Column(NamedTuple):
@@ -23,15 +24,19 @@ class Column(NamedTuple):
     group: dict[str, Any]
     places: Sequence[int]
     """Where each parameter is in the column that this one was selected from."""
+    numbers: Sequence[int]
+    """Where each is among all of the optimizer's."""
 
     def with_gradients(self, wanted: Iterable[bool]) -> "Column":
         """Those of the wanted parameters that have a gradient."""
         at = [i for i, ok in enumerate(wanted) if ok and self.parameters[i].grad is not None]
-        states = [self.states[i] for i in at]
-        return Column([self.parameters[i] for i in at], states, self.group, at)
+        states, numbers = [self.states[i] for i in at], [self.numbers[i] for i in at]
+        return Column([self.parameters[i] for i in at], states, self.group, at, numbers)
 
     def gradients(self) -> list[Tensor]:
-        return [gradient(parameter) for parameter in self.parameters]
+        """Those of what is minimised."""
+        grads = [gradient(parameter) for parameter in self.parameters]
+        return list(torch._foreach_neg(grads)) if self.group.get("maximize") else grads
 
     def momenta(self) -> list[Tensor]:
         return [state["momentum"] for state in self.states]
@@ -41,14 +46,18 @@ class Column(NamedTuple):
     ) -> None:
         """Apply decoupled weight decay, then subtract `lr · size · directions · scales`."""
         lr, decay = self.group["lr"], self.group["weight_decay"]
+        weights, dtype = self.parameters, working_dtype(self.parameters[0])
+        if is_narrow := weights[0].is_floating_point() and weights[0].dtype != dtype:
+            weights = [parameter.to(dtype) for parameter in weights]
         if decay:
-            torch._foreach_mul_(self.parameters, 1 - lr * decay)
+            torch._foreach_mul_(weights, 1 - lr * decay)
         if scales:
-            torch._foreach_addcmul_(
-                self.parameters, list(directions), list(scales), -float(lr) * size
-            )
+            torch._foreach_addcmul_(weights, list(directions), list(scales), -float(lr) * size)
         else:
-            torch._foreach_sub_(self.parameters, list(directions), alpha=lr * size)
+            torch._foreach_sub_(weights, list(directions), alpha=lr * size)
+        for index, parameter in enumerate(self.parameters if is_narrow else ()):
+            keys = self.group["seed"], self.group["step"], self.numbers[index]
+            round_into(parameter, weights[index], hash(keys) % 2**63)
 
 
 class Bucket:

@@ -52,7 +52,7 @@ class Orthogonal(UpdateRule):
             is_optional, own = optional.get(role, False), state[block.layer.parameters[0]]
             if own.get("offered") and "role" in own:
                 # Both depend on what is frozen and what has been called, which a resume may change.
-                role, is_optional = list(Role)[own["role"]], own["optional"]
+                role, is_optional = list(Role)[own["role"]], own.get("optional", False)
             extras: State = {"role": list(Role).index(role), "optional": is_optional}
             extras |= {"rows": 0.0, "mean_rows": 0.0, "gradient_norms": pace.SHAPE}
             if chooses and role in _TABLES:

@@ -157,7 +157,8 @@ class PrivateOptimizer(Optimizer):
             given = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
             raise ValueError(
                 f"backward needs one loss for each example, [N], not {given}. Use "
-                'reduction="none", and sum or average over all axes but the first.'
+                'reduction="none", and sum over all axes but the first, or divide by the '
+                "example's own count of tokens. A mean over padding breaks the guarantee."
             )
         self._synchronize()
         if not len(losses):

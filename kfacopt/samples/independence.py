@@ -1,18 +1,21 @@
 """Checks by behaviour that row n of every layer belongs to sample n, and to no other."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from kfacopt.engine.listener import Forward
+from kfacopt.engine.outputs import gradients_shown
 from kfacopt.layers.call import Call
 from kfacopt.layers.rows import Patches, dense
 from kfacopt.samples.recorder import Recorder, send
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _ADVICE = "Keep the samples apart and on the first axis of every layer's input."
+_PICKS = "Index", "Gather", "Scatter", "Take", "Put", "Embedding", "Roll"
 
 Outputs = Sequence[tuple[Tensor, int]]
 """Tensors, each with the axis that its samples lie along, in one row or several each."""
@@ -60,7 +63,7 @@ def probe(
         alive: dict[str, bool] = {}
         for chosen in _halves(order, bit):
             vectors = [_noise_in_rows(y, chosen, axis, generator) for y, axis in outputs]
-            reached = _send(recorder, [y for y, _ in outputs], vectors)
+            reached = _send(recorder, [y for y, _ in outputs], vectors, _rows_reached)
             for name, rows in reached:
                 if len(rows) != samples:
                     return Verdict(_wrong_length(name, len(rows), samples))
@@ -76,14 +79,40 @@ def probe(
     return Verdict(None, frozenset(silent))
 
 
+def may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> bool:
+    """Whether other values in a graph that passed `probe` could mix the samples.
+
+    Half of the samples send back NaN, which unlike a number gets past a weight or mask of zero. It
+    must reach every operation, none of which may pick rows by index, and no other sample's row.
+    """
+    doubts: list[bool] = []
+
+    def note(node: Node, grads: Sequence[Tensor]) -> None:
+        doubts.append(node.name().startswith(_PICKS) or not any(x.isnan().any() for x in grads))
+
+    def tainted(call: Call) -> Tensor:
+        return _source(call).isnan().flatten(1).any(1)
+
+    generator, ends = torch.Generator().manual_seed(0), [y for y, _ in outputs]
+    with torch.autograd.set_detect_anomaly(False), gradients_shown(ends, note):
+        for chosen in _halves(torch.randperm(samples, generator=generator, device="cpu"), 0):
+            noise = (_noise_in_rows(y, chosen, axis, generator) for y, axis in outputs)
+            vectors = [x.masked_fill_(x != 0, torch.nan) for x in noise]
+            doubts += [bool(x[~chosen].any()) for _, x in _send(recorder, ends, vectors, tainted)]
+    return any(doubts)
+
+
 def _send(
-    recorder: Recorder, outputs: Sequence[Tensor], vectors: Sequence[Tensor]
+    recorder: Recorder,
+    outputs: Sequence[Tensor],
+    vectors: Sequence[Tensor],
+    read: Callable[[Call], Tensor],
 ) -> list[tuple[str, Tensor]]:
-    """Which rows of each call get a gradient. No B is kept, so this takes no extra memory."""
+    """What `read` says of each call's rows. No B is kept, so this takes no extra memory."""
     reached = []
 
     def receive(forward: Forward, call: Call) -> None:
-        reached.append((call.layer.name, _rows_reached(call)))
+        reached.append((call.layer.name, read(call)))
 
     send({recorder: receive}, outputs, vectors, retain_graph=True)
     return [(name, rows.cpu()) for name, rows in reached]
@@ -101,9 +130,13 @@ def _noise_in_rows(y: Tensor, chosen: Tensor, axis: int, generator: torch.Genera
     return torch.outer(chosen.to(y), noise).view(shape).movedim(0, axis)
 
 
-def _rows_reached(call: Call) -> Tensor:
+def _source(call: Call) -> Tensor:
     rows = call.backprops
-    rows = rows.source if isinstance(rows, Patches) else dense(rows)
+    return rows.source if isinstance(rows, Patches) else dense(rows)
+
+
+def _rows_reached(call: Call) -> Tensor:
+    rows = _source(call)
     if not rows.numel():
         return rows.new_zeros(len(rows), dtype=torch.bool)
     largest: Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=tuple(range(1, rows.dim())))

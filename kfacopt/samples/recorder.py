@@ -22,7 +22,7 @@ Receiver = Callable[[Forward, Call], None]
 class Recorder:
     """The engine's listener where gradients must be exact. `close` removes its hooks."""
 
-    sends, joins_calls, keeps_calls = True, False, False
+    sends, joins_calls, holds_calls, keeps_calls = True, False, False, False
     refusal = (
         "Per-sample gradients take backward passes of their own, which {} does not allow. Use "
         "plain checkpointing with use_reentrant=False."
@@ -38,8 +38,8 @@ class Recorder:
         self.engine = Engine(self, Eagerly("per-sample gradients check the graph node by node"))
         try:
             self.watch(parameters)
-        except Exception:
-            self.close()
+        except BaseException:
+            self.engine.close()
             raise
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
@@ -149,7 +149,7 @@ def send(
     with ExitStack() as stack:
         ends = []
         for recorder, receive in receivers.items():
-            ends += stack.enter_context(recorder.engine.sending())
+            ends += stack.enter_context(recorder.engine.sending(y.grad_fn for y in outputs))
             recorder._receive = receive
             stack.callback(setattr, recorder, "_receive", None)
         if ends:

@@ -32,7 +32,7 @@ def backward_ggn(
     loss: str | nn.Module,
     *,
     target: Tensor | None = None,
-    class_dim: int = 1,
+    class_dim: int | None = None,
     samples: int | None = None,
     retain_graph: bool = False,
 ) -> None:
@@ -45,15 +45,18 @@ def backward_ggn(
         loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` (all means) or torch's module for one
             of them. Its reduction sets the scale; `"none"` counts as a sum.
         target: As the loss takes it. It matters only for class weights and ignored positions.
-        class_dim: The axis of cross-entropy's classes. Pass -1 for a language model's `[N, T, V]`.
+        class_dim: The axis of cross-entropy's classes: -1 for a language model's `[N, T, V]`. None
+            is the one that fits the target. If 1 and -1 both do, it is 1, with a warning.
         samples: How many random passes to estimate from, drawn from torch's random stream. None
             is exact, and takes a pass for each of a sample's outputs, up to 1,024.
         retain_graph: Whether the forward is needed again.
     """
     _check(output, samples)
+    described = known_loss(loss, class_dim)
+    described.settle_axis(output, target)
     with full_precision([output.device]):
-        root = known_loss(loss, class_dim).root(output.detach(), target)
-    _send(output, root, samples, retain_graph)
+        root = described.root(output.detach(), target)
+    _send(output, root, samples, retain_graph, described.ignored(target))
 
 
 def backward_jacobian(
@@ -98,7 +101,11 @@ def _check(output: Tensor, samples: int | None) -> None:
 
 
 def _send(
-    output: Tensor, root: Callable[[Tensor], Tensor] | None, samples: int | None, retain_graph: bool
+    output: Tensor,
+    root: Callable[[Tensor], Tensor] | None,
+    samples: int | None,
+    retain_graph: bool,
+    ignored: Tensor | None = None,
 ) -> None:
     collections, exact = open_collections.get(), samples is None
     shared = {one: _shared_samples(one, output, exact) for one in collections}
@@ -118,6 +125,7 @@ def _send(
             batches = collection.batches(reached, shared[collection])
             for batch in batches:
                 batch.index, batch.passes, batch.of_jacobian = index, passes, exact and root is None
+                batch.of_loss, batch.ignored = False, ignored if len(batches) == 1 else None
             collection.deliver(batches)
 
 

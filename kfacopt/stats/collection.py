@@ -10,6 +10,7 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
+from kfacopt.curvature.padding import masked_positions
 from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.outputs import logits_in, tensors_in
@@ -88,6 +89,8 @@ class _Note:
 class Collection(Recorder):
     """The hooks of one model's outermost block."""
 
+    holds_calls = True
+
     def __init__(
         self, model: nn.Module, parameters: Sequence[Tensor], layer_types: LayerTypes | None
     ) -> None:
@@ -109,6 +112,7 @@ class Collection(Recorder):
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         note = self._notes[forward] = _Note(next(self._order))
+        forward.masked = masked_positions(inputs)
         outputs = [
             y for y in tensors_in((logits_in(output), output)) if y.dim() and y.requires_grad
         ]
@@ -182,7 +186,7 @@ class Collection(Recorder):
                     filter(None, problems), independence.row_count_problem(own, size)
                 ):
                     raise RuntimeError(f"Per-sample statistics would be wrong. {problem}")
-            batches.append(Batch(own, size))
+            batches.append(Batch(own, size, masked=group[0].masked))
         return batches
 
     def deliver(self, batches: Sequence[Batch]) -> None:

@@ -2,23 +2,29 @@
 
 import math
 import sys
+import warnings
 from typing import Literal
 
 from torch import Tensor
 
 from kfacopt.arguments import check_choice
 from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.structure import choose_structures
+from kfacopt.curvature.padding import padding_of, unreached
+from kfacopt.curvature.structure import VOCABULARY_SIZE, choose_structures
 from kfacopt.layers.call import chunks
+from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
 from kfacopt.samples.batch import Batch
+from kfacopt.samples.recorder import Recorder
 from kfacopt.stats.statistic import MAX_BYTES, Statistic, entry_bytes
+from kfacopt.tables import listed
 
 
 class KroneckerFactors(Statistic):
     """AA, the mean of `a aᵀ` over rows, and BB, the sum of `b bᵀ` over rows and passes.
 
-    `kron(BB, AA)` approximates the block of `[weight | bias]`. Only known layers have factors.
+    `kron(BB, AA)` approximates the block of `[weight | bias]`. Only known layers have factors,
+    and padding is left out of AA.
     Rows need not be samples, so BatchNorm may be in training mode, except under exact passes.
 
     Args:
@@ -27,6 +33,7 @@ class KroneckerFactors(Statistic):
     """
 
     _needs_samples = False
+    _width = sys.maxsize
 
     def __init__(
         self, sharing: Literal["expand", "reduce"] = "expand", *, max_bytes: float = MAX_BYTES
@@ -35,36 +42,83 @@ class KroneckerFactors(Statistic):
         super().__init__(max_bytes=max_bytes)
         self._reduce = sharing == "reduce"
         self._estimators: dict[Tensor, Estimator] = {}
+        self._padding: dict[int, Tensor | None] = {}
 
     def result(self) -> dict[str, tuple[Tensor, Tensor]]:
         """`(AA, BB)` under the name of each layer that was reached.
 
         Those of a grouped or per-channel layer have a leading group axis. An embedding's AA is its
-        diagonal. Tied weights appear once, under their first dense use.
+        diagonal, and so is a side above 8,192 if whole ones would exceed `max_bytes`. Tied weights
+        appear once, under their first dense use.
         """
         self._named()
         result = {}
-        for layer in (block.layer for block in self._blocks):
-            if estimator := self._estimators.get(layer.parameters[0]):
+        for block in self._blocks:
+            if estimator := self._estimators.get(block.layer.parameters[0]):
                 bb, aa = estimator.factors()
-                aa = aa.flatten(1) if isinstance(layer, Embedding) else aa.squeeze(1)
-                result[layer.name] = aa.squeeze(0), bb.squeeze(1).squeeze(0)
+                result[block.layer.name] = (
+                    _matrix(aa, _looks_up(block) or aa.shape[1] > 1),
+                    _matrix(bb, bb.shape[1] > 1),
+                )
         return result
 
+    def _bind(self, recorder: Recorder) -> None:
+        super()._bind(recorder)
+        if self._passes:
+            return
+        self._width = sys.maxsize
+        if self._size() > self._max_bytes:
+            self._width = VOCABULARY_SIZE
+        covered = {p for block in self._blocks for p in block.layer.parameters}
+        if left_out := [name for p, name in self._names.items() if p not in covered]:
+            _warn(f"has no factors for {listed(left_out)}, which are in no known layer")
+        sides = ((b.layer.name, b.layer.shape[1 : 2 if _looks_up(b) else 3]) for b in self._blocks)
+        long = [name for name, sizes in sides if max(sizes) > self._width]
+        if long and self._size() <= self._max_bytes:
+            _warn(f"keeps only the diagonal of the long side of {listed(long)}, for its max_bytes")
+
     def _bytes(self, batch: Batch) -> int:
+        return self._size()
+
+    def _size(self) -> int:
         return sum(
             math.prod(side.shape(block.layer.groups)) * entry_bytes(block.layer.parameters[0])
             for block in self._blocks
-            for side in choose_structures(block.layer, sys.maxsize).values()
+            for side in choose_structures(block.layer, self._width).values()
         )
 
     def _absorb(self, batch: Batch) -> None:
+        self._find_padding(batch)
         for block in self._blocks:
             key = block.layer.parameters[0]
             if key in batch.by_matrix and key not in self._estimators:
-                structures = choose_structures(block.layer, sys.maxsize)
+                structures = choose_structures(block.layer, self._width)
                 self._estimators[key] = Estimator(block, structures, self._reduce)
             for joined in chunks(batch.by_matrix.get(key, ())):
-                if batch.index == 0:
+                if batch.index + 1 == batch.passes:
                     self._estimators[key].add_inputs(joined)
                 self._estimators[key].add_output_grads(joined)
+
+    def _find_padding(self, batch: Batch) -> None:
+        """A row is padding only if none of the passes over its batch has reached it."""
+        calls = [call for own in batch.by_matrix.values() for call in own]
+        ignored = unreached(calls[0]) if batch.of_loss and calls else batch.ignored
+        earlier = self._padding if batch.index else {}
+        for index, call in enumerate(calls):
+            own, before = padding_of(call, ignored, batch.masked), earlier.get(index)
+            is_same = own is not None and before is not None and before.shape == own.shape
+            call.padding = own & before if is_same else own  # type: ignore[operator]
+        self._padding = {index: call.padding for index, call in enumerate(calls)}
+
+
+def _looks_up(block: Block) -> bool:
+    return isinstance(block.layer, Embedding)
+
+
+def _matrix(factor: Tensor, is_diagonal: bool) -> Tensor:
+    return (factor.flatten(1) if is_diagonal else factor.squeeze(1)).squeeze(0)
+
+
+def _warn(problem: str) -> None:
+    message = f"KroneckerFactors {problem}. Choose parameters with collect(..., only=)."
+    warnings.warn(message, RuntimeWarning, stacklevel=5)

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kfacopt.arguments import check_count
 from kfacopt.curvature.vectors import random_signs
+from kfacopt.engine.overwrites import on_copies
 from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk
@@ -53,10 +54,11 @@ def hessian_diagonal(
         # The fused attention kernels have no second derivative.
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
             value = loss(model(inputs))
-            if samples is None:
-                found = _exact(recorder, value)
-            else:
-                found = _estimate(list(recorder.names), value, samples)
+            with on_copies([value.grad_fn]):
+                if samples is None:
+                    found = _exact(recorder, value)
+                else:
+                    found = _estimate(list(recorder.names), value, samples)
     finally:
         recorder.close()
     return {name: found[parameter] for parameter, name in recorder.names.items()}

@@ -16,7 +16,8 @@ from kfacopt.samples.substitution import Rerun
 _SPLITS = 3
 """These part every pair among 8 samples, and seven pairs in eight among more."""
 
-# Probing takes several passes, so the batch size at which each model's graphs passed is kept.
+# Probing takes several passes, so the batch size at which each model's graphs passed is kept,
+# for those that would pass whatever their values.
 _passed: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
@@ -54,7 +55,8 @@ def problem_behind(recorder: Recorder, graph: Graph, outputs: Outputs, samples: 
     passed, key = _record(recorder.model, graph, reading)
     if samples >= 2 * passed.get(key, 0):
         problem, silent = independence.probe(recorder, outputs, samples, _SPLITS)
-        passed[key] = 0 if problem or silent else samples
+        is_open = problem or silent or independence.may_begin_to_mix(recorder, outputs, samples)
+        passed[key] = 0 if is_open else samples
     return problem
 
 

@@ -3,17 +3,19 @@
 Each function trains for 6 optimizer steps, saves after 3, and with `resume` starts from that save.
 """
 
+import os
+
 import lightning
 import torch
 import transformers as hf
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from tests.helpers import INTERVALS, Tagger, tagger_batches, token_loss
-from tests.integration.test_hugging_face_models import gpt2
+from tests.integration.test_hugging_face_models import gpt2, llama
 
 OPTIONS = {"lr": 0.02, "loss": "cross_entropy", **INTERVALS}
 
@@ -68,6 +70,34 @@ def with_accelerate(kind, folder, variant, resume=False):
         if index == 5:
             accelerator.save_state(folder / "accelerate")
     return inner, optimizer.optimizer
+
+
+def with_accelerates_fsdp(kind, folder, given, resume=False):
+    """In one process, the plain loop that it should equal."""
+    torch.manual_seed(0)
+    model, batches, rows = llama(), torch.randint(20, (6, 4, 6)), slice(None)
+    # The exact curvature does not depend on how the batch is divided.
+    options = OPTIONS | {"curvature": "exact", "skip": model.model.layers[1].mlp}
+    optimizer = inner = kind(model if given else model.parameters(), **options)
+    if "RANK" in os.environ:
+        AcceleratorState._reset_state()
+        accelerator = Accelerator(cpu=True)
+        # accelerate chooses FSDP only on accelerators.
+        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", sync_module_states=False
+        )
+        model, optimizer = accelerator.prepare(model, optimizer)
+        rows = slice(accelerator.process_index, None, 2)
+        if resume:
+            accelerator.load_state(folder / "fsdp")
+    for index, ids in list(enumerate(batches[:, rows, :2]))[3 * resume :]:
+        optimizer.zero_grad()
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        if index == 2 and optimizer is not inner:
+            accelerator.save_state(folder / "fsdp")
+    return model, inner
 
 
 class Module(lightning.LightningModule):

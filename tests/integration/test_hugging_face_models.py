@@ -1,6 +1,7 @@
 """Tiny, unmodified models from transformers and PEFT."""
 
 import copy
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
-from kfacopt import DiagGGN
+from kfacopt import KFAC, DiagGGN, stats
 from tests import oracles
 from tests.helpers import assert_same_weights, natural_step, token_loss
 
@@ -112,6 +113,34 @@ def test_state_at_distilgpt2s_shapes_is_at_most_four_times_the_parameters(kind):
     optimizer = kind(model, loss="cross_entropy")
     held = sum(v.nbytes for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v))
     assert held <= 4 * sum(p.nbytes for p in model.parameters())
+
+
+def gemma():
+    sizes = SIZES | {"head_dim": 8, "num_key_value_heads": 1}
+    return hf.Gemma2ForCausalLM(hf.Gemma2Config(vocab_size=20, **sizes))
+
+
+def bart():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in sizes.items()}
+    options = {"scale_embedding": True, "max_position_embeddings": 8, "dropout": 0}
+    return hf.BartForConditionalGeneration(
+        hf.BartConfig(vocab_size=20, d_model=16, **options, **sizes)
+    )
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("build", [gemma, bart])
+def test_a_scaled_embedding_is_an_embedding(build):
+    model = build()
+    batch, table = batch_for(build), model.get_input_embeddings().weight
+    with stats.collect(model, own := stats.SampleGradients(), only=table):
+        model(**batch).loss.backward()
+    torch.testing.assert_close(*(x.sum(0) for x in own.result().values()), table.grad)
+    optimizer = KFAC(model, loss="cross_entropy")
+    model(**batch).loss.backward()
+    optimizer.step()
+    assert re.search("lm_head .* shared with .*embed_tokens", repr(optimizer.summary()))
 
 
 def test_the_package_imports_nothing_but_torch():

@@ -172,7 +172,7 @@ def test_the_users_pass_may_go_on_while_a_sent_one_runs(monkeypatch):
     model = Net(lambda m, x: m.g(m.f(x)), f=nn.Linear(3, 4, False), g=nn.Linear(4, 2, False))
     optimizer = KFAC(model, lr=0, loss="mse", update="natural", curvature="exact")
     x, other, passes = torch.randn(5, 3), torch.randn(7, 3), []
-    aside = model.f(other).grad_fn  # the tap, which only the hook below runs
+    aside = model.f(other)  # only the hook below runs its tap
 
     def interleave(grad):
         passes.append(internals.backward_id())
@@ -180,7 +180,7 @@ def test_the_users_pass_may_go_on_while_a_sent_one_runs(monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(internals, "backward_id", lambda: passes[0])
                 patch.setattr(internals, "will_accumulate", lambda parameter: True)
-                aside.apply(torch.ones(7, 4))
+                aside.grad_fn.apply(torch.ones(7, 4))
 
     (z := model(x)).register_hook(interleave)
     F.mse_loss(z, torch.zeros(5, 2)).backward()

@@ -110,7 +110,6 @@ def truncated():
         (other_layer_type, "transposed weight"),
         (truncated, "input_root"),
         (lambda: EKFAC(mlp(3, 4, 3)).state_dict(), "EKFAC"),
-        (lambda: torch.optim.AdamW(mlp(3, 4, 3).parameters()).state_dict(), "another optimizer"),
         (lambda: KFAC(mlp(3, 5, 3), update="natural").state_dict(), "another model"),
         (lambda: KFAC(mlp(3, 4, 3), loss="mse").state_dict(), "curvature='sampled'"),
         (lambda: KFAC(mlp(3, 4, 3), max_factor_dim=2).state_dict(), "max_factor_dim=2"),

@@ -1,0 +1,53 @@
+"""Finds the rows of a layer that are padding, which must not shape AA.
+
+A row is padding if its position, or its whole sample, is ignored, and no gradient reached it by way
+of another position. So a wrong match of rows to positions drops nothing that counts.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from kfacopt.devices import traits
+from kfacopt.layers.call import Call, Chunk
+from kfacopt.layers.rows import Patches, dense
+
+
+def unreached(call: Call) -> Tensor:
+    """`[N, T]`: which rows got no gradient. In a model's last layer, those the loss ignores."""
+    rows = call.backprops
+    if isinstance(rows, Patches):
+        return ~rows.source.flatten(1).any(1, keepdim=True).expand(-1, call.positions)
+    return ~dense(rows).any(dim=(1, 3))
+
+
+def masked_positions(inputs: object) -> Tensor | None:
+    """`[N, T]`, if the model was given Hugging Face's `attention_mask`, alone or in a batch."""
+    if isinstance(inputs, Mapping):
+        mask = inputs.get("attention_mask")
+        return mask == 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
+    found = map(masked_positions, inputs if isinstance(inputs, tuple) else ())
+    return next((mask for mask in found if mask is not None), None)
+
+
+def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
+    """`[N, T]`, for `Call.padding`. Each of `ignored` is true at some of the batch's positions."""
+    found = None
+    for mask in ignored:
+        if mask is None or not (call.samples and mask.numel()) or mask.numel() % call.samples:
+            continue
+        if not (traits(mask.device).queues or mask.any()):
+            continue
+        if call.layer.sample_axis and mask.shape == (call.positions, call.samples):
+            mask = mask.T
+        mask = mask.to(call.grad.device).reshape(call.samples, -1)
+        mask = mask if mask.shape[1] == call.positions else mask.all(1, keepdim=True)
+        found = mask if found is None else found | mask
+    return None if found is None else found & unreached(call)
+
+
+def counted_rows(chunk: Chunk) -> Tensor | None:
+    """`[n, 1, t]`, zero for padding and otherwise one. None is all ones."""
+    if (padding := chunk.call.padding) is None:
+        return None
+    return 1 - dense(chunk.select(padding[:, None, :, None])).squeeze(3)

@@ -1,0 +1,108 @@
+"""Follows the two kinds of backward pass: the user's, and those that we send."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import starmap
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from kfacopt.devices import traits
+from kfacopt.engine import internals
+from kfacopt.engine.overwrites import on_copies
+
+
+class SentPasses:
+    """Tells a pass of ours from the user's, and takes back what it would leave behind."""
+
+    def __init__(self) -> None:
+        self.senders: list[int | None] = []
+        """The passes that have sent one which is still running."""
+        self._buffers: dict[Tensor, Tensor] = {}
+        self._activations: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    @property
+    def running_id(self) -> int | None:
+        """The running pass's, if it was sent.
+
+        Each device has an autograd thread, so the user's pass can go on while a sent one runs.
+        """
+        running = internals.backward_id()
+        return running if self.senders and running not in self.senders else None
+
+    def keep_buffers(self, module: nn.Module) -> None:
+        """A checkpoint is recomputing for our pass, which must not count in running statistics."""
+        for buffer in set(module.buffers(recurse=False)) - self._buffers.keys():
+            self._buffers[buffer] = buffer.clone()
+
+    def keep_gradients(self, activations: Iterable[Tensor]) -> None:
+        """The user may yet call `retain_grad()` on these, and every pass would add to them."""
+        self._activations.update({id(x): x for x in activations})
+
+    @contextmanager
+    def sending(self, starts: Iterable[Node | None]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for reference in self._activations.valuerefs():
+                if (x := reference()) is not None and x.retains_grad:
+                    stack.callback(setattr, x, "grad", x.grad)
+            stack.callback(self._restore_buffers)
+            self.senders.append(sender := internals.backward_id())
+            stack.callback(self.senders.remove, sender)
+            stack.enter_context(on_copies(starts, lambda: self.running_id is not None))
+            yield
+
+    def _restore_buffers(self) -> None:
+        while self._buffers and not self.senders:
+            buffer, value = self._buffers.popitem()
+            buffer.data.copy_(value)
+
+
+class UserPasses:
+    """Notices when what the user's earlier passes brought no longer stands in the gradients."""
+
+    def __init__(self) -> None:
+        self._running_id: int | None = None
+        self._accumulated: dict[Tensor, object] = {}
+        self._unfinished: set[weakref.ref[Any]] = set()
+
+    def note_accumulated(self, parameter: Tensor) -> None:
+        self._accumulated[parameter] = _stamp(parameter)
+
+    def starts_afresh(self) -> bool:
+        """True once in a pass that follows one which failed, or a clearing of the gradients.
+
+        Loops clear them in many ways, mostly without telling the optimizer, so this looks.
+        """
+        if self._running_id == internals.backward_id():
+            return False
+        self._running_id, accumulated = internals.backward_id(), self._accumulated
+        # A pass that fails drops its callbacks uncalled.
+        has_failed = any(callback() is None for callback in self._unfinished)
+        is_cleared = bool(accumulated) and not any(starmap(_holds_gradient, accumulated.items()))
+        if has_failed or is_cleared:
+            self._accumulated, self._unfinished = {}, set()
+
+        def finish() -> None:
+            self._unfinished.discard(reference)
+
+        self._unfinished.add(reference := weakref.ref(finish))
+        internals.after_backward(finish)
+        return has_failed or is_cleared
+
+
+def _stamp(parameter: Tensor) -> object:
+    grad = parameter.grad
+    return None if grad is None else (id(grad), internals.version(grad))
+
+
+def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
+    """`stamp` is as autograd left the gradient. A device is waited for only if that has changed."""
+    grad: Any = parameter.grad
+    if grad is None:
+        return False
+    if grad.is_sparse or (traits(grad.device).queues and stamp == _stamp(parameter)):
+        return True
+    # Of a sharded gradient only this rank's part is read, as the other ranks may not be here.
+    return bool((grad.to_local() if hasattr(grad, "to_local") else grad).any())

@@ -1,0 +1,164 @@
+"""Padding, a class axis in doubt, mixing that begins late, and layers that have no factors."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from kfacopt import stats
+from kfacopt.diagnostics import diagnose, measures
+from tests.helpers import assert_same_weights, mlp, token_loss, train
+from tests.stats.test_collect import collected
+from tests.zoo import Net
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def causal():
+    return Net(
+        lambda m, x: m.head(m.f(m.tokens(x)).cumsum(1).tanh()),
+        tokens=nn.Embedding(5, 4),
+        f=nn.Linear(4, 4),
+        head=nn.Linear(4, 5),
+    )
+
+
+def padded_and_not():
+    """The first position is a prompt: the loss ignores it, but it counts."""
+    x, y = torch.randint(5, (2, 2, 3))
+    y[:, 0] = -100
+    return (x, y), (F.pad(x, (0, 9)), F.pad(y, (0, 9), value=-100))
+
+
+@pytest.mark.parametrize("matrix", ["fisher", "ggn"])
+def test_padding_changes_no_factor(matrix):
+    model, pair = causal(), padded_and_not()
+
+    def factors(x, y):
+        def run():
+            if matrix == "ggn":
+                return stats.backward_ggn(model(x), "cross_entropy", target=y)
+            return token_loss(model(x), y).backward()
+
+        return collected(model, run, stats.KroneckerFactors())
+
+    short, long = (factors(*batch) for batch in pair)
+    assert_close(long, short)
+    rows = F.pad(model.tokens(pair[0][0]).flatten(0, 1), (0, 1), value=1)
+    assert_close(long["f"][0], rows.T @ rows / 6)
+
+
+@pytest.mark.parametrize("curvature", ["empirical", "exact"])
+def test_padding_changes_no_step(kind, curvature):
+    models = [model := causal(), copy.deepcopy(model)]
+    for model, batch in zip(models, padded_and_not(), strict=True):
+        loss = "cross_entropy" if curvature == "exact" else None
+        train(model, kind(model, loss=loss, curvature=curvature), [batch] * 3)
+    assert_same_weights(*models)
+
+
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.f, self.head = nn.Linear(3, 4), nn.Linear(4, 2)
+
+    def forward(self, x, attention_mask):
+        return self.head((self.f(x).tanh() * attention_mask.unsqueeze(2)).sum(1))
+
+
+def test_a_classifiers_masked_tokens_change_nothing(kind):
+    start, x, y = Pooling(), torch.randn(4, 7, 3), torch.randint(2, (4,))
+    mask = (torch.arange(7) < 3).expand(4, 7).long()
+
+    def results(length):
+        model = copy.deepcopy(start)
+
+        def run():
+            logits = model(x[:, :length], attention_mask=mask[:, :length])
+            F.cross_entropy(logits, y).backward()
+
+        factors = collected(model, run, stats.KroneckerFactors())
+        model.zero_grad()
+        optimizer = kind(model, loss="cross_entropy")
+        run()
+        optimizer.step()
+        return factors, model.state_dict()
+
+    assert_close(results(7), results(3))
+
+
+def test_the_class_axis_is_the_targets_or_there_is_a_warning():
+    model, x = mlp(2, 3), torch.randn(4, 7, 2)
+
+    def diagonal(x, **options):
+        return collected(
+            model,
+            lambda: stats.backward_ggn(model(x), "cross_entropy", **options),
+            stats.Diagonal(),
+        )
+
+    y = torch.randint(3, (4, 7))
+    assert_close(diagonal(x, target=y), diagonal(x, class_dim=-1))
+    reports = (diagnose(model, [(x, y)], "cross_entropy", class_dim=d) for d in (None, -1))
+    assert len({report.total["ggn/trace"] for report in reports}) == 1
+    with pytest.warns(RuntimeWarning, match="class_dim="):
+        diagonal(x)
+    with pytest.warns(RuntimeWarning, match="class_dim="):
+        diagnose(model, [(x[:, :3], y[:, :3])], "cross_entropy")
+
+
+def zero_weight():
+    g = nn.Linear(3, 3)
+    nn.init.zeros_(g.weight)
+    return lambda h: h + g(h.mean(0).expand_as(h)), lambda: nn.init.ones_(g.weight), g
+
+
+def dead_branch():
+    shift = [-99]
+    return lambda h: h + (h.mean(0) + shift[0]).relu(), lambda: shift.insert(0, 99), None
+
+
+def identity_matrix():
+    matrix = torch.eye(6)
+    return lambda h: matrix @ h, lambda: matrix.add_(0.1), None
+
+
+def identity_order():
+    order = torch.arange(6)
+    return lambda h: h + h[order], lambda: order.copy_(order.flip(0)), None
+
+
+@pytest.mark.parametrize("case", [zero_weight, dead_branch, identity_matrix, identity_order])
+def test_mixing_that_begins_later_is_refused(case):
+    (middle, begin, part), x = case(), torch.randn(6, 2)
+    model = Net(lambda m, x: m.g(middle(m.f(x))), f=mlp(2, 3), part=part, g=mlp(3, 2))
+    collected(model, lambda: model(x).sum().backward())
+    begin()
+    with pytest.raises(RuntimeError, match="mixes the samples"):
+        collected(model, lambda: model(x).sum().backward())
+
+
+def test_factors_name_what_they_leave_out():
+    model = Net(lambda m, x: m.head(m.rnn(x)[0]), rnn=nn.GRU(2, 3), head=nn.Linear(3, 2))
+    with pytest.warns(RuntimeWarning, match="no factors for 'rnn.weight_ih_l0'"):
+        found = collected(
+            model, lambda: model(torch.randn(4, 5, 2)).sum().backward(), stats.KroneckerFactors()
+        )
+    assert list(found) == ["head"]
+
+
+def test_a_vocabularys_side_is_diagonal_where_it_would_not_fit():
+    model, x, vector = mlp(2, 3, 50_000), torch.randn(4, 2), torch.randn(4, 50_000)
+    with pytest.warns(RuntimeWarning, match="diagonal of the long side of '2'"):
+        found = collected(model, lambda: model(x).backward(vector), stats.KroneckerFactors())
+    assert_close(found["2"][1], vector.square().sum(0))
+    assert found["0"][1].shape == (3, 3)
+
+
+def test_a_wide_layers_mismatch_comes_from_its_few_rows():
+    h, sigma = (x.mT @ x for x in torch.randn(2, 1, 5, 60))
+    whole, projected = (measures.lyapunov_mismatch(h, sigma, rank) for rank in (60, 10))
+    assert projected == pytest.approx(whole)
