@@ -69,10 +69,13 @@ def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -
                 )
 
 
-def refuse_replacements(models: Sequence[nn.Module], new: Iterable[Tensor]) -> None:
+def refuse_replacements(
+    models: Sequence[nn.Module], old: Iterable[Tensor], new: Iterable[Tensor]
+) -> None:
     """Raise if what took the place of the optimizer's parameters are flat buffers of no module."""
     known = {parameter for model in models for parameter in model.parameters()}
-    if any(p not in known and p.dim() == 1 and not is_sharded(p) for p in new):
+    shapes = {parameter.shape for parameter in old}
+    if any(p not in known and p.dim() == 1 and p.shape not in shapes for p in new):
         raise ValueError(
             "The optimizer's parameters were replaced by flattened ones, as DeepSpeed does, which "
             f"is not supported. {_INSTEAD}"

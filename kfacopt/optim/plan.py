@@ -136,7 +136,7 @@ class Plan:
     ) -> None:
         sharding.reshard(self.models)
         if removed := state.keys() - set(parameters):
-            sharding.refuse_replacements(self.models, set(trainable) - state.keys())
+            sharding.refuse_replacements(self.models, removed, set(trainable) - state.keys())
         sharding.refuse_other_kinds(self.models, trainable)
         self.placement.note_shards(trainable)
         self.backlog.settle()

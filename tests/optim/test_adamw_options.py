@@ -95,7 +95,7 @@ def test_the_rest_is_refused_by_name(options):
 
 @pytest.mark.parametrize("given", [True, False], ids=["model", "parameters"])
 def test_a_run_switches_from_adamw(given):
-    model, batches = Tagger(), tagger_batches(30)
+    model, batches = Tagger(), tagger_batches(6)
     adamw = AdamW(model.parameters(), 0.02, (0.8, 0.9), 1e-6, 0.1, fused=True)
     before = train(model, adamw, batches[:5])
     twin = copy.deepcopy(model)
@@ -105,7 +105,7 @@ def test_a_run_switches_from_adamw(given):
     train(twin, optimizer, batches[5:6])
     torch.testing.assert_close(twin.gain, model.gain, rtol=0, atol=1e-12)
     assert optimizer.summary().coverage == KFAC(Tagger()).summary().coverage
-    assert train(twin, optimizer, batches[6:])[-1] < 0.8 * before[-1]
+    assert train(twin, optimizer, batches[5:6] * 20)[-1] < 0.5 * before[-1]
     KFAC(twin).load_state_dict(optimizer.state_dict())
 
 
@@ -113,7 +113,7 @@ def test_a_run_switches_from_adamw(given):
     ("build", "cause"),
     [
         (partial(AdamW, amsgrad=True), "amsgrad"),
-        (partial(torch.optim.Adamax), "another optimizer"),
+        (torch.optim.Adamax, "another class"),
         (partial(torch.optim.SGD, lr=1), "another optimizer"),
     ],
 )

@@ -66,6 +66,8 @@ def test_any_one_damage(kind, update, given):
         for parent in parents:
             holder = holder[parent]
         holder[key] = form = chance.choice(damaged_forms(holder[key]))
+        if key == "adapts_damping" and form is True:
+            continue  # a run could have written that, and its step would ask for a closure
         if form is GONE:
             del holder[key]
         optimizer = build(twin := copy.deepcopy(model))

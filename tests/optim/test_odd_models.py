@@ -101,7 +101,7 @@ def test_a_weight_used_outside_its_layer_is_reported_once(given):
     parts = {"tokens": nn.Embedding(7, 4), "norm": nn.LayerNorm(4)}
     model = Net(lambda m, ids: F.linear(m.norm(m.tokens(ids)), m.tokens.weight), **parts)
     optimizer = KFAC(given(model))
-    with pytest.warns(RuntimeWarning, match="'tokens' are also used outside their layers"):
+    with pytest.warns(RuntimeWarning, match="'tokens' are also used where the optimizer"):
         train(model, optimizer, tagger_batches(1))
     train(model, optimizer, tagger_batches(2))
 

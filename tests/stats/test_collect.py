@@ -149,10 +149,12 @@ MISUSES = {
     "exact matrix would be wrong": lambda m, x: stats.backward_jacobian(m(x).transpose(0, 1)),
     "first axis of '2' has length 4": lambda m, x: stats.backward_jacobian(m(x).flatten(0, 1)),
     "known Hessian": lambda m, x: stats.backward_ggn(m(x), nn.L1Loss()),
-    "Pass target=": lambda m, x: stats.backward_ggn(m(x), nn.CrossEntropyLoss(torch.ones(4))),
+    "Pass target=": lambda m, x: stats.backward_ggn(
+        m(x), nn.CrossEntropyLoss(torch.ones(4)), class_dim=1
+    ),
     "class_dim=3": lambda m, x: stats.backward_ggn(m(x), "cross_entropy", class_dim=3),
     "-1 for a language model": lambda m, x: stats.backward_ggn(
-        m(x), "cross_entropy", target=torch.zeros(4, 4, dtype=torch.long)
+        m(x), "cross_entropy", target=torch.zeros(4, 4, dtype=torch.long), class_dim=1
     ),
     "output alone": lambda m, x: stats.hessian_diagonal(m, x, nn.MSELoss()),
     "must be a function such as": lambda m, x: stats.mean_gradient(m, [(x, x)], "mse"),

@@ -70,7 +70,7 @@ def test_the_ggn_of_each_loss(case):
     exact, sampled = stats.Blocks(), stats.Blocks()
     for blocks, samples in (exact, None), (sampled, 400):
         with stats.collect(model, blocks, only="0.weight"):
-            stats.backward_ggn(model(x), loss, target=target, samples=samples)
+            stats.backward_ggn(model(x), loss, target=target, samples=samples, class_dim=1)
     expected = oracles.ggn(model(x), lambda z: loss(z, target).sum(), [model[0].weight])
     assert_close(exact.result()["0.weight"], expected)
     assert 0 < (sampled.result()["0.weight"] - expected).norm() < 0.15 * expected.norm()
