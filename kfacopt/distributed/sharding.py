@@ -1,5 +1,6 @@
 """Parameters that are split over ranks: FSDP2's are supported, other kinds refused."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,6 +43,18 @@ def reshard(models: Sequence[nn.Module]) -> None:
     for module in modules:
         if _is_a(module, "FSDPModule"):
             module.reshard()
+
+
+def root_of(parameters: Sequence[Tensor]) -> nn.Module | None:
+    """The outermost module under FSDP2 that holds all of these shards.
+
+    A parameter does not know its module, so this looks through all live objects.
+    """
+    if not any(map(is_sharded, parameters)):
+        return None
+    live = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+    roots = (x for x in live if _is_a(x, "FSDPModule") and set(parameters) <= set(x.parameters()))
+    return max(roots, key=lambda root: len(list(root.modules())), default=None)
 
 
 def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -> None:

@@ -1,6 +1,5 @@
 """Table look-ups: a matrix product with one-hot rows."""
 
-import copy
 import inspect
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import OneHot, features_last
+from kfacopt.layers.stand_in import forward_with
 from kfacopt.precision import working_dtype
 
 
@@ -52,9 +52,8 @@ def behaves_as_scaled_embedding(module: nn.Module) -> bool:
         return False
     ids = torch.tensor([[2, 0, 1, 0]], device="cpu")
     weight, scale = torch.arange(12.0, device="cpu").view(3, 4), torch.tensor(3.0, device="cpu")
-    stand_in = copy.copy(module)
-    vars(stand_in).update(weight=weight, embed_scale=scale, padding_idx=None, max_norm=None)
+    own = {"weight": weight, "embed_scale": scale, "padding_idx": None, "max_norm": None}
     try:
-        return torch.equal(type(module).forward(stand_in, ids), 3 * weight[ids])
+        return torch.equal(forward_with(module, ids, **own), 3 * weight[ids])
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return False

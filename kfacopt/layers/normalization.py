@@ -1,6 +1,5 @@
 """The scale and shift that follow a normalization: a 1 × 2 matrix for each channel."""
 
-import copy
 import inspect
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import channels_first, features_last
+from kfacopt.layers.stand_in import forward_with
 from kfacopt.precision import working_dtype
 
 
@@ -117,11 +117,10 @@ def behaves_as_rms_norm(module: nn.Module) -> bool:
     size = len(parameters["weight"])
     wave = torch.arange(6 * size, dtype=torch.float32, device="cpu").view(2, 3, size)
     x, grad = (wave.sin() + 0.5) * epsilon**0.5, wave.cos()
-    stand_in = copy.copy(module)
-    weight = vars(stand_in)["weight"] = (x.new_ones(size) / 2).requires_grad_()
+    weight = (x.new_ones(size) / 2).requires_grad_()
     try:
         with torch.enable_grad():
-            (actual,) = torch.autograd.grad(type(module).forward(stand_in, x), weight, grad)
+            (actual,) = torch.autograd.grad(forward_with(module, x, weight=weight), weight, grad)
     except (RuntimeError, ValueError, AssertionError):
         return False
     expected = (F.rms_norm(x, [size], eps=epsilon) * grad).sum((0, 1))

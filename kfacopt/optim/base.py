@@ -261,6 +261,7 @@ class CurvatureOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives alone, which load with `weights_only=True`."""
         self._sync()
+        self._plan.allocate_ahead(self.state)
         self._plan.backlog.settle()
         saved = super().state_dict()
         for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets

@@ -193,6 +193,14 @@ class Plan:
         self.rebuild(state)
         return list(self.layers)
 
+    def allocate_ahead(self, state: MutableMapping[Any, State]) -> None:
+        """Allocate what a sharded resume will load into, though no forward has shown the model."""
+        if not self.models and (root := sharding.root_of(self.trainable)) is not None:
+            self.models = [root]
+            self.rebuild(state)
+            self.models = []  # a forward may yet show one that encloses it
+            self.rebuild(state)
+
     def catch_up(self) -> None:
         """Give the adopted parts their blocks."""
         if self._unsurveyed is not None:

@@ -9,7 +9,7 @@ import lightning
 import torch
 import transformers as hf
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
@@ -80,10 +80,10 @@ def with_accelerates_fsdp(kind, folder, given, resume=False):
     options = OPTIONS | {"curvature": "exact", "skip": model.model.layers[1].mlp}
     optimizer = inner = kind(model if given else model.parameters(), **options)
     if "RANK" in os.environ:
-        AcceleratorState._reset_state()
+        AcceleratorState._reset_state(reset_partial_state=True)
         accelerator = Accelerator(cpu=True)
         # accelerate chooses FSDP only on accelerators.
-        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap", sync_module_states=False
         )
