@@ -25,6 +25,7 @@ parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, default=OPTIMI
 parser.add_argument("--lora", action=argparse.BooleanOptionalAction, default=False)
 parser.add_argument("--lr", type=float, help="2e-4, or 5e-3 with --lora")
 parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--batch-size", type=int, default=16)
 args = parser.parse_args()
 
 try:
@@ -53,7 +54,7 @@ def fine_tune(name: str, folder: str) -> str:
         learning_rate=lr,
         max_steps=args.steps,
         warmup_steps=args.steps // 10,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=args.batch_size,
         save_strategy="no",
         report_to="none",
     )

@@ -123,7 +123,7 @@ def test_no_step_of_a_round_but_one_makes_a_sync():
                 optimizer.step()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        syncs.append(sum("synchronizing" in str(warning.message) for warning in caught))
+        syncs.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
     assert syncs[0] == syncs[5] == 0
     assert sum(syncs) == 1
 

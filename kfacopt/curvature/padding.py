@@ -4,7 +4,8 @@ A row is padding if its position, or its whole sample, is ignored, and no gradie
 of another position. So a wrong match of rows to positions drops nothing that counts.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -13,8 +14,21 @@ from kfacopt.layers.call import Call, Chunk
 from kfacopt.layers.rows import Patches, dense
 
 
-def unreached(call: Call) -> Tensor:
-    """`[N, T]`: which rows got no gradient. In a model's last layer, those the loss ignores."""
+def ignored_positions(last: Call, output_shape: Sequence[int]) -> Tensor | None:
+    """`[N, T]`: which positions an unknown loss ignores, from the last call before the output.
+
+    Its zero gradients show that only if its rows are the output's positions. Those of a sample
+    without positions may be a hinge's, and those of a whole batch a zero weight's.
+    """
+    rows, entries = last.samples * last.positions, math.prod(output_shape)
+    if last.positions == 1 or all(rows * width != entries for width in (1, *output_shape[1:])):
+        return None
+    unreached = _unreached(last)
+    return unreached & ~unreached.all()
+
+
+def _unreached(call: Call) -> Tensor:
+    """`[N, T]`: which rows got no gradient."""
     rows = call.backprops
     if isinstance(rows, Patches):
         return ~rows.source.flatten(1).any(1, keepdim=True).expand(-1, call.positions)
@@ -43,7 +57,7 @@ def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
         mask = mask.to(call.grad.device).reshape(call.samples, -1)
         mask = mask if mask.shape[1] == call.positions else mask.all(1, keepdim=True)
         found = mask if found is None else found | mask
-    return None if found is None else found & unreached(call)
+    return None if found is None else found & _unreached(call)
 
 
 def counted_rows(chunk: Chunk) -> Tensor | None:

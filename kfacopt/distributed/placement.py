@@ -99,12 +99,19 @@ class Placement:
 
 
 def _count_holders(value: int, size: int) -> int:
-    """How many ranks come with this value, by way of the store. All of them get the same count."""
+    """How many ranks come with this value, by way of the store. Those in time get one count."""
     _meetings[value] += 1
     world: Any = dist.group.WORLD
     store, key = world.get_group_store(), f"kfacopt/{value}/{_meetings[value]}"
-    count, deadline = store.add(key, 1), time.monotonic() + PATIENCE
+    count = arrival = store.add(key, 1)
+    deadline = time.monotonic() + PATIENCE
     while count < size and time.monotonic() < deadline:
         time.sleep(0.01)
         count = store.add(key, 0)
-    return int(store.compare_set(f"{key}/count", "", str(count)))
+    if (count := int(store.compare_set(f"{key}/count", "", str(count)))) < arrival:
+        raise RuntimeError(
+            f"Another rank held this rank's gradients over {PATIENCE:g} s ago and went on alone, "
+            "so their weights would drift apart. Pass process_group= with the ranks that train "
+            "this model."
+        )
+    return count

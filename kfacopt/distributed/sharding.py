@@ -1,7 +1,7 @@
 """Parameters that are split over ranks: FSDP2's are supported, other kinds refused."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -83,12 +83,13 @@ def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -
 
 
 def refuse_replacements(
-    models: Sequence[nn.Module], old: Iterable[Tensor], new: Iterable[Tensor]
+    models: Sequence[nn.Module], old: Iterable[Tensor], new: Collection[Tensor]
 ) -> None:
     """Raise if what took the place of the optimizer's parameters are flat buffers of no module."""
     known = {parameter for model in models for parameter in model.parameters()}
     shapes = {parameter.shape for parameter in old}
-    if any(p not in known and p.dim() == 1 and p.shape not in shapes for p in new):
+    are_flat = all(p.dim() == 1 for p in new) and any(len(shape) > 1 for shape in shapes)
+    if are_flat and any(p not in known and p.shape not in shapes for p in new):
         raise ValueError(
             "The optimizer's parameters were replaced by flattened ones, as DeepSpeed does, which "
             f"is not supported. {_INSTEAD}"

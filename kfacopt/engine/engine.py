@@ -288,7 +288,8 @@ class Engine:
         if self._is_bystander():
             return
         if self._listener.sends:
-            self._sent.keep_gradients(tensors_in((args, kwargs, output)))
+            stored = [x for x in vars(module).values() if isinstance(x, Tensor)]
+            self._sent.keep_gradients(tensors_in((args, kwargs, output, stored)))
         ended = self._nesting.leave(module, output)
         if ended is None or output is None or not torch.is_grad_enabled():  # None: an exception
             return

@@ -23,6 +23,8 @@ class Forward:
     """Whether the listener has had its turn at the logits since the gradients were cleared."""
     samples: int = 0
     """For the listener's use: the batch size."""
+    shape: Sequence[int] | None = None
+    """For the listener's use: the output's shape."""
     ignored: Tensor | None = None
     """For the listener's use: which of the logits' positions the loss leaves out."""
     masked: Tensor | None = None

@@ -4,10 +4,12 @@ Fused kernels write their result over a saved tensor, as they expect one backwar
 not move the tensor's version counter, so autograd cannot tell.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -50,16 +52,29 @@ class _Context:
         vars(self).pop(name, None)
 
 
-def _copied(value: object, undo: ExitStack) -> Any:
-    """A parameter stays itself, but its `.grad`, which some kernels add to, is set aside."""
+def _copied(value: object, undo: ExitStack, enters_objects: bool = True) -> Any:
+    """With copies of the tensors that are in containers, or are attributes of a plain object."""
 
-    def copy(x: Any) -> Any:
+    def copied(x: Any) -> Any:
         if isinstance(x, nn.Parameter):
-            undo.callback(setattr, x, "grad", x.grad)
-            x.grad = copy(x.grad)
+            # It stays itself. Some kernels add to its `grad`, or to Megatron's `main_grad`.
+            for name in "grad", *(k for k, own in vars(x).items() if type(own) is Tensor):
+                undo.callback(setattr, x, name, held := getattr(x, name))
+                setattr(x, name, copied(held))
         elif isinstance(x, Tensor):
-            return x.clone()
+            clone = x.clone()
+            vars(clone).update(vars(x) | vars(clone))
+            return clone
+        elif enters_objects and _is_record(x):
+            x = copy.copy(x)
+            vars(x).update(_copied(vars(x), undo, enters_objects=False))
         return x
 
     leaves, layout = internals.flatten(value)
-    return internals.unflatten(map(copy, leaves), layout)
+    return internals.unflatten(map(copied, leaves), layout)
+
+
+def _is_record(x: object) -> bool:
+    """Whether it is data that holds a tensor, and no module or function."""
+    held, _ = internals.flatten({} if callable(x) else getattr(x, "__dict__", {}))
+    return any(map(torch.is_tensor, held))

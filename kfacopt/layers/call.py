@@ -112,7 +112,7 @@ def chunks(
 
 def _stride(samples: int, call: Call, most: int | None) -> int:
     """An image has a pixel to give, however many images there are."""
-    return 1 if most is None or call.layer.sliding else max(1, samples // most)
+    return 1 if most is None or call.layer.sliding else max(1, math.ceil(samples / most))
 
 
 def _elements_per_sample(call: Call, positions: Tensor | None) -> int:

@@ -180,7 +180,7 @@ class CurvatureOptimizer(Optimizer):
         groups.check_switches(switches)
         # Only if given, as torch.distributed.checkpoint needs a checkpoint to have all our keys.
         given: dict[str, Any] = {"betas": betas, "eps": eps, "maximize": maximize or None}
-        given["momentum"] = None if momentum == DEFAULT_MOMENTUM else momentum
+        given["momentum"] = None if momentum is DEFAULT_MOMENTUM else momentum
         defaults = groups.with_one_momentum(
             {key: value for key, value in given.items() if value is not None},
             {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
@@ -260,7 +260,7 @@ class CurvatureOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives alone, which load with `weights_only=True`."""
-        self._sync()
+        self._sync_to_read()
         self._plan.allocate_ahead(self.state)
         self._plan.backlog.settle()
         saved = super().state_dict()
@@ -296,7 +296,7 @@ class CurvatureOptimizer(Optimizer):
 
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
-        self._sync()
+        self._sync_to_read()
         return summarize(self._plan, self.state, self._blind, self._why_eager())
 
     def close(self) -> None:
@@ -305,7 +305,7 @@ class CurvatureOptimizer(Optimizer):
         self._stop_collecting()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._sync()
+        self._sync_to_read()
         self._plan.backlog.settle()
         own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_closed", "_momenta")}
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
@@ -366,6 +366,14 @@ class CurvatureOptimizer(Optimizer):
             self._prepare()
             if self._engine is not None:
                 self._engine.is_incomplete = True  # the forward may have run already
+
+    def _sync_to_read(self) -> None:
+        """For a call that one rank may make alone, which must not change its collectives."""
+        if self._plan.placement.ranks.size == 1:
+            self._sync()
+        else:
+            self._sync_options()
+            self._plan.sync_early(self.param_groups, self.state)
 
     def _agree(self) -> None:
         """Check that all ranks' optimizers are alike, at the first step and after any change."""

@@ -81,7 +81,8 @@ def _check_version(version: object) -> None:
 
 
 def _check_group(group: Group, shared: Group, settings: Settings) -> None:
-    check_group(group)
+    # A scheduler's last step may take the rate below zero.
+    check_group({**group, "lr": abs(group["lr"])} if "initial_lr" in group else group)
     sync_momentum(group, None)
     for key in SHARED:
         is_count = key == "settings" or (isinstance(group[key], int) and group[key] >= 0)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.padding import masked_positions, padding_of, unreached
+from kfacopt.curvature.padding import ignored_positions, masked_positions, padding_of
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.devices import traits
 from kfacopt.engine import internals
@@ -121,7 +121,7 @@ class Collector:
                 "batch will do."
             )
         self._plan.placement.note_wrapper(wrapper)
-        if self._plan.in_lockstep:
+        if self._plan.in_lockstep and not self.outdated:
             self._agree()  # ranks that differ would hang in backward, before `step()` could tell
         if self.uses is not None and not forward.compiled:
             self.strays.update(self.uses.behind(tensors_in(output), only_new=True).strays)
@@ -131,6 +131,8 @@ class Collector:
         batches = (x for x in tensors_in((logits, output, inputs)) if x.dim())
         forward.samples = len(next(batches, [None]))
         forward.masked = masked_positions(inputs)
+        if self._objective.loss is None:
+            forward.shape = next((y.shape for y in tensors_in((logits, output)) if y.dim()), None)
         return logits if self._objective.loss else None
 
     def logits_reached(
@@ -183,8 +185,8 @@ class Collector:
     def _count_rows(self, forward: Forward, calls: Sequence[Call]) -> None:
         self._samples[forward.module] += forward.samples
         forward.samples = 0
-        if forward.ignored is None and self._objective.loss is None:
-            forward.ignored = unreached(calls[0])
+        if forward.shape is not None:
+            forward.ignored, forward.shape = ignored_positions(calls[0], forward.shape), None
         for call in calls:
             key = call.layer.parameters[0]
             self.rows[key] += call.samples * call.positions

@@ -43,7 +43,8 @@ _TENSORS: dict[str, tuple[float, float]] = {
 
 def damage_in(state: State, group: Mapping[str, Any]) -> str | None:
     """The first fault, in words. Entries that others have added are let by."""
-    if missing := {"momentum", "adam_steps"} - state.keys():
+    needed = {"momentum", "adam_steps", *(["layout"] if "offered" in state else [])}
+    if missing := needed - state.keys():
         return f"no {min(missing)}"
     for key, value in state.items():
         if key in _NUMBERS:

@@ -41,6 +41,8 @@ class Plan:
     known, because `torch.distributed.checkpoint` loads only into state that exists.
     """
 
+    _changed_early = _looked_outdated = False
+
     def __init__(
         self,
         model: nn.Module | None,
@@ -96,7 +98,16 @@ class Plan:
         """Whether the first parameter or its state is gone. Cheap enough for any moment."""
         first = next((group["params"][0] for group in groups if group["params"]), None)
         is_swapped = any(first is not parameter for parameter in self._parameters[:1])
-        return is_swapped or any(not state.get(parameter) for parameter in self.trainable[:1])
+        is_cleared = any(not state.get(parameter) for parameter in self.trainable[:1])
+        return is_swapped or is_cleared or self._looked_outdated
+
+    def sync_early(
+        self, groups: Sequence[dict[str, Any]], state: MutableMapping[Any, State]
+    ) -> None:
+        """Sync, but leave `looks_outdated` and the next sync to answer as they would have."""
+        looked_outdated = self.looks_outdated(groups, state)
+        self._changed_early = self.sync_parameters(groups, state)
+        self._looked_outdated = looked_outdated
 
     @torch.inference_mode(False)
     def sync_parameters(
@@ -125,6 +136,8 @@ class Plan:
         if places != self._places or not all(b.owns_state() for b in self.update.buckets):
             self.update = Update(self.efforts, trainable, parameters, state)
             self._places = places
+        changed |= self._changed_early
+        self._changed_early = self._looked_outdated = False
         return changed
 
     def _change_to(

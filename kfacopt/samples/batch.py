@@ -30,6 +30,7 @@ class Batch:
     """Otherwise, which of the output's positions the loss ignores, if that is known."""
     masked: Tensor | None = None
     """Which of the inputs' positions are masked."""
+    output_shape: Sequence[int] | None = None
     formed: Sequence[tuple[Tensor, Factored]] = ()
     """The terms of further calls, which were let go of as they came."""
 

@@ -118,7 +118,7 @@ class Collection(Recorder):
         ]
         if not outputs:
             return None
-        graph = self.uses.behind(outputs)
+        forward.shape, graph = outputs[0].shape, self.uses.behind(outputs)
         fed = any(source is not forward for _, source in graph.taps.values())
         note.stands_alone = forward.module is self.model and not fed
         note.samples, note.problem = mixing.examine(self, graph, forward, inputs, outputs)
@@ -186,7 +186,7 @@ class Collection(Recorder):
                     filter(None, problems), independence.row_count_problem(own, size)
                 ):
                     raise RuntimeError(f"Per-sample statistics would be wrong. {problem}")
-            batches.append(Batch(own, size, masked=group[0].masked))
+            batches.append(Batch(own, size, masked=group[0].masked, output_shape=group[-1].shape))
         return batches
 
     def deliver(self, batches: Sequence[Batch]) -> None:

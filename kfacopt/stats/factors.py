@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kfacopt.arguments import check_choice
 from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.padding import padding_of, unreached
+from kfacopt.curvature.padding import ignored_positions, padding_of
 from kfacopt.curvature.structure import VOCABULARY_SIZE, choose_structures
 from kfacopt.layers.call import chunks
 from kfacopt.layers.discovery import Block
@@ -102,7 +102,9 @@ class KroneckerFactors(Statistic):
     def _find_padding(self, batch: Batch) -> None:
         """A row is padding only if none of the passes over its batch has reached it."""
         calls = [call for own in batch.by_matrix.values() for call in own]
-        ignored = unreached(calls[0]) if batch.of_loss and calls else batch.ignored
+        ignored = batch.ignored
+        if batch.of_loss and calls and batch.output_shape is not None:
+            ignored = ignored_positions(calls[0], batch.output_shape)
         earlier = self._padding if batch.index else {}
         for index, call in enumerate(calls):
             own, before = padding_of(call, ignored, batch.masked), earlier.get(index)

@@ -63,7 +63,7 @@ def launch(function, size, folder, *args, joins=True, exit_codes=None, timeout=4
         for process in ranks:
             if process.is_alive():
                 process.kill()
-    assert codes == (exit_codes or [0] * size), "None is a rank that hung"
+    assert codes == (exit_codes or [0] * size), f"{codes}; None is a rank that hung"
     return [
         torch.load(folder / f"result{r}", map_location="cpu") for r in range(size) if codes[r] == 0
     ]

@@ -34,12 +34,38 @@ def average(model):
         dist.all_reduce(parameter.grad.div_(2))
 
 
+def changed_and_read(rank, change, reads):
+    """The weights, if rank 0 alone looks at the optimizer after a change, or if none does."""
+    torch.manual_seed(0)
+    model, x = mlp(4, 4, 4).to(device()), torch.randn(8, 4)[rank::2].to(device())
+    model[0].requires_grad_(change != "thaw")
+    optimizer, batches = KFAC(model), [(x, x.sin())] * 3
+    train(DDP(model), optimizer, batches, F.mse_loss)
+    model.requires_grad_()
+    if change == "clear":
+        optimizer.state.clear()
+    if reads and rank == 0:
+        optimizer.summary()
+        optimizer.state_dict()
+    train(DDP(model), optimizer, batches, F.mse_loss)
+    return flat(model)
+
+
 def everything(rank, size, folder):
     found, share = {}, {"rows": slice(rank, None, 2), "place": device()}
     with patch("kfacopt.distributed.placement.PATIENCE", 0.1):
         for name in ["stage", "alone"][: 2 - rank]:
             with pytest.warns(RuntimeWarning, match="keeps its curvature to itself"):
                 found[name] = trained(rank, place=device())
+        if rank == 0:
+            with pytest.warns(RuntimeWarning, match="keeps its curvature to itself"):
+                trained(2, place=device())
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(RuntimeError, match="went on alone"):
+                trained(2, place=device())
+    for change in "thaw", "clear":
+        found[change] = [changed_and_read(rank, change, reads) for reads in (False, True)]
     with patch("kfacopt.distributed.placement.PATIENCE", 60):
         found["by hand"] = trained(0, hook=average, **share)
     found["bfloat16"] = trained(0, dtype=torch.bfloat16, wrap=DDP, **share)
@@ -51,6 +77,7 @@ def everything(rank, size, folder):
     optimizer, before = ZeroRedundancyOptimizer(model.parameters(), KFAC, lr=3e-3), flat(model)
     with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer"):
         train(model, optimizer, [torch.randn(2, 8, 4).to(device())], F.mse_loss)
+    dist.barrier()
     return found | {"refused step": flat(model) - before}
 
 
@@ -76,6 +103,12 @@ def test_ranks_that_average_by_hand_share_their_curvature(ranks):
 
 def test_ranks_that_divide_the_parameters_are_refused(ranks):
     assert not any(found["refused step"].any() for found in ranks)
+
+
+@pytest.mark.parametrize("change", ["thaw", "clear"])
+def test_one_rank_may_look_at_the_optimizer_after_a_change(ranks, change):
+    for found in ranks:
+        assert torch.equal(found[change][1], ranks[0][change][0])
 
 
 def test_ranks_round_alike(ranks):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,7 +60,22 @@ class FreesItsContext(torch.autograd.Function):
         return slope.mul_(grad)
 
 
+class KeepsARecord(torch.autograd.Function):
+    """Whose tensor has an attribute, as a quantized one has its scale."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.record = SimpleNamespace(half=x / 2)
+        ctx.record.half.scale = 4
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.record.half.mul_(ctx.record.half.scale * grad)
+
+
 FUSED = {
+    "record": (KeepsARecord.apply, torch.square),
     "input": (OverwritesItsInput.apply, torch.square),
     "output": (OverwritesItsOutput.apply, torch.exp),
     "context": (FreesItsContext.apply, torch.sin),
@@ -113,7 +129,8 @@ def test_it_has_the_same_statistics_and_private_step(twins):
     assert_close(*map(results, twins))
 
 
-def test_a_kernel_that_adds_to_grad_itself_does_so_once():
+@pytest.mark.parametrize("name", ["grad", "main_grad"])
+def test_a_kernel_that_adds_to_grad_itself_does_so_once(name):
     class Scale(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, gain):
@@ -123,15 +140,17 @@ def test_a_kernel_that_adds_to_grad_itself_does_so_once():
         @staticmethod
         def backward(ctx, grad):
             x, gain = ctx.saved_tensors
-            gain.grad += (grad * x).sum(0)
+            getattr(gain, name).add_((grad * x).sum(0))
             return grad * gain, None
 
     gain, (x, y) = nn.Parameter(torch.ones(3)), batch()
     model = Net(lambda m, x: Scale.apply(m.f(x), m.gain), f=nn.Linear(4, 3), gain=gain)
-    optimizer, gain.grad = KFAC(model, **CE), torch.zeros(3)
+    optimizer = KFAC(model, **CE)
+    setattr(gain, name, torch.zeros(3))
     F.cross_entropy(model(x), y).backward()
     optimizer.close()
-    assert_close(gain.grad, torch.autograd.grad(F.cross_entropy(model.f(x) * gain, y), gain)[0])
+    (expected,) = torch.autograd.grad(F.cross_entropy(model.f(x) * gain, y), gain)
+    assert_close(getattr(gain, name), expected)
 
 
 def test_retained_gradients_are_the_users_alone():
@@ -149,6 +168,20 @@ def test_retained_gradients_are_the_users_alone():
     expected, optimizer = retained(), KFAC(model, **CE)
     assert_close(retained(), expected)
     optimizer.close()
+
+
+def test_so_is_that_of_an_activation_which_a_module_stores():
+    def forward(m, x):
+        m.hidden = m.f(x).tanh()
+        m.hidden.retain_grad()
+        return m.g(2 * m.hidden)
+
+    model, (x, y) = Net(forward, f=nn.Linear(4, 5), g=nn.Linear(5, 3)), batch()
+    F.cross_entropy(model(x), y).backward()
+    expected = model.hidden.grad
+    with stats.collect(model, stats.SampleGradients()):
+        F.cross_entropy(model(x), y).backward()
+    assert_close(model.hidden.grad, expected)
 
 
 def raises(error):

@@ -56,6 +56,18 @@ def test_a_loop_that_never_tells_the_optimizer(reset, given):
         assert optimizer.summary().coverage == KFAC(Tagger()).summary().coverage
 
 
+def test_a_new_head_of_another_size_starts_afresh():
+    body, x = nn.Linear(4, 6), torch.randn(8, 4)
+    optimizer = KFAC([{"params": body.parameters()}, {"params": []}])
+    for head in nn.Linear(6, 3), nn.Linear(6, 5):
+        optimizer.param_groups[1]["params"] = list(head.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            head(body(x)).square().mean().backward()
+            optimizer.step()
+        assert optimizer.state[head.weight]["ready"]
+
+
 def test_a_swapped_optimizer_can_be_saved_at_once():
     model = Tagger()
     swap(model, optimizer := KFAC(model))

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
@@ -85,6 +86,23 @@ def test_any_one_damage(kind, update, given):
                 assert (flat(twin) - flat(model)).abs().max() < 0.2, (parents, key, form)
         optimizer.close()
     assert len(kinds) < refusals < 2 * len(kinds)
+
+
+def test_curvature_without_its_layout_is_refused():
+    saved = (optimizer := KFAC(nn.Linear(2, 2))).state_dict()
+    del saved["state"][0]["layout"]
+    with pytest.raises(ValueError, match="no layout"):
+        optimizer.load_state_dict(saved)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_rate_that_a_scheduler_took_below_zero_is_no_damage():
+    first, second = KFAC(nn.Linear(2, 2)), KFAC(nn.Linear(2, 2))
+    cycle = torch.optim.lr_scheduler.OneCycleLR(first, 0.01, 20, anneal_strategy="linear")
+    for _ in range(20):
+        cycle.step()
+    second.load_state_dict(first.state_dict())
+    assert second.param_groups[0]["lr"] == first.param_groups[0]["lr"] < 0
 
 
 @pytest.mark.parametrize("place", [0, 1])

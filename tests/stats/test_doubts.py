@@ -60,6 +60,22 @@ def test_padding_changes_no_step(kind, curvature):
     assert_same_weights(*models)
 
 
+@pytest.mark.parametrize("cause", ["max pool", "zero head", "hinge"])
+def test_other_rows_without_a_gradient_are_no_padding(cause):
+    def forward(m, x):
+        return m.head(m.f(x).amax(1) if cause == "max pool" else m.f(x))
+
+    model = Net(forward, f=nn.Linear(2, 2), head=nn.Linear(2, 3))
+    x = torch.randn(16, 2) if cause == "hinge" else torch.randn(16, 5, 2)
+    if cause == "zero head":
+        nn.init.zeros_(model.head.weight)
+    with stats.collect(model, factors := stats.KroneckerFactors(), only=[model.f]):
+        y = model(x)
+        ((y[:, 0] - y[:, 0].median()).relu() if cause == "hinge" else y).sum().backward()
+    rows = F.pad(x.view(-1, 2), (0, 1), value=1)
+    assert_close(factors.result()["f"][0], rows.T @ rows / len(rows))
+
+
 class Pooling(nn.Module):
     def __init__(self):
         super().__init__()
