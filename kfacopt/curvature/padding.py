@@ -5,7 +5,7 @@ of another position. So a wrong match of rows to positions drops nothing that co
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -33,15 +33,6 @@ def _unreached(call: Call) -> Tensor:
     if isinstance(rows, Patches):
         return ~rows.source.flatten(1).any(1, keepdim=True).expand(-1, call.positions)
     return ~dense(rows).any(dim=(1, 3))
-
-
-def masked_positions(inputs: object) -> Tensor | None:
-    """`[N, T]`, if the model was given Hugging Face's `attention_mask`, alone or in a batch."""
-    if isinstance(inputs, Mapping):
-        mask = inputs.get("attention_mask")
-        return mask == 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
-    found = map(masked_positions, inputs if isinstance(inputs, tuple) else ())
-    return next((mask for mask in found if mask is not None), None)
 
 
 def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:

@@ -19,7 +19,7 @@ from kfacopt.engine.hook import Hook, ignore
 from kfacopt.engine.listener import Forward, Listener, Picked
 from kfacopt.engine.marker import Marker, run_eagerly
 from kfacopt.engine.nesting import Nesting
-from kfacopt.engine.outputs import edge_before_casts, new_nodes_behind, tensors_in
+from kfacopt.engine.outputs import edge_before_casts, masked_positions, new_nodes_behind, tensors_in
 from kfacopt.engine.passes import SentPasses, UserPasses
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.tap import Tap
@@ -34,7 +34,7 @@ _UNCLAIMED = (
     "its compiled forward lies within a checkpoint, or does not return all that it computes"
 )
 _ONE_PASS = "a compiled part of it that holds no layer allows only one backward pass"
-_NO_LOGITS = "its compiled graph takes a loss of logits that are no layer's output"
+_NO_LOGITS = "its compiled graph takes a loss of logits whose gradient it does not show"
 
 
 class _FoundError(Exception):
@@ -81,7 +81,7 @@ class Engine:
         self._tracer: Tracer | None = None
         self._traced: dict[nn.Module, TracedModule] = {}
         self._handles: dict[object, Handle] = {}
-        self._sought: Forward | None = None
+        self._sought: tuple[Node, int | None] | None = None
 
         self._sent, self._users = SentPasses(), UserPasses()
         self._open: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
@@ -235,13 +235,10 @@ class Engine:
 
     def _traced_module(self, module: nn.Module) -> TracedModule | None:
         if self._tracer is not None and module not in self._traced:
-            is_matrix = any(p.dim() > 1 for p in module.parameters(recurse=False))
-            may_be_head = is_matrix and self._listener.sends and not any(module.children())
             self._traced[module] = TracedModule(
                 self._tracer,
                 self._handle(self._after_graph, module),
                 self._listener.picker(module),
-                self._handle(self._report_traced, None) if may_be_head else None,
             )
         return self._traced.get(module)
 
@@ -293,7 +290,7 @@ class Engine:
         ended = self._nesting.leave(module, output)
         if ended is None or output is None or not torch.is_grad_enabled():  # None: an exception
             return
-        forward, result, taps = ended
+        forward, result, taps, (candidate, number) = ended
         ends = [x.grad_fn for x in tensors_in(output)]
         if taps:
             broadcast.keep_unreduced(taps, ends)
@@ -302,12 +299,25 @@ class Engine:
             self._may_overwrite = any(map(internals.is_custom_function, nodes))
         if self._tracer is not None:
             self._tracer.claim(forward, ordinal, output, (args, kwargs))
+        forward.masked = (
+            output.masked if isinstance(output, Picked) else masked_positions((args, kwargs))
+        )
         logits = self._listener.logits(forward, (args, kwargs), result)
         if logits is not None and logits.grad_fn is not None:
             forward.logits = logits.detach()
             self._forwards.add(forward)
             edge = edge_before_casts(logits)
+            if isinstance(output, Picked):
+                forward.shown = output.shown
+            elif (
+                candidate is not None
+                and candidate.grad_fn
+                and edge_before_casts(candidate)[:2] == edge[:2]
+            ):
+                forward.shown = number
             edge.node.register_prehook(Hook(self._at_logits, forward, edge.output_nr))
+            if forward.compiled and (source := traced.compiled_source(edge.node)) is not None:
+                source.register_prehook(Hook(self._behind_logits, forward))
 
     def _after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         if output is None or internals.is_transformed() or not torch.is_grad_enabled():
@@ -397,9 +407,8 @@ class Engine:
             forward.handled |= grads[output_nr] is not None
             return None
         grad, node = grads[output_nr], internals.running_node()
-        leaves = chain(self._live.values(), *self._layer_handles() if forward.compiled else ())
         is_read = grad is not None or traced.is_compiled(node)
-        if not (is_read and any(map(internals.will_accumulate, leaves))):
+        if not (is_read and any(map(internals.will_accumulate, self._leaves(forward)))):
             return None
         self._begin_backward()
         if forward.handled or forward.logits is None:
@@ -427,15 +436,29 @@ class Engine:
                 torch.autograd.grad([edge], [edge], [grad], retain_graph=True)
         return None
 
+    def _behind_logits(self, forward: Forward, grads: object) -> None:
+        """A view of a graph's output is made again outside it, where a loss within cannot reach."""
+        is_users = self._sent.running_id is None
+        if (
+            is_users
+            and not forward.handled
+            and any(map(internals.will_accumulate, self._leaves(forward)))
+        ):
+            self._give_up(_NO_LOGITS)
+
+    def _leaves(self, forward: Forward) -> Iterator[Tensor]:
+        """The user's pass adds to the gradient of some of these."""
+        return chain(self._live.values(), *self._layer_handles() if forward.compiled else ())
+
     def _seek(self, forward: Forward, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The gradient at logits whose loss lies in the same compiled graph.
 
-        The graph's backward is run as far as the first layer's output that has their shape.
+        The graph's backward is run as far as the first layer behind them, which reports it.
         """
         edges = [GradientEdge(node, nr) for nr, grad in enumerate(grads) if grad is not None]
         given = [grad for grad in grads if grad is not None]
         handles = [handle.tensor for handle in self._handles.values()]
-        self._sought = forward
+        self._sought = node, forward.shown
         try:
             with self.sending([node]):
                 if edges and handles:
@@ -473,20 +496,22 @@ class Engine:
         self._file(forward, Call(layer, captured, grad.detach()))
 
     def _report_traced(
-        self, layer: Layer | None, ordinal: int, grad: Tensor, captured: Sequence[Tensor]
+        self,
+        layer: Layer,
+        ordinal: int,
+        shown: int,
+        at_logits: Tensor | None,
+        grad: Tensor,
+        captured: Sequence[Tensor],
     ) -> None:
         assert self._tracer is not None
         forward = self._tracer.running_forward(ordinal)
-        is_sought = self._sent.running_id is not None and forward is self._sought
-        if (
-            is_sought
-            and forward
-            and forward.logits is not None
-            and grad.shape == forward.logits.shape
-        ):
-            raise _FoundError(grad)
-        if layer is None:
-            return None
+        is_sought = self._sent.running_id is not None and self._sought == (
+            internals.running_node(),
+            shown,
+        )
+        if is_sought and at_logits is not None:
+            raise _FoundError(at_logits)
         self._follow(key := layer.parameters[0], self._in_use(layer))
         if not self._is_wanted(key):
             return None

@@ -19,6 +19,8 @@ class Forward:
     """Whether it returned only scalars."""
     compiled: bool = False
     """Whether any of it ran as a compiled graph."""
+    shown: int | None = None
+    """The number under which a compiled graph reports the gradient at the logits."""
     handled: bool = False
     """Whether the listener has had its turn at the logits since the gradients were cleared."""
     samples: int = 0
@@ -28,12 +30,14 @@ class Forward:
     ignored: Tensor | None = None
     """For the listener's use: which of the logits' positions the loss leaves out."""
     masked: Tensor | None = None
-    """For the listener's use: which of the inputs' positions are masked."""
+    """Which of the inputs' positions are masked."""
 
 
 class Picked(NamedTuple):
-    """What a compiled forward returned, with its logits found already."""
+    """What a compiled forward returned, with its logits and its inputs' mask found already."""
 
+    shown: int
+    masked: Tensor | None
     logits: Tensor | None
     tensors: Sequence[Tensor]
 

@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.outputs import tensors_in
+
+Shown = tuple[Tensor | None, int]
+"""The last output whose gradient a compiled graph can report, and its number there."""
 
 
 class Ended(NamedTuple):
@@ -13,6 +16,7 @@ class Ended(NamedTuple):
     result: object
     """The output; or if that is only a loss, the last output of a part that was more than that."""
     broadcast_taps: list[Any]
+    shown: Shown
 
 
 def is_more_than_a_loss(output: object) -> bool:
@@ -26,6 +30,7 @@ class Nesting:
         self.forward = Forward()
         self.broadcast_taps: list[Any] = []
         self.last_output: object = None
+        self.shown: Shown = None, 0
 
     def enter(self, module: nn.Module) -> None:
         # An interrupt skips `leave`, so meeting the outermost module again starts afresh.
@@ -45,6 +50,7 @@ class Nesting:
             return None
         result = output if self.last_output is None else self.last_output
         self.forward.returns_loss = result is not output
-        ended = Ended(self.forward, result, self.broadcast_taps)
+        ended = Ended(self.forward, result, self.broadcast_taps, self.shown)
+        self.shown = None, 0
         self.forward, self.broadcast_taps, self.last_output = Forward(), [], None
         return ended

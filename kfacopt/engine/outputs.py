@@ -31,6 +31,17 @@ def logits_in(output: object) -> Tensor | None:
     return logits if isinstance(logits, Tensor) and logits.dim() else None
 
 
+def masked_positions(inputs: object) -> Tensor | None:
+    """`[N, T]`, if the model was given Hugging Face's `attention_mask`, alone or in a batch."""
+    if isinstance(inputs, Mapping):
+        mask = inputs.get("attention_mask")
+        return mask == 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
+    for item in inputs if isinstance(inputs, tuple) else ():
+        if (mask := masked_positions(item)) is not None:
+            return mask
+    return None
+
+
 def edge_before_casts(logits: Tensor) -> GradientEdge:
     """Where the logits enter the graph, before any change of precision.
 

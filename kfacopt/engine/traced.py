@@ -8,7 +8,7 @@ one graph serves every step that collects, and every block of a model that is co
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +21,13 @@ from kfacopt.engine.attention import ExposedProjections
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward, Picked
 from kfacopt.engine.nesting import Nesting, is_more_than_a_loss
-from kfacopt.engine.outputs import nodes_behind, tensors_in
+from kfacopt.engine.outputs import (
+    edge_before_casts,
+    logits_in,
+    masked_positions,
+    nodes_behind,
+    tensors_in,
+)
 from kfacopt.layers.attention import AttentionProjection
 from kfacopt.layers.base import Layer
 from kfacopt.layers.embedding import Embedding
@@ -101,29 +107,36 @@ class TracedModule:
 
     tracer: Tracer
     ending: Tensor
-    """Called with the ordinal, the logits and the output's tensors when a whole forward ends."""
+    """Called with the ordinal and a `Picked` when a whole forward ends."""
     pick: Callable[[object], Tensor | None]
-    spare: Tensor | None
-    """Reports the gradient at the output of a matrix that is no layer, which may be the logits."""
     layers: list[TracedLayer] = field(default_factory=list)
 
     def enter(self, module: nn.Module, args: Any) -> None:
         if _enter(self.tracer.key, self.tracer.sends):
             self.tracer.nesting.last_output = None
 
-    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         nesting = self.tracer.nesting
-        if self.spare is not None and not self.layers and _has_gradient(output):
-            output = _tap(output, self.spare, _ordinal(self.tracer.key), False)
         ordinal = _leave(self.tracer.key)
         if _may_assign() and torch.is_grad_enabled() and is_more_than_a_loss(output):
             nesting.last_output = output
+            if ordinal == ENCLOSED and _is_outermost(self.tracer.key):
+                # Whether these are the logits is known only once the graph has run.
+                nesting.shown = (logits := logits_in(output)), self._show(logits)
         if ordinal != ENCLOSED:
             result = output if nesting.last_output is None else nesting.last_output
             nesting.last_output = None
             if torch.is_grad_enabled() and output is not None:
-                _after_graph(self.ending, ordinal, self.pick(result), *tensors_in(output))
-        return output
+                logits, masked = self.pick(result), masked_positions((args, kwargs))
+                number = self._show(logits)
+                _after_graph(self.ending, ordinal, number, masked, logits, *tensors_in(output))
+
+    def _show(self, logits: Tensor | None) -> int:
+        """Have the graph report their gradient, under the number returned."""
+        number = _next_number(self.tracer.key)
+        if logits is not None and logits.requires_grad:
+            _show_gradient(logits, _ordinal(self.tracer.key), number)
+        return number
 
     def after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         for own in self.layers:
@@ -147,11 +160,21 @@ class TracedModule:
             return y
         captured = () if layer.weight is None else layer.capture(x.detach(), y)
         is_shared = isinstance(layer, Embedding) and broadcast.may_be_broadcast(x)
-        return _tap(y, own.handle, _ordinal(self.tracer.key), is_shared, *captured)
+        key = self.tracer.key
+        return _tap(y, own.handle, _ordinal(key), _next_number(key), is_shared, *captured)
 
 
 def is_compiled(node: Node) -> bool:
     return node.name() == "CompiledFunctionBackward"
+
+
+def compiled_source(node: Node) -> Node | None:
+    """The compiled node from which operations of one argument each lead to this one."""
+    while not is_compiled(node) and len(node.next_functions) == 1:
+        if (source := node.next_functions[0][0]) is None or is_compiled(source):
+            return source
+        node = source
+    return None
 
 
 def _reports(node: Node) -> bool:
@@ -177,6 +200,7 @@ def _in_use(holder: Any, path: Sequence[str]) -> Any:
 class _Progress:
     is_enclosed: bool
     depth: int = 0
+    numbers: int = 0
     ordinal: int = ENCLOSED
     """Of the whole forward that is being traced, among those of this graph."""
 
@@ -218,6 +242,18 @@ def _ordinal(key: int) -> int:
 
 
 @torch.compiler.assume_constant_result
+def _next_number(key: int) -> int:
+    progress = _progress(key)
+    progress.numbers += 1
+    return progress.numbers
+
+
+@torch.compiler.assume_constant_result
+def _is_outermost(key: int) -> bool:
+    return _progress(key).depth <= 0
+
+
+@torch.compiler.assume_constant_result
 def _may_assign() -> bool:
     return internals.is_tracing_main_graph()
 
@@ -235,15 +271,33 @@ _call_eagerly = torch.compiler.disable(_call)
 
 @internals.called_after_graph
 @internals.never_compiled_alone
-def _after_graph(handle: Tensor, ordinal: int, logits: Tensor | None, *tensors: Tensor) -> None:
-    _call_eagerly(handle, ordinal, Picked(logits, tensors))
+def _after_graph(
+    handle: Tensor,
+    ordinal: int,
+    shown: int,
+    masked: Tensor | None,
+    logits: Tensor | None,
+    *tensors: Tensor,
+) -> None:
+    _call_eagerly(handle, ordinal, Picked(shown, masked, logits, tensors))
 
 
 @torch.library.custom_op("kfacopt::report", mutates_args=())
-def _report(handle: Tensor, ordinal: int, grad: Tensor, captured: list[Tensor]) -> Tensor:
-    """Its result is the handle's gradient, without which the compiler would drop it."""
+def _report(
+    handle: Tensor,
+    ordinal: int,
+    number: int,
+    shown: int,
+    at_logits: Tensor | None,
+    grad: Tensor,
+    captured: list[Tensor],
+) -> Tensor:
+    """Its result is the handle's gradient, without which the compiler would drop it.
+
+    `number` keeps the compiler from merging the reports of two calls that are alike.
+    """
     with internals.autograd_restored():
-        _call(handle, ordinal, grad, captured)
+        _call(handle, ordinal, shown, at_logits, grad, captured)
     return torch.zeros_like(handle)
 
 
@@ -255,9 +309,16 @@ class TracedTap(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor, handle: Tensor, ordinal: int, is_shared: bool, *captured: Tensor
+        ctx: Any,
+        y: Tensor,
+        handle: Tensor,
+        ordinal: int,
+        number: int,
+        is_shared: bool,
+        *captured: Tensor,
     ) -> Tensor:
         ctx.ordinal, ctx.is_shared, ctx.unreduced, ctx.is_searched = ordinal, is_shared, None, False
+        ctx.number, ctx.shown, ctx.at_logits = number, 0, None
         ctx.save_for_backward(handle, *captured)
         return y.clone()  # which the compiler leaves out
 
@@ -269,11 +330,32 @@ class TracedTap(torch.autograd.Function):
             for tap in taps:
                 tap.is_searched = True
         handle, *captured = ctx.saved_tensors
-        reported = _report(handle, ctx.ordinal, *broadcast.by_sample(ctx, grad, captured))
-        return grad, reported, None, None, *[None] * len(captured)
+        call, at_logits = broadcast.by_sample(ctx, grad, captured), ctx.at_logits
+        ctx.at_logits = None
+        reported = _report(handle, ctx.ordinal, ctx.number, ctx.shown, at_logits, *call)
+        return grad, reported, None, None, None, *[None] * len(captured)
 
 
 @torch.compiler.allow_in_graph
-def _tap(y: Tensor, handle: Tensor, ordinal: int, is_shared: bool, *captured: Tensor) -> Tensor:
-    tapped: Tensor = TracedTap.apply(y, handle, ordinal, is_shared, *captured)
+def _tap(y: Tensor, *arguments: Any) -> Tensor:
+    tapped: Tensor = TracedTap.apply(y, *arguments)
     return tapped
+
+
+@torch.compiler.allow_in_graph
+def _show_gradient(logits: Tensor, ordinal: int, number: int) -> None:
+    """Have the last layer before the logits report their gradient along with its own."""
+    if logits.grad_fn is None:
+        return
+    edge = edge_before_casts(logits)
+    behind: Iterator[Any] = nodes_behind([edge.node])
+    taps = (n for n in behind if n.name() == "TracedTapBackward" and n.ordinal == ordinal)
+    if (tap := next(taps, None)) is not None:
+        own: Any = weakref.proxy(tap)  # weakly, as the node may be the tap
+        tap.shown, place = number, edge.output_nr
+
+        def hand_over(grads: Sequence[Tensor | None]) -> None:
+            if own.shown == number:
+                own.at_logits = grads[place]
+
+        edge.node.register_prehook(hand_over)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.padding import ignored_positions, masked_positions, padding_of
+from kfacopt.curvature.padding import ignored_positions, padding_of
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.devices import traits
 from kfacopt.engine import internals
@@ -130,7 +130,6 @@ class Collector:
         )
         batches = (x for x in tensors_in((logits, output, inputs)) if x.dim())
         forward.samples = len(next(batches, [None]))
-        forward.masked = masked_positions(inputs)
         if self._objective.loss is None:
             forward.shape = next((y.shape for y in tensors_in((logits, output)) if y.dim()), None)
         return logits if self._objective.loss else None

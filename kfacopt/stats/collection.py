@@ -10,7 +10,6 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from kfacopt.curvature.padding import masked_positions
 from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.outputs import logits_in, tensors_in
@@ -112,7 +111,6 @@ class Collection(Recorder):
 
     def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
         note = self._notes[forward] = _Note(next(self._order))
-        forward.masked = masked_positions(inputs)
         outputs = [
             y for y in tensors_in((logits_in(output), output)) if y.dim() and y.requires_grad
         ]

@@ -120,6 +120,37 @@ def twice(model, x, y):
     return token_loss(model(x[:3]), y[:3]) + token_loss(model(x[3:]), y[3:])
 
 
+def ending_in(end):
+    parts = {"tokens": nn.Embedding(7, 4), "head": nn.Linear(4, 7), "other": nn.Linear(4, 7)}
+    return Net(lambda m, x: end(m, m.tokens(x)), **parts)
+
+
+def two_heads(model, x, y):
+    output = model(x)
+    return token_loss(output["logits"], y) + output["other"][:, 0].square().mean()
+
+
+class Capped(WithLoss):
+    """Its logits are no part's output, though the last part's has their shape."""
+
+    def forward(self, x, y):
+        logits = (4 * Tagger.forward(self, x)).tanh()
+        return self.returns(token_loss(logits, y), logits)
+
+
+def pooled(model, x, y):
+    return F.cross_entropy(model(x, attention_mask=x > 2), y[:, 0])
+
+
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 4)), nn.Linear(4, 7)
+
+    def forward(self, x, attention_mask):
+        return self.head((self.body(x) * attention_mask.unsqueeze(2)).sum(1))
+
+
 # The model, what takes its loss, and whether that is compiled with it.
 CASES = {
     "function": (Tagger, plain_loss, True),
@@ -129,6 +160,18 @@ CASES = {
     "frozen head": (frozen_head, lambda m, x, y: m(x, y)["loss"], False),
     "checkpoint": (Checkpointed, plain_loss, False),
     "graph break": (Broken, plain_loss, True),
+    "capped": (
+        partial(ending_in, lambda m, h: (4 * m.head(h)).tanh() + m.other(h)),
+        plain_loss,
+        True,
+    ),
+    "two heads": (
+        partial(ending_in, lambda m, h: {"logits": m.head(h) + (z := m.other(h)), "other": z}),
+        two_heads,
+        True,
+    ),
+    "equal calls": (partial(ending_in, lambda m, h: m.head(h) + m.head(h)), plain_loss, True),
+    "mask": (Pooling, pooled, True),
     "attention": (attention, plain_loss, False),
 }
 
@@ -207,12 +250,12 @@ def test_unrelated_code_compiles_as_it_would(backend):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_model_that_cannot_collect_while_compiled_runs_eagerly(fullgraph, backend):
-    """No layer's output has the shape of these logits, and their loss is in the same graph."""
+    """These logits are one of two views of a tensor, and their loss is in the same graph."""
 
     def loss_of(model, x, y):
-        return F.cross_entropy(model(x), y)
+        return F.cross_entropy(model(x)["logits"], y)
 
-    model = Net(lambda m, x: m.f(x).mean(1), f=mlp(3, 4, 2))
+    model = Net(lambda m, x: {"logits": (z := m.f(x))[:, 0], "last": z[:, -1]}, f=mlp(3, 4, 2))
     batches = [(torch.randn(8, 5, 3), torch.randint(2, (8,))) for _ in range(4)]
     optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
     compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=fullgraph)
@@ -222,6 +265,14 @@ def test_a_model_that_cannot_collect_while_compiled_runs_eagerly(fullgraph, back
     assert f"{what} runs eagerly: its compiled graph takes a loss" in str(optimizer.summary())
     torch.compile(torch.sin, backend=backend)(torch.ones(1))
     assert backend.runs == (not fullgraph)
+
+
+def test_so_does_one_whose_logits_are_no_parts_output(backend):
+    model = Capped(lambda loss, logits: {"loss": loss, "logits": logits})
+    optimizer, compiled = KFAC(model, **OPTIONS), torch.compile(model, backend=backend)
+    fit(optimizer, lambda x, y: compiled(x, y)["loss"], padded(3))
+    assert "this model runs eagerly: its compiled graph takes a loss" in str(optimizer.summary())
+    assert optimizer.state[model.head.weight]["ready"]
 
 
 def test_parameters_alone_are_found_within_a_compiled_function(backend):
