@@ -18,7 +18,7 @@ from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.hook import Hook, ignore
 from kfacopt.engine.listener import Forward, Listener, Picked
 from kfacopt.engine.marker import Marker, run_eagerly
-from kfacopt.engine.nesting import Nesting
+from kfacopt.engine.nesting import Nesting, Shown
 from kfacopt.engine.outputs import edge_before_casts, masked_positions, new_nodes_behind, tensors_in
 from kfacopt.engine.passes import SentPasses, UserPasses
 from kfacopt.engine.replay import Replayed
@@ -290,7 +290,7 @@ class Engine:
         ended = self._nesting.leave(module, output)
         if ended is None or output is None or not torch.is_grad_enabled():  # None: an exception
             return
-        forward, result, taps, (candidate, number) = ended
+        forward, result, taps, shown = ended
         ends = [x.grad_fn for x in tensors_in(output)]
         if taps:
             broadcast.keep_unreduced(taps, ends)
@@ -299,25 +299,27 @@ class Engine:
             self._may_overwrite = any(map(internals.is_custom_function, nodes))
         if self._tracer is not None:
             self._tracer.claim(forward, ordinal, output, (args, kwargs))
-        forward.masked = (
-            output.masked if isinstance(output, Picked) else masked_positions((args, kwargs))
-        )
+        if isinstance(output, Picked):
+            forward.masked, shown = output.masked, (output.logits, output.shown)
+        else:
+            forward.masked = masked_positions((args, kwargs))
         logits = self._listener.logits(forward, (args, kwargs), result)
         if logits is not None and logits.grad_fn is not None:
-            forward.logits = logits.detach()
-            self._forwards.add(forward)
-            edge = edge_before_casts(logits)
-            if isinstance(output, Picked):
-                forward.shown = output.shown
-            elif (
-                candidate is not None
-                and candidate.grad_fn
-                and edge_before_casts(candidate)[:2] == edge[:2]
-            ):
-                forward.shown = number
-            edge.node.register_prehook(Hook(self._at_logits, forward, edge.output_nr))
-            if forward.compiled and (source := traced.compiled_source(edge.node)) is not None:
-                source.register_prehook(Hook(self._behind_logits, forward))
+            self._hook_logits(forward, logits, shown)
+
+    def _hook_logits(self, forward: Forward, logits: Tensor, shown: Shown) -> None:
+        forward.logits = logits.detach()
+        self._forwards.add(forward)
+        edge, (candidate, number) = edge_before_casts(logits), shown
+        if (
+            candidate is not None
+            and candidate.grad_fn
+            and edge_before_casts(candidate)[:2] == edge[:2]
+        ):
+            forward.shown = number
+        edge.node.register_prehook(Hook(self._at_logits, forward, edge.output_nr))
+        if forward.compiled and (source := traced.compiled_source(edge.node)) is not None:
+            source.register_prehook(Hook(self._behind_logits, forward))
 
     def _after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         if output is None or internals.is_transformed() or not torch.is_grad_enabled():
@@ -408,7 +410,7 @@ class Engine:
             return None
         grad, node = grads[output_nr], internals.running_node()
         is_read = grad is not None or traced.is_compiled(node)
-        if not (is_read and any(map(internals.will_accumulate, self._leaves(forward)))):
+        if not (is_read and self._accumulates(forward)):
             return None
         self._begin_backward()
         if forward.handled or forward.logits is None:
@@ -438,17 +440,13 @@ class Engine:
 
     def _behind_logits(self, forward: Forward, grads: object) -> None:
         """A view of a graph's output is made again outside it, where a loss within cannot reach."""
-        is_users = self._sent.running_id is None
-        if (
-            is_users
-            and not forward.handled
-            and any(map(internals.will_accumulate, self._leaves(forward)))
-        ):
+        if self._sent.running_id is None and not forward.handled and self._accumulates(forward):
             self._give_up(_NO_LOGITS)
 
-    def _leaves(self, forward: Forward) -> Iterator[Tensor]:
-        """The user's pass adds to the gradient of some of these."""
-        return chain(self._live.values(), *self._layer_handles() if forward.compiled else ())
+    def _accumulates(self, forward: Forward) -> bool:
+        """Whether the running pass adds to the gradient of any watched layer."""
+        leaves = chain(self._live.values(), *self._layer_handles() if forward.compiled else ())
+        return any(map(internals.will_accumulate, leaves))
 
     def _seek(self, forward: Forward, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The gradient at logits whose loss lies in the same compiled graph.
@@ -505,17 +503,13 @@ class Engine:
         captured: Sequence[Tensor],
     ) -> None:
         assert self._tracer is not None
-        forward = self._tracer.running_forward(ordinal)
-        is_sought = self._sent.running_id is not None and self._sought == (
-            internals.running_node(),
-            shown,
-        )
-        if is_sought and at_logits is not None:
+        is_sought = self._sought == (internals.running_node(), shown)
+        if is_sought and at_logits is not None and self._sent.running_id is not None:
             raise _FoundError(at_logits)
         self._follow(key := layer.parameters[0], self._in_use(layer))
         if not self._is_wanted(key):
             return None
-        if forward is None:
+        if (forward := self._tracer.running_forward(ordinal)) is None:
             return self._give_up(_UNCLAIMED)
         if self._listener.holds_calls:
             # The graph goes on to use their memory for other things.

@@ -179,7 +179,11 @@ def compiled_source(node: Node) -> Node | None:
 
 def _reports(node: Node) -> bool:
     """A backend that does not compile the backward pass leaves the taps as they are."""
-    return is_compiled(node) or node.name() == "TracedTapBackward"
+    return is_compiled(node) or _is_tap(node)
+
+
+def _is_tap(node: Node) -> bool:
+    return node.name() == "TracedTapBackward"
 
 
 def _has_gradient(y: object) -> bool:
@@ -325,7 +329,7 @@ class TracedTap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.is_searched:  # nothing tells the graph's end, but its last tap is reached first
-            taps: list[Any] = [n for n in nodes_behind([ctx]) if isinstance(n, type(ctx))]
+            taps: list[Any] = [n for n in nodes_behind([ctx]) if _is_tap(n)]
             broadcast.keep_unreduced([t for t in taps if t.is_shared and not t.is_searched], [ctx])
             for tap in taps:
                 tap.is_searched = True
@@ -349,7 +353,7 @@ def _show_gradient(logits: Tensor, ordinal: int, number: int) -> None:
         return
     edge = edge_before_casts(logits)
     behind: Iterator[Any] = nodes_behind([edge.node])
-    taps = (n for n in behind if n.name() == "TracedTapBackward" and n.ordinal == ordinal)
+    taps = (n for n in behind if _is_tap(n) and n.ordinal == ordinal)
     if (tap := next(taps, None)) is not None:
         own: Any = weakref.proxy(tap)  # weakly, as the node may be the tap
         tap.shown, place = number, edge.output_nr

@@ -24,13 +24,12 @@ class Batch:
     passes: int = 1
     of_jacobian: bool = False
     """Whether pass c is the unit vector of output c."""
-    of_loss: bool = True
-    """Whether the vector was a loss's own gradient, whose zeros show what the loss ignores."""
+    output_shape: Sequence[int] | None = None
+    """If the vector was a loss's own gradient, whose zeros show what the loss ignores."""
     ignored: Tensor | None = None
     """Otherwise, which of the output's positions the loss ignores, if that is known."""
     masked: Tensor | None = None
     """Which of the inputs' positions are masked."""
-    output_shape: Sequence[int] | None = None
     formed: Sequence[tuple[Tensor, Factored]] = ()
     """The terms of further calls, which were let go of as they came."""
 

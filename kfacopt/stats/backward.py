@@ -125,7 +125,7 @@ def _send(
             batches = collection.batches(reached, shared[collection])
             for batch in batches:
                 batch.index, batch.passes, batch.of_jacobian = index, passes, exact and root is None
-                batch.of_loss, batch.ignored = False, ignored if len(batches) == 1 else None
+                batch.output_shape, batch.ignored = None, ignored if len(batches) == 1 else None
             collection.deliver(batches)
 
 

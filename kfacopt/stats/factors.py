@@ -103,7 +103,7 @@ class KroneckerFactors(Statistic):
         """A row is padding only if none of the passes over its batch has reached it."""
         calls = [call for own in batch.by_matrix.values() for call in own]
         ignored = batch.ignored
-        if batch.of_loss and calls and batch.output_shape is not None:
+        if calls and batch.output_shape is not None:
             ignored = ignored_positions(calls[0], batch.output_shape)
         earlier = self._padding if batch.index else {}
         for index, call in enumerate(calls):

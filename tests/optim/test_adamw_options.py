@@ -81,6 +81,7 @@ def test_a_scheduler_may_set_either_name_of_the_momentum(where):
         {"betas": (0.9, 1.0)},
         {"betas": 0.9},
         {"eps": -1},
+        {"momentum": 0.8, "betas": (0.5, 0.9)},
         {"momentum": 0.9, "betas": (0.5, 0.9)},
     ],
     ids=str,
