@@ -30,6 +30,8 @@ FROM_SCRATCH = {
     "gpt": (workloads.gpt, "text"),
     "subword": (workloads.subword, "text"),
     "llama": (workloads.llama, "text"),
+    "experts": (workloads.experts, "text"),
+    "lstm": (workloads.lstm, "text"),
     "cnn": (workloads.cnn, "fashion_mnist"),
     "augmented": (workloads.augmented, "fashion_mnist"),
     "autoencoder": (workloads.autoencoder, "fashion_mnist"),

@@ -23,7 +23,7 @@ def count(case: Case, name: str) -> tuple[list[Counts], int]:
     def read(table: torch.Tensor) -> list:
         """Fake tensors have no values. These are those of a step in which nothing went wrong."""
         steps, blocks, _ = table.shape
-        return [[Findings(1, 1, case.rows, 1, 0, 0)] * blocks] * steps
+        return [[Findings(1, 1, case.rows, 0, 0, 1, 0, 0, 1)] * blocks] * steps
 
     with FakeTensorMode(), as_on_a_gpu(meter, FakeTensor, read):
         model, (x, y) = case.build(), case.batch()

@@ -86,6 +86,50 @@ def _rotated(x: Tensor) -> Tensor:
     return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
 
 
+class Experts(nn.Module):
+    """Gated MLPs as two stacked parameters. A router sends each token to two, as in Mixtral."""
+
+    def __init__(self, width: int, hidden: int, count: int) -> None:
+        super().__init__()
+        shapes = (count, width), (count, 2 * hidden, width), (count, width, hidden)
+        self.router, self.up, self.down = (
+            nn.Parameter(torch.empty(shape).uniform_(-1, 1) / shape[-1] ** 0.5) for shape in shapes
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        shares, chosen = F.linear(tokens, self.router).softmax(-1).topk(2)
+        experts, order = chosen.flatten().sort(stable=True)
+        rows = tokens[order // 2].split(experts.bincount(minlength=len(self.router)).tolist())
+        outputs = []
+        for own, up, down in zip(rows, self.up, self.down, strict=True):
+            gate, value = F.linear(own, up).chunk(2, dim=-1)
+            outputs.append(F.linear(F.silu(gate) * value, down))
+        weighted = torch.cat(outputs) * (shares / shares.sum(-1, True)).flatten()[order, None]
+        return torch.zeros_like(tokens).index_add(0, order // 2, weighted).view_as(x)
+
+
+def mixture_of_experts(vocabulary: int, context: int) -> nn.Module:
+    """`GPT` with eight experts in place of each MLP."""
+    model = GPT(vocabulary, context)
+    for block in model.blocks:
+        block.mlp = nn.Sequential(nn.LayerNorm(64), Experts(64, hidden=96, count=8))
+    return model
+
+
+class RecurrentLM(nn.Module):
+    """Two layers of LSTM: ids `[N, T]` to logits `[N, T, vocabulary]`."""
+
+    def __init__(self, vocabulary: int, width: int = 128) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, width // 2)
+        self.lstm = nn.LSTM(width // 2, width, num_layers=2, batch_first=True)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.lstm(self.tokens(ids))[0])
+
+
 class ConvStage(nn.Module):
     """A stride-2 convolution, then a residual one, each with BatchNorm and ReLU."""
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from benchmarks import models
 from benchmarks.training import Learner
 from benchmarks.workloads import Workload
 
@@ -31,7 +32,10 @@ def muon(
     weight_decay: float = 0.1,
     in_float32: bool = True,
 ) -> Learner:
-    """Every weight matrix but the head's, with a convolution's kernel seen as `[O, I·k·k]`."""
+    """Every weight matrix but the head's, with a convolution's kernel seen as `[O, I·k·k]`.
+
+    Each of a stack of experts is a matrix of its own.
+    """
 
     class Muon(torch.optim.Muon):
         """Orthogonalises in float32 on a CPU, where bfloat16 products can be 30 times slower."""
@@ -42,12 +46,18 @@ def muon(
                 super().step()
 
     hidden = [layer.weight for layer in _matrix_layers(model)[:-1]]
-    views = [weight.detach().view(len(weight), -1) for weight in hidden]
+    others = (m for m in model.modules() if isinstance(m, nn.LSTM | models.Experts))
+    hidden += [p for module in others for p in module.parameters() if p.dim() > 1]
+
+    def matrices(tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [x for own in tensors for x in (own if own.dim() == 3 else [own.flatten(1)])]
+
+    views = matrices(weight.detach() for weight in hidden)
     optimizer = Muon(views, lr, weight_decay, adjust_lr_fn="match_rms_adamw")
 
     def share_gradients(*_: object) -> None:
-        for view, weight in zip(views, hidden, strict=True):
-            view.grad = weight.grad.flatten(1)
+        for view, grad in zip(views, matrices(weight.grad for weight in hidden), strict=True):
+            view.grad = grad
 
     optimizer.register_step_pre_hook(share_gradients)
     return Learner([optimizer, *_for_the_rest(model, hidden, lr, **workload.options)])

@@ -98,6 +98,18 @@ def llama(text: str, train_characters: int = 1_000_000) -> Workload:
     return replace(base, name="llama", model=model, batch_size=16, budget=3600, options=options)
 
 
+def experts(text: str, train_characters: int = 1_000_000) -> Workload:
+    """gpt's task for a mixture of experts."""
+    model = partial(models.mixture_of_experts, len(set(text)), CONTEXT)
+    return replace(gpt(text, train_characters), name="experts", model=model)
+
+
+def lstm(text: str, train_characters: int = 1_000_000) -> Workload:
+    """gpt's task for an LSTM."""
+    model = partial(models.RecurrentLM, len(set(text)))
+    return replace(gpt(text, train_characters), name="lstm", model=model)
+
+
 def subword(text: str, train_characters: int = 1_000_000) -> Workload:
     """Next-token prediction by a model with six times gpt's parameters."""
     vocabulary = 1024

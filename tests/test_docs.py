@@ -63,6 +63,7 @@ def test_the_api_page_has_every_name_and_argument():
     [
         ("mixed_precision.py", "loss #", 0, 0.5),
         ("with_lightning.py", "loss #", 0, 0.5),
+        ("poisson.py", r"error #e-0[3-9]\n$", 1, 10),
         ("sample_norms.py", "# of the 20", 12, 20),
         ("hessian_blocks.py", "error #%", 1, 50),
     ],

@@ -1,6 +1,7 @@
 """K-FAC (Martens and Grosse, 2015): a block's curvature as the running average of `BB ⊗ AA`."""
 
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -11,12 +12,27 @@ from kfacopt.curvature.factor import Factor, Identity, Kronecker
 from kfacopt.curvature.scaling import normalize, trace
 from kfacopt.curvature.structure import Structures
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import Block
+from kfacopt.layers.found import as_sought
 from kfacopt.layers.roles import Role
 from kfacopt.precision import zeros
 
 State = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
+
+
+class Visibility(IntEnum):
+    """How a matrix's uses are seen. Checkpoints hold the number."""
+
+    CALLED = 0
+    """As calls of its module."""
+    SOUGHT = 1
+    """As operations."""
+    OPAQUE = 2
+    """Not at all, though it is taken to multiply something, as in a fused kernel."""
+    UNMULTIPLIED = 3
+    """It is a bare parameter that met no matrix product, such as a table of positions."""
 
 
 class CurvatureBlock:
@@ -61,7 +77,37 @@ class CurvatureBlock:
     @property
     def can_step(self) -> bool:
         """Until then its parameters take AdamW steps."""
-        return bool(self.state["ready"] or (self.optional and self.state["rows"]))
+        is_opaque = self.visibility is Visibility.OPAQUE and self.role is Role.HIDDEN
+        return bool(self.state["ready"] or (self.optional and self.state["rows"]) or is_opaque)
+
+    @property
+    def visibility(self) -> Visibility:
+        return Visibility(self.state.get("visibility", 0))
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether no use of it has been seen yet, or known to be missed."""
+        was_seen = self.state["collections"] or self.state.get("mean_rows") or self.can_step
+        return not was_seen and self.visibility < Visibility.OPAQUE
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether statistics can reach it."""
+        is_sought = self.visibility is Visibility.SOUGHT
+        return self.takes_statistics and (is_sought or any(x.compiles for x in self.block.layers))
+
+    @property
+    def watched_layers(self) -> list[Layer]:
+        """Those to hook for its statistics. Each is sought as an operation if the block is."""
+        layers = self.block.layers if self.takes_statistics else []
+        if self.visibility is not Visibility.SOUGHT:
+            return [layer for layer in layers if layer.compiles]
+        return layers + [as_sought(layer) for layer in layers if not layer.by_operator]
+
+    @property
+    def separate_layers(self) -> int:
+        """How many of its groups meet rows of their own."""
+        return self.groups if self.layer.is_stack else 1
 
     def state_shapes(self) -> Shapes:
         extras = {key: x for key, x in self._extras.items() if isinstance(x, tuple)}
@@ -121,7 +167,14 @@ class CurvatureBlock:
         """
         for average, factor in zip(self.factors(), estimator.factors(scale), strict=False):
             new = factor if self.true_scale else normalize(factor, trace(factor), self.layer)
-            average.lerp_(new.nan_to_num_(0, 0, 0), weight)
+            self._move(average, new, weight)
+
+    def _move(self, average: Tensor, new: Tensor, weight: Tensor) -> None:
+        """An expert that met no row keeps its average."""
+        new.nan_to_num_(0, 0, 0)
+        if self.layer.is_stack:
+            weight = weight * new.any(dim=tuple(range(1, new.dim())), keepdim=True)
+        average.lerp_(new, weight)
 
     def factors(self) -> list[Tensor]:
         return [self.state[f"{name}_factor"] for name in self.structures]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kfacopt.contractions import Pair, join, squared_gradient_sum
-from kfacopt.curvature.factor import Factor, Kronecker
+from kfacopt.curvature.factor import Factor, Kronecker, of_group
 from kfacopt.curvature.padding import counted_rows
 from kfacopt.curvature.scaling import divide, trace
 from kfacopt.curvature.structure import Structures
@@ -38,56 +38,77 @@ class Estimator:
         self, block: Block, sides: Structures, reduce: bool = False, basis: Kronecker | None = None
     ) -> None:
         self._block, self._reduce, self._basis = block, reduce, basis
-        like, groups = block.layer.parameters[0], block.layer.groups
-        # Layers that use the matrix transposed have sums of their own.
+        self._sides, self._like, groups = sides, block.layer.parameters[0], block.layer.groups
+        self._counts = (groups,) if block.layer.is_stack else ()
         self._sums: dict[bool, _Sums] = {}
-        for flipped in sorted(set(map(block.flips, block.layers))) if sides else ():
-            both = [Factor.of(zeros(like, *side.shape(groups))) for side in sides.values()]
-            bb, aa = both[::-1] if flipped else both
-            self._sums[flipped] = bb, aa, zeros(like)
-        self.squares = basis and zeros(like, groups, basis.left.size, basis.right.size)
-        self.symmetric = [x.data for bb, aa, _ in self._sums.values() for x in (bb, aa)]
-        self.rows = zeros(like)
-        """How many the factors' sums really hold, where some stand for others."""
-        self.sums = [*self.symmetric, self.rows, *(rows for _, _, rows in self._sums.values())]
-        self.sums += [] if self.squares is None else [self.squares]
+        """Layers that use the matrix transposed have sums of their own, made when first needed."""
+        self.squares = basis and zeros(self._like, groups, basis.left.size, basis.right.size)
+        self.rows = zeros(self._like, *self._counts)
+        """How many the factors' sums really hold, where some stand for others. A stack has G."""
+
+    @property
+    def symmetric(self) -> list[Tensor]:
+        return [x.data for _, (bb, aa, _) in sorted(self._sums.items()) for x in (bb, aa)]
+
+    @property
+    def sums(self) -> list[Tensor]:
+        counts = (rows for _, (_, _, rows) in sorted(self._sums.items()))
+        squares = [] if self.squares is None else [self.squares]
+        return [*self.symmetric, self.rows, *counts, *squares]
+
+    def allocate(self) -> None:
+        """Make every sum that another rank may have."""
+        for layer in self._block.layers if self._sides else ():
+            self._sums_for(self._block.flips(layer))
 
     def add_inputs(self, chunks: Sequence[Chunk]) -> None:
         """Add what the layer saw, once for each forward. Padding is left out."""
+        group = chunks[0].call.group
         for (_, aa, rows), part in self._by_orientation(chunks):
             entries = [(c.a(), counted_rows(c), c.weight) for c in part]
             if self._reduces(part):
                 entries = [_mean_over_positions(entries, aa.size)]
             for a, counted, weight in entries:
-                aa.add_rows(a if counted is None else scaled(a, counted), weight)
+                aa.part(group).add_rows(a if counted is None else scaled(a, counted), weight)
                 count = a.shape[0] * a.shape[2] if counted is None else counted.sum()
-                rows += weight * count
-                self.rows += count
+                of_group(rows, group).add_(weight * count)
+                of_group(self.rows, group).add_(count)
 
     def add_output_grads(self, chunks: Sequence[Chunk]) -> None:
         """Add what one curvature pass brought back."""
+        group = chunks[0].call.group
         for (bb, _, _), part in self._by_orientation(chunks):
             rows = [chunk.b() for chunk in part]
             for b in [join(rows).sum(2, keepdim=True)] if self._reduces(part) else rows:
-                bb.add_rows(b)
+                bb.part(group).add_rows(b)
         if self._basis is not None and self.squares is not None:
-            left, right = self._basis
+            left, right = (side.part(group) for side in self._basis)
             pairs = oriented_pairs(self._block, chunks)
             rotated = [(left.multiply_rows(b), right.multiply_rows(a)) for b, a in pairs]
-            self.squares += squared_gradient_sum(rotated)
+            of_group(self.squares, group).add_(squared_gradient_sum(rotated))
 
     def factors(self, scale: Tensor | float = 1.0) -> Sequence[Tensor]:
         """BB times `scale`, and AA."""
+        if not self._sums:
+            self.allocate()
         products = [
-            (bb.data * scale, aa.data / rows.clamp_min(1))[:: -1 if flipped else 1]
-            for flipped, (bb, aa, rows) in self._sums.items()
+            (bb.data * scale, aa.data / rows.clamp_min(1).view(-1, 1, 1, 1))[:: -1 if flips else 1]
+            for flips, (bb, aa, rows) in sorted(self._sums.items())
         ]
         return _one_product(*products) if len(products) > 1 else next(iter(products), ())
 
+    def _sums_for(self, flipped: bool) -> _Sums:
+        if flipped not in self._sums:
+            shapes = (side.shape(self._block.layer.groups) for side in self._sides.values())
+            both = [Factor.of(zeros(self._like, *shape)) for shape in shapes]
+            bb, aa = both[::-1] if flipped else both
+            self._sums[flipped] = bb, aa, zeros(self._like, *self._counts)
+        return self._sums[flipped]
+
     def _by_orientation(self, chunks: Sequence[Chunk]) -> Iterator[tuple[_Sums, list[Chunk]]]:
-        for flipped, sums in self._sums.items():
+        for flipped in (False, True) if self._sides else ():
             if part := [c for c in chunks if self._block.flips(c.call.layer) == flipped]:
-                yield sums, part
+                yield self._sums_for(flipped), part
 
     def _reduces(self, chunks: Sequence[Chunk]) -> bool:
         return self._reduce and not any(isinstance(c.call.layer, Embedding) for c in chunks)
@@ -95,6 +116,8 @@ class Estimator:
 
 def sum_over_ranks(estimators: Collection[Estimator], ranks: Ranks, *others: Tensor) -> None:
     """All-reduce the estimators' sums, and any other tensors along with them."""
+    for estimator in estimators if ranks.size > 1 else ():
+        estimator.allocate()
     sums = [*others, *(x for estimator in estimators for x in estimator.sums)]
     ranks.all_reduce_sum(sums, {x for estimator in estimators for x in estimator.symmetric})
 

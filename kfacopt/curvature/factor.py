@@ -9,6 +9,11 @@ from kfacopt.contractions import by_group
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
 
 
+def of_group(x: Tensor, group: int | None) -> Tensor:
+    """One group of `[G, ...]` as `[1, ...]`, in the same memory. None is all of them."""
+    return x if group is None else x[group : group + 1]
+
+
 class Factor:
     """A block-diagonal matrix F for each group, as `[G, blocks, width, width]`. Dense is one block.
 
@@ -22,6 +27,10 @@ class Factor:
     @staticmethod
     def of(data: Tensor) -> "Factor":
         return Diagonal(data) if data.shape[2] == 1 else Factor(data)
+
+    def part(self, group: int | None) -> "Factor":
+        """That of one group, or of all."""
+        return self if group is None else type(self)(of_group(self.data, group))
 
     def add_rows(self, rows: Rows, weight: float = 1.0) -> None:
         """Add `weight · Σ x xᵀ` over the rows, `[N, G, T, size]`."""
@@ -74,6 +83,9 @@ class Identity(Factor):
 
     def __init__(self, size: int) -> None:
         self.size = size
+
+    def part(self, group: int | None) -> Factor:
+        return self
 
     def multiply(self, x: Tensor) -> Tensor:
         return dense(widened(x, self.size))

@@ -5,21 +5,30 @@ positions and each position's weight, is read off the loss's gradient.
 """
 
 import copy
+import inspect
 import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfacopt.devices import traits
 from kfacopt.precision import working_dtype
 
 _SATURATED = 60.0  # a logit whose probability is 1, even in float64
+
+
+class MismatchError(ValueError):
+    """The loss that was differentiated is not the one that was named. `args[1]` says how."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,9 @@ class Loss(ABC):
     With `literal`, the user's loss is taken to be that module and no more. Without it, the user may
     also have masked or weighted it by hand.
     """
+
+    is_exact: ClassVar[bool] = True
+    """Whether `hessian`, which has no target, is the Hessian itself and not a bound on it."""
 
     def __init__(self, module: Any, class_dim: int | None, literal: bool) -> None:
         self.module, self.class_dim, self.literal = module, class_dim, literal
@@ -227,6 +239,7 @@ class CrossEntropy(Loss):
             return (x * y).sum(-1, keepdim=True)
 
         g = grad.to(p.dtype)
+        g = g - p * g.sum(-1, keepdim=True)  # which changes it only if the logits are log p
         if smoothing:
             along = hard * (dot(g, p) - g) + dot(g, smooth)
             squared = (
@@ -240,6 +253,23 @@ class CrossEntropy(Loss):
         implied = (hard[labels] * p + smooth).scatter_add(-1, labels, -hard[labels])
         self._check_labels(implied * counted, g, "class weights")
         return (hard[labels] + smoothing * classes.mean()) * counted, classes[labels] * counted
+
+
+class NegativeLogLikelihood(CrossEntropy):
+    """Log-probabilities are logits, on which it equals cross-entropy.
+
+    R's columns sum to zero, so they go back through `log_softmax` unchanged.
+    """
+
+    def __init__(self, module: Any, class_dim: int | None, literal: bool) -> None:
+        options = {"ignore_index": module.ignore_index, "reduction": module.reduction}
+        super().__init__(nn.CrossEntropyLoss(module.weight, **options), class_dim, literal)
+
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        root = super().root(logits, target)
+        if not _are_log_probabilities(logits, self.class_dim or 1):
+            raise ValueError("NLLLoss needs log-probabilities. End the model in log_softmax.")
+        return root
 
 
 def _softmax_root(logits: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor], Tensor]:
@@ -317,19 +347,42 @@ class BinaryCrossEntropy(_Elementwise):
         return (weight * logits.sigmoid() * (-logits).sigmoid()).sqrt().mul
 
 
-LOSSES: dict[str, tuple[type[nn.Module], type[Loss]]] = {
-    "cross_entropy": (nn.CrossEntropyLoss, CrossEntropy),
-    "mse": (nn.MSELoss, SquaredError),
-    "bce_with_logits": (nn.BCEWithLogitsLoss, BinaryCrossEntropy),
+class Huber(SquaredError):
+    """Quadratic near the target, and linear beyond. Without the target, all are taken as near."""
+
+    is_exact = False
+
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        if target is None:
+            raise ValueError(f"The Hessian of {self.module} depends on the labels. Pass target=.")
+        with torch.enable_grad():
+            x = logits.detach().to(working_dtype(logits)).requires_grad_()
+            (slope,) = torch.autograd.grad(self.module(x, target.to(x)).sum(), x, create_graph=True)
+            return torch.autograd.grad(slope.sum(), x)[0].sqrt().mul
+
+
+LOSSES: dict[str, tuple[type[nn.Module], Callable[..., Tensor], type[Loss]]] = {
+    "cross_entropy": (nn.CrossEntropyLoss, F.cross_entropy, CrossEntropy),
+    "mse": (nn.MSELoss, F.mse_loss, SquaredError),
+    "bce_with_logits": (
+        nn.BCEWithLogitsLoss,
+        F.binary_cross_entropy_with_logits,
+        BinaryCrossEntropy,
+    ),
+    "nll": (nn.NLLLoss, F.nll_loss, NegativeLogLikelihood),
+    "huber": (nn.HuberLoss, F.huber_loss, Huber),
+    "smooth_l1": (nn.SmoothL1Loss, F.smooth_l1_loss, Huber),
 }
-KNOWN_LOSSES = f"{', '.join(map(repr, LOSSES))}, or torch's module for one of them"
+KNOWN_LOSSES = f"{', '.join(map(repr, LOSSES))}, or torch's module or function for one of them"
 
 
 def describe(loss: object, class_dim: int | None = None, literal: bool = True) -> Loss | None:
-    """The `Loss` for a name or a module, or None if its Hessian is not known."""
-    for name, (module_type, kind) in LOSSES.items():
-        if isinstance(loss, str) and loss == name:
-            return kind(module_type(), class_dim, literal)
+    """The `Loss` for a name, a module, or a function and its `partial`. None if it is not known."""
+    given, options = (loss.func, loss.keywords) if isinstance(loss, partial) else (loss, {})
+    for name, (module_type, function, kind) in LOSSES.items():
+        is_named = given is function or (isinstance(loss, str) and loss == name)
+        if is_named and options.keys() <= inspect.signature(module_type).parameters.keys():
+            return kind(module_type(**options), class_dim, literal)
         if isinstance(loss, module_type) and type(loss).forward is module_type.forward:
             return kind(loss, class_dim, literal)
     return None
@@ -357,17 +410,26 @@ def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
     axis = -1 if residues[-1] <= max(residues[1], 1e-5) else 1
     if residues[axis] <= tolerance:
         return axis
-    for axis in residues:
+    for axis in (axis for axis in residues if logits.shape[axis] > 1):
         # Where every prediction is certain, the gradient is mostly rounding error.
-        if logits.shape[axis] > 1 and _is_certain(logits.to(wide), axis, tolerance / 10):
+        if _are_log_probabilities(logits, axis) or _is_certain(
+            logits.to(wide), axis, tolerance / 10
+        ):
             return axis
-    raise ValueError(
+    cause = f"the gradient at an output of shape {list(logits.shape)} is not cross-entropy's"
+    raise MismatchError(
         f'loss="cross_entropy" does not fit the model\'s output of shape {list(logits.shape)}: the '
         "loss's gradient sums to zero along neither the last axis nor axis 1. The output must be "
-        "logits, not log-probabilities. Pass class_dim= if the classes lie on another axis, or "
+        "logits or log-probabilities. Pass class_dim= if the classes lie on another axis, or "
         "leave out loss= if the loss is something else. Where a model's parts are called one by "
-        "one, each part that feeds the loss is taken to give logits."
+        "one, each part that feeds the loss is taken to give logits.",
+        cause,
     )
+
+
+def _are_log_probabilities(x: Tensor, axis: int) -> bool:
+    totals = x.detach().logsumexp(axis).abs()
+    return not totals.numel() or bool(totals.amax() < torch.finfo(x.dtype).eps ** 0.5)
 
 
 def _is_certain(logits: Tensor, axis: int, doubt: float) -> bool:

@@ -39,6 +39,8 @@ def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
     """`[N, T]`, for `Call.padding`. Each of `ignored` is true at some of the batch's positions."""
     found = None
     for mask in ignored:
+        if mask is not None and call.group is not None:  # any routed row may be any position
+            mask = mask.any().expand(call.samples, 1)
         if mask is None or not (call.samples and mask.numel()) or mask.numel() % call.samples:
             continue
         if not (traits(mask.device).queues or mask.any()):

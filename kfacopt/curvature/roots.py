@@ -41,7 +41,7 @@ class RootBlock(CurvatureBlock):
     """
 
     def curvature_shapes(self) -> Shapes:
-        return {"variance": (1,)} | {
+        return {"variance": (self.separate_layers,)} | {
             f"{name}_{kind}": side.shape(self.groups)
             for name, side in self.structures.items()
             for kind in ("factor", "root")
@@ -53,6 +53,7 @@ class RootBlock(CurvatureBlock):
     def update_averages(self, estimator: Estimator, scale: Tensor | float, weight: Tensor) -> None:
         """`variance` is that of such an average, if each row's were 1."""
         super().update_averages(estimator, scale, weight)
+        weight = weight * (estimator.rows > 0) if self.layer.is_stack else weight
         new = weight.square() / estimator.rows.clamp_min(1)
         self.state["variance"].mul_((1 - weight).square()).add_(new)
 
@@ -86,7 +87,10 @@ class RootBlock(CurvatureBlock):
         than `ROUNDINGS`, the roots would make that error the largest part of the step.
         """
         for factor, side in zip(self.factors(), self.structures.values(), strict=True):
-            chance = shrinkage(factor, side.size, self.state["variance"]).view(-1, 1, 1)
+            variance = self.state["variance"]
+            if self.layer.is_stack:  # an expert's weights add up to less than 1 if it began late
+                variance = divide(variance, trace(factor).square())
+            chance = shrinkage(factor, side.size, variance).view(-1, 1, 1)
             entries = side.size * self.groups // self.layer.units
             damped = normalize(factor, trace(factor) / entries, self.layer)
             damped.mul_(1 - chance.unsqueeze(3))

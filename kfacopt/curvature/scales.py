@@ -32,7 +32,7 @@ class CorrectedBlock(CurvatureBlock):
         super().update_averages(estimator, scale, weight)
         if estimator.squares is not None:
             scales = self._on_our_scale(self._pooled(estimator.squares) * scale)
-            self.spectrum().lerp_(scales.nan_to_num_(0, 0, 0), weight)
+            self._move(self.spectrum(), scales, weight)
 
     def _on_our_scale(self, scales: Tensor) -> Tensor:
         count = self.outputs * self.inputs

@@ -13,10 +13,13 @@ from torch.autograd.graph import Node
 
 from kfacopt.engine.internals import saved_argument
 from kfacopt.engine.outputs import consumers_among, nodes_behind
+from kfacopt.layers.base import Layer
+from kfacopt.layers.embedding import Bag, Embedding
 
 
-def may_be_broadcast(ids: Tensor) -> bool:
-    return ids.dim() == 1 or 1 in ids.shape
+def may_be_broadcast(layer: Layer, ids: Tensor) -> bool:
+    is_lookup = isinstance(layer, Embedding) and not isinstance(layer, Bag)
+    return is_lookup and (ids.dim() == 1 or 1 in ids.shape)
 
 
 def keep_unreduced(taps: Iterable[Any], starts: Iterable[Node | None]) -> None:

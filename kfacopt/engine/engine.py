@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -13,22 +13,21 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node
 
 from kfacopt.engine import broadcast, eager, internals, traced
-from kfacopt.engine.attention import EagerProjections, Exposure
 from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.hook import Hook, ignore
-from kfacopt.engine.listener import Forward, Listener, Picked
+from kfacopt.engine.listener import Forward, Head, Listener, Picked
 from kfacopt.engine.marker import Marker, run_eagerly
 from kfacopt.engine.nesting import Nesting, Shown
+from kfacopt.engine.operators.mode import Operators, Within
+from kfacopt.engine.operators.weights import Weights
 from kfacopt.engine.outputs import edge_before_casts, masked_positions, new_nodes_behind, tensors_in
 from kfacopt.engine.passes import SentPasses, UserPasses
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.tap import Tap
 from kfacopt.engine.traced import Handle, TracedLayer, TracedModule, Tracer
-from kfacopt.engine.uses import Uses
-from kfacopt.layers.attention import AttentionProjection
+from kfacopt.engine.uses import Missed, Uses
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call
-from kfacopt.layers.embedding import Embedding
 
 _UNCLAIMED = (
     "its compiled forward lies within a checkpoint, or does not return all that it computes"
@@ -55,6 +54,8 @@ class Engine:
         self._listener, self._eagerly = listener, eagerly
         self.uses: Uses | None = None
         """If set, it is told of every layer's call."""
+        self.searched: Missed | None = None
+        """If set as well, it gains what each forward's graph holds that no layer accounts for."""
         self.obstacle: Eagerly | None = None
         """Set if compiled code could not report all that it should have."""
         self.is_incomplete = False
@@ -63,10 +64,12 @@ class Engine:
         self._finalizer = weakref.finalize(self, self._cleanup.close)
         if eagerly is not None and eagerly.whole_process:
             eager.hold(id(self))
-            self._cleanup.callback(eager.release, id(self))
+        self._cleanup.callback(eager.release, id(self))
         self._hooked: set[nn.Module] = set()
         self._guarded: set[Tensor] = set()
         self._layers: dict[nn.Module, dict[Tensor, Layer]] = {}
+        self._sought_in: dict[nn.Module, dict[object, Layer]] = {}
+        """The layers whose operations are looked for while each module runs."""
         self._attributes: dict[Layer, str] = {}
         # These two are keyed by a layer's first parameter.
         self._anchors: dict[Tensor, Tensor] = {}
@@ -76,7 +79,7 @@ class Engine:
         """By thread. The first to train gets the one that compiled code knows."""
         self._first_nesting = Nesting()
         self._may_overwrite, self._walker = False, object()
-        self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self._heads: weakref.WeakSet[Head] = weakref.WeakSet()
 
         self._tracer: Tracer | None = None
         self._traced: dict[nn.Module, TracedModule] = {}
@@ -89,8 +92,8 @@ class Engine:
     def close(self) -> None:
         self._finalizer()
         # A graph that the user still holds would otherwise keep its logits.
-        for forward in self._forwards:
-            forward.logits = None
+        for head in self._heads:
+            head.logits = None
 
     def watch(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         """Report these layers, and treat the outermost part of `model` that is called as whole."""
@@ -98,18 +101,26 @@ class Engine:
         if self._eagerly is None and self._tracer is None:
             key = id(layers[0].parameters[0] if layers else model)
             self._tracer = Tracer(key, self._first_nesting, self._listener.sends)
+        unbound: dict[Tensor, list[Layer]] = {}
         for layer in layers:
+            if not layer.compiles:  # any module that holds its weight may use it
+                unbound.setdefault(layer.parameters[0], []).append(layer)
+                self._note_attribute(layer)
+                eager.hold(id(self))
+                continue
             if layer.module not in self._layers:
                 self._hook_layer(layer.module)
             self._note_layer(layer)
+            if layer.by_operator:
+                self._seek_in(layer.module, [layer])
         for module in model.modules():
-            hookable = not isinstance(module, torch.jit.ScriptModule)
-            if (
-                hookable
-                and module not in self._hooked
-                and next(module.parameters(), None) is not None
-            ):
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            if module not in self._hooked and next(module.parameters(), None) is not None:
                 self._hook_module(module)
+            # A computed weight is used only once the call that computed it has ended.
+            if unbound and not isinstance(module, nn.utils.parametrize.ParametrizationList):
+                self._seek_in(module, [x for p in module.parameters() for x in unbound.get(p, ())])
         for parameter in model.parameters() if self._listener.sends else ():
             if parameter.requires_grad and parameter not in self._guarded:
                 self._guarded.add(parameter)
@@ -119,6 +130,8 @@ class Engine:
         """Report no layer until it is watched again."""
         for layers in self._layers.values():
             layers.clear()
+        for sought in self._sought_in.values():
+            sought.clear()
 
     def search(self, method: Callable[[nn.Module], None]) -> None:
         """Call `method(module)` before any module runs. If that watches it, `catch_up` follows."""
@@ -133,7 +146,7 @@ class Engine:
         if self.watches(module):
             self._enter(module, ())
             # Its `forward` had been looked up too, and so has no marker.
-            self.is_incomplete |= isinstance(module, nn.MultiheadAttention)
+            self.is_incomplete |= module in self._sought_in
 
     def around(
         self,
@@ -208,25 +221,34 @@ class Engine:
         # First in line, so that a user's hook cannot change the output before it is seen.
         hook = Hook(self._after_layer, traced=own.after_layer if own else None)
         self._keep_steady(module.register_forward_hook(hook, prepend=True, with_kwargs=True))
-        if isinstance(module, nn.MultiheadAttention):
-            mode = Hook(self._projections, module, traced=own.projections if own else None)
-            self._mark(module).around = Exposure(mode).around
-        elif own is not None:
+        if own is not None:
             self._mark(module)
+
+    def _seek_in(self, module: nn.Module, layers: Sequence[Layer]) -> None:
+        if layers and module not in self._sought_in:
+            own = self._traced.get(module)
+            context = Hook(self._operators, module, traced=own.operators if own else ignore)
+            self._mark(module).around = Within(context).around
+        for layer in layers:
+            kind = layer.parameters[0], type(layer), layer.transposed
+            self._sought_in.setdefault(module, {})[kind] = layer
 
     def _keep_steady(self, handle: torch.utils.hooks.RemovableHandle) -> None:
         self.keep(handle if self._tracer is None else internals.renumber(handle))
 
     def _note_layer(self, layer: Layer) -> None:
-        key, layers = layer.parameters[0], self._layers[layer.module]
-        layers[key] = layer
-        named = layer.module.named_parameters(remove_duplicate=False)
-        self._attributes[layer] = next((name for name, p in named if p is key), "weight")
+        layers = self._layers[layer.module]
+        layers[layer.parameters[0]] = layer
+        self._note_attribute(layer)
         if (own := self._traced.get(layer.module)) is not None:
             own.layers = [
                 TracedLayer(x, self._attributes[x].split("."), self._handle(self._report_traced, x))
                 for x in layers.values()
             ]
+
+    def _note_attribute(self, layer: Layer) -> None:
+        key, named = layer.parameters[0], layer.module.named_parameters(remove_duplicate=False)
+        self._attributes[layer] = next((name for name, p in named if p is key), "weight")
 
     def _mark(self, module: nn.Module) -> Marker:
         marker = Marker.put_on(module)
@@ -303,23 +325,24 @@ class Engine:
             forward.masked, shown = output.masked, (output.logits, output.shown)
         else:
             forward.masked = masked_positions((args, kwargs))
-        logits = self._listener.logits(forward, (args, kwargs), result)
-        if logits is not None and logits.grad_fn is not None:
-            self._hook_logits(forward, logits, shown)
+        if self.uses is not None and self.searched is not None and not forward.compiled:
+            self.searched.extend(self.uses.behind(tensors_in(output), only_new=True))
+        for key, logits in self._listener.logits(forward, (args, kwargs), result).items():
+            if logits.grad_fn is not None:
+                self._hook_logits(Head(forward, key, logits.detach()), logits, shown)
 
-    def _hook_logits(self, forward: Forward, logits: Tensor, shown: Shown) -> None:
-        forward.logits = logits.detach()
-        self._forwards.add(forward)
+    def _hook_logits(self, head: Head, logits: Tensor, shown: Shown) -> None:
+        self._heads.add(head)
         edge, (candidate, number) = edge_before_casts(logits), shown
         if (
             candidate is not None
             and candidate.grad_fn
             and edge_before_casts(candidate)[:2] == edge[:2]
         ):
-            forward.shown = number
-        edge.node.register_prehook(Hook(self._at_logits, forward, edge.output_nr))
-        if forward.compiled and (source := traced.compiled_source(edge.node)) is not None:
-            source.register_prehook(Hook(self._behind_logits, forward))
+            head.shown = number
+        edge.node.register_prehook(Hook(self._at_logits, head, edge.output_nr))
+        if head.forward.compiled and (source := traced.compiled_source(edge.node)) is not None:
+            source.register_prehook(Hook(self._behind_logits, head))
 
     def _after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         if output is None or internals.is_transformed() or not torch.is_grad_enabled():
@@ -328,32 +351,36 @@ class Engine:
             if isinstance(layer, Replayed):
                 if self._in_use(layer) is layer.parameters[0]:
                     output = layer.tap_outputs((args, kwargs), output, self._attach)
-            elif isinstance(output, Tensor) and not isinstance(layer, AttentionProjection):
+            elif isinstance(output, Tensor) and not layer.by_operator:
                 output = self._tap(layer, next(tensors_in((args, kwargs))), output)
         return output
 
-    def _projections(self, module: nn.Module) -> EagerProjections | None:
-        def tap(x: Tensor, y: Tensor, *parameters: Tensor | None) -> Tensor:
-            for layer in self._layers[module].values():
-                uses_it = any(self._in_use(layer) is parameter for parameter in parameters)
-                if uses_it and isinstance(layer, AttentionProjection):
-                    return self._tap(layer, x, y)
-            return y
-
-        return None if internals.is_transformed() else EagerProjections(tap)
+    def _operators(self, module: nn.Module) -> AbstractContextManager[None] | None:
+        if internals.is_transformed():
+            return None
+        sought = [(x, self._trained(x)) for x in self._sought_in[module].values()]
+        hooked = [
+            self._in_use(x) for x in self._layers.get(module, {}).values() if not x.by_operator
+        ]
+        return Operators.around(self._attach, Weights(module, sought, hooked))
 
     def _in_use(self, layer: Layer) -> Tensor:
         """What the module holds now in place of the layer's first parameter."""
         tensor: Tensor = attrgetter(self._attributes[layer])(layer.module)
         return tensor
 
-    def _tap(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+    def _trained(self, layer: Layer) -> Tensor | None:
+        """`_in_use`, if that is what the optimizer trains.
+
+        FSDP runs a module on the gathered whole of a sharded parameter. Any other stand-in, as from
+        `functional_call`, is not ours.
+        """
         key, live = layer.parameters[0], self._in_use(layer)
-        # FSDP runs a module on the gathered whole of a sharded parameter. Any other stand-in, as
-        # from functional_call, is not what the optimizer trains.
-        is_ours = live is key or (type(key) is not nn.Parameter and live.is_leaf)
-        is_dense = x.layout == torch.strided and not x.is_nested
-        return self._attach(layer, [x], y, live) if is_ours and is_dense else y
+        return live if live is key or (type(key) is not nn.Parameter and live.is_leaf) else None
+
+    def _tap(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+        live, is_dense = self._trained(layer), x.layout == torch.strided and not x.is_nested
+        return self._attach(layer, [x], y, live) if live is not None and is_dense else y
 
     def _attach(
         self, layer: Layer, inputs: Sequence[Tensor], y: Tensor, live: Tensor | None = None
@@ -371,7 +398,8 @@ class Engine:
         if isinstance(layer, Replayed):
             captured = layer.capture_all(inputs, y)
         else:
-            captured = () if layer.weight is None else layer.capture(inputs[0].detach(), y)
+            is_needless = layer.weight is None or layer.held
+            captured = () if is_needless else layer.capture(inputs[0].detach(), y)
         if self._listener.keeps_calls:
             captured = tuple(tensor.clone() for tensor in captured)
         nesting, recomputed = self._nesting, internals.backward_id() is not None
@@ -379,7 +407,7 @@ class Engine:
         tapped: Tensor = Tap.apply(y, self._anchors[key], report, *captured)
         if self.uses is not None and tapped.grad_fn is not None and not recomputed:
             self.uses.mark(tapped.grad_fn, layer, nesting.forward, inputs)
-        if isinstance(layer, Embedding) and nesting.stack and broadcast.may_be_broadcast(inputs[0]):
+        if nesting.stack and broadcast.may_be_broadcast(layer, inputs[0]):
             nesting.broadcast_taps.append(tapped.grad_fn)
         return tapped
 
@@ -397,26 +425,24 @@ class Engine:
     def _begin_backward(self) -> None:
         if self._users.starts_afresh():
             self._open.clear()
-            for forward in self._forwards:
-                forward.handled = False
+            for head in self._heads:
+                head.handled = False
             self._listener.restart()
 
-    def _at_logits(
-        self, forward: Forward, output_nr: int, grads: tuple[Tensor | None, ...]
-    ) -> None:
+    def _at_logits(self, head: Head, output_nr: int, grads: tuple[Tensor | None, ...]) -> None:
         if self._sent.running_id is not None:
             # Either the pass's own start, or an output that only feeds the one the loss reads.
-            forward.handled |= grads[output_nr] is not None
+            head.handled |= grads[output_nr] is not None
             return None
         grad, node = grads[output_nr], internals.running_node()
         is_read = grad is not None or traced.is_compiled(node)
-        if not (is_read and self._accumulates(forward)):
+        if not (is_read and self._accumulates(head)):
             return None
         self._begin_backward()
-        if forward.handled or forward.logits is None:
+        if head.handled or head.logits is None:
             return None
-        forward.handled = True
-        if grad is None and (grad := self._seek(forward, node, grads)) is None:
+        head.handled = True
+        if grad is None and (grad := self._seek(head, node, grads)) is None:
             return self._give_up(_NO_LOGITS)
         edge, dtype, device = GradientEdge(node, output_nr), grad.dtype, grad.device
 
@@ -430,7 +456,7 @@ class Engine:
                 if sent_id is not None:
                     self._flush(key, sent_id)
 
-        self._listener.logits_reached(forward, forward.logits, grad.detach(), send)
+        self._listener.logits_reached(head, head.logits, grad.detach(), send)
         if self._listener.sends and any(key is not live for key, live in self._live.items()):
             # FSDP gathers a head in a hook on the logits, which has run, and our pass has since
             # freed the head again. A pass that ends where it starts runs just those hooks.
@@ -438,17 +464,17 @@ class Engine:
                 torch.autograd.grad([edge], [edge], [grad], retain_graph=True)
         return None
 
-    def _behind_logits(self, forward: Forward, grads: object) -> None:
+    def _behind_logits(self, head: Head, grads: object) -> None:
         """A view of a graph's output is made again outside it, where a loss within cannot reach."""
-        if self._sent.running_id is None and not forward.handled and self._accumulates(forward):
+        if self._sent.running_id is None and not head.handled and self._accumulates(head):
             self._give_up(_NO_LOGITS)
 
-    def _accumulates(self, forward: Forward) -> bool:
+    def _accumulates(self, head: Head) -> bool:
         """Whether the running pass adds to the gradient of any watched layer."""
-        leaves = chain(self._live.values(), *self._layer_handles() if forward.compiled else ())
+        leaves = chain(self._live.values(), *self._layer_handles() if head.forward.compiled else ())
         return any(map(internals.will_accumulate, leaves))
 
-    def _seek(self, forward: Forward, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
+    def _seek(self, head: Head, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
         """The gradient at logits whose loss lies in the same compiled graph.
 
         The graph's backward is run as far as the first layer behind them, which reports it.
@@ -456,7 +482,7 @@ class Engine:
         edges = [GradientEdge(node, nr) for nr, grad in enumerate(grads) if grad is not None]
         given = [grad for grad in grads if grad is not None]
         handles = [handle.tensor for handle in self._handles.values()]
-        self._sought = node, forward.shown
+        self._sought = node, head.shown
         try:
             with self.sending([node]):
                 if edges and handles:
@@ -488,10 +514,11 @@ class Engine:
             return
         if recomputed and self._listener.sends:
             raise self._refusal(f"the reentrant checkpoint of {layer.name!r}")
-        grad, captured = broadcast.by_sample(tap, grad, tap.saved_tensors)
+        grad, captured = broadcast.by_sample(tap, grad, layer.held or tap.saved_tensors)
         if self._may_overwrite and self._sent.running_id is None:
             grad, *captured = (x.clone() for x in (grad, *captured))
-        self._file(forward, Call(layer, captured, grad.detach()))
+        for part in layer.parts(captured, grad.detach()):
+            self._file(forward, Call(layer, *part))
 
     def _report_traced(
         self,

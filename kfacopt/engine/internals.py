@@ -178,6 +178,28 @@ def in_selective_checkpoint() -> bool:
     return any(type(mode).__name__ == "_CachingTorchDispatchMode" for mode in modes)
 
 
+def saved_tensors_hook() -> object:
+    """What packs the tensors that autograd saves now. Each run of a checkpoint has its own."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return None if top is None else (top(True) or [None])[0]
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that are on."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def is_torchs_own(function: object) -> bool:
+    """Whether it is a function or a method of torch's, and no operator from `torch.ops`."""
+    module = getattr(function, "__module__", None) or "torch"
+    return module.startswith("torch") and not module.startswith("torch._ops")
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this is a view of."""
+    return tensor._base
+
+
 def saved_argument(node: Node, name: str) -> object:
     """An argument of the operation that made the node."""
     return getattr(node, f"_saved_{name}", None)

@@ -1,8 +1,8 @@
 """What the engine tells, and to whom."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -14,15 +14,10 @@ class Forward:
     """One call of the outermost module. Within it, row n is the same sample in every layer."""
 
     module: nn.Module | None = None
-    logits: Tensor | None = None
     returns_loss: bool = False
     """Whether it returned only scalars."""
     compiled: bool = False
     """Whether any of it ran as a compiled graph."""
-    shown: int | None = None
-    """The number under which a compiled graph reports the gradient at the logits."""
-    handled: bool = False
-    """Whether the listener has had its turn at the logits since the gradients were cleared."""
     samples: int = 0
     """For the listener's use: the batch size."""
     shape: Sequence[int] | None = None
@@ -31,6 +26,19 @@ class Forward:
     """For the listener's use: which of the logits' positions the loss leaves out."""
     masked: Tensor | None = None
     """Which of the inputs' positions are masked."""
+
+
+@dataclass(eq=False)
+class Head:
+    """An output that a loss reads."""
+
+    forward: Forward
+    key: object
+    logits: Tensor | None
+    shown: int | None = None
+    """The number under which a compiled graph reports the gradient at the logits."""
+    handled: bool = False
+    """Whether the listener has had its turn at the logits since the gradients were cleared."""
 
 
 class Picked(NamedTuple):
@@ -60,11 +68,11 @@ class Listener(Protocol):
     def picker(self, module: nn.Module) -> Callable[[object], Tensor | None]:
         """What finds the logits in this module's output. It has to be fit for `torch.compile`."""
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
-        """A forward has ended. Return the tensor at which to be called in backward, if any."""
+    def logits(self, forward: Forward, inputs: object, output: object) -> Mapping[Any, Tensor]:
+        """A forward has ended. Return the tensors at which to be called in backward, by key."""
 
     def logits_reached(
-        self, forward: Forward, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
+        self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
         """The user's backward is at the logits. `send(vector)` runs another pass from there."""
 

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from kfacopt.engine import broadcast, internals
-from kfacopt.engine.attention import ExposedProjections
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward, Picked
 from kfacopt.engine.nesting import Nesting, is_more_than_a_loss
+from kfacopt.engine.operators.mode import TracedOperators
 from kfacopt.engine.outputs import (
     edge_before_casts,
     logits_in,
@@ -28,9 +28,7 @@ from kfacopt.engine.outputs import (
     nodes_behind,
     tensors_in,
 )
-from kfacopt.layers.attention import AttentionProjection
 from kfacopt.layers.base import Layer
-from kfacopt.layers.embedding import Embedding
 
 ENCLOSED = -1
 """The ordinal of calls whose whole forward began outside their graph."""
@@ -140,17 +138,17 @@ class TracedModule:
 
     def after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         for own in self.layers:
-            if not isinstance(own.layer, AttentionProjection):
+            if not own.layer.by_operator:
                 output = self._tap(own, module, next(tensors_in((args, kwargs))), output)
         return output
 
-    def projections(self) -> ExposedProjections:
-        return ExposedProjections(self._tap_projection)
+    def operators(self) -> TracedOperators:
+        return TracedOperators(self._tap_product)
 
-    def _tap_projection(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _tap_product(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for own in self.layers:
             live = _in_use(own.layer.module, own.path)
-            if isinstance(own.layer, AttentionProjection) and (live is weight or live is bias):
+            if own.layer.by_operator and (live is weight or live is bias):
                 return self._tap(own, own.layer.module, x, y)
         return y
 
@@ -159,7 +157,7 @@ class TracedModule:
         if not (isinstance(live, nn.Parameter) and live.requires_grad and _has_gradient(y)):
             return y
         captured = () if layer.weight is None else layer.capture(x.detach(), y)
-        is_shared = isinstance(layer, Embedding) and broadcast.may_be_broadcast(x)
+        is_shared = broadcast.may_be_broadcast(layer, x)
         key = self.tracer.key
         return _tap(y, own.handle, _ordinal(key), _next_number(key), is_shared, *captured)
 

@@ -4,6 +4,7 @@ The graph's edges into a parameter are marked if they lie between a layer's inpu
 other edge is a stray use, whose gradient is in no `BᵀA`.
 """
 
+import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -20,6 +21,8 @@ from kfacopt.engine.outputs import consumers_among, marks, new_nodes_behind, nod
 from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
 
+_VIEW = re.compile("(T|Transpose|Permute|Select|Unbind|View|ToCopy|Clone)Backward")
+
 
 @dataclass
 class Graph:
@@ -28,6 +31,20 @@ class Graph:
     operations: list[str] = field(default_factory=list)
     taps: dict[Node, tuple[Layer, Forward]] = field(default_factory=dict)
     strays: list[Tensor] = field(default_factory=list)
+    fused: list[Tensor] = field(default_factory=list)
+    """The parameters that a custom Function or operator takes as they are."""
+
+
+@dataclass
+class Missed:
+    """`Graph`'s parameters over several forwards, without their nodes."""
+
+    strays: set[Tensor] = field(default_factory=set)
+    fused: set[Tensor] = field(default_factory=set)
+
+    def extend(self, graph: Graph) -> None:
+        self.strays.update(graph.strays)
+        self.fused.update(graph.fused)
 
 
 class Uses:
@@ -98,6 +115,8 @@ class Uses:
             for index, _, parameter in self._edges_into(node, self._parameters):
                 if index not in notes.get(self._edges, ()):
                     graph.strays.append(parameter)
+            if internals.is_custom_function(node) or "CppNode" in node.name():
+                graph.fused += _leaves_viewed_by(node)
         return graph
 
     def _bypassed(self, sources: Iterable[Node | None], within: Container[object]) -> list[Tensor]:
@@ -159,3 +178,11 @@ class Uses:
                 return
         assert self._on_stray is not None
         self._on_stray(parameter)
+
+
+def _leaves_viewed_by(node: Node) -> Iterator[Tensor]:
+    for source, _ in node.next_functions:
+        while source is not None and _VIEW.match(source.name()):
+            source = source.next_functions[0][0]
+        if (leaf := getattr(source, "variable", None)) is not None:
+            yield leaf

@@ -9,6 +9,8 @@ from kfacopt.layers.linear import Linear
 class AttentionProjection(Linear):
     """One of the attention's matrices. Inside it, tensors are `[T, N, E]` in either batch order."""
 
+    by_operator = True
+
     @classmethod
     def of(cls, name: str, module: Any) -> list[Layer]:
         matrices = {"out_proj": (module.out_proj.weight, module.out_proj.bias)}

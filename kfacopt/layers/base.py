@@ -1,13 +1,16 @@
 """What every layer type provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from kfacopt.layers.rows import LazyRows
+
+Part = tuple[Sequence[Tensor], Tensor, int | None]
+"""What was captured, the gradient, and the one group that they belong to, if not to all."""
 
 
 class Layer(ABC):
@@ -19,11 +22,26 @@ class Layer(ABC):
     where the module lacks it or it is not being trained.
     """
 
-    transposed: ClassVar[bool] = False
+    transposed = False
     """Whether the weight is stored as `[G, I, O]`."""
 
     sliding: ClassVar[bool] = False
     """Whether positions are pixels, which are many and alike, so that a subset will do."""
+
+    is_stack: ClassVar[bool] = False
+    """Whether the groups are separate layers that meet different rows, as experts are."""
+
+    by_operator = False
+    """Whether its x and y are an operation's, and not the module's input and output."""
+
+    compiles = True
+    """Whether it can be seen in compiled code."""
+
+    is_bare = False
+    """Whether only its shape suggests that the weight multiplies anything."""
+
+    held: Sequence[Tensor] = ()
+    """Of one use: what `capture` returned, where autograd cannot be asked to save that."""
 
     def __init__(
         self, name: str, module: Any, weight: nn.Parameter | None, bias: nn.Parameter | None
@@ -58,6 +76,10 @@ class Layer(ABC):
         the same cases, which for most layers is under autocast.
         """
         return (x.to(y.dtype),)
+
+    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
+        """One use, as the calls that `activations` and `backprops` are to read."""
+        yield captured, grad, None
 
     @abstractmethod
     def activations(self, x: Tensor, /) -> LazyRows:

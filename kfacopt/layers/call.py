@@ -23,6 +23,8 @@ class Call:
     layer: Layer
     captured: Sequence[Tensor]
     grad: Tensor
+    group: int | None = None
+    """The one matrix of a stack that it used. A and B then have one group."""
     padding: Tensor | None = None
     """`[N, T]`: the rows that count for nothing, if any are known to."""
 
@@ -85,18 +87,18 @@ def chunks(
 ) -> Iterator[list[Chunk]]:
     """Walk through calls that share a weight. Each list holds the same samples of every call.
 
-    Calls with different numbers of samples cannot be about the same samples, and go separately.
+    Calls with different numbers of samples, or of different experts, go separately.
 
     Args:
         most_rows: About how many of a call's rows to take, or None for all. Positions are left out
             first, and whole samples only if one position of each would be too many.
         elements: In place of `CHUNK_ELEMENTS`.
     """
-    by_size: dict[int, list[Call]] = {}
+    by_size: dict[tuple[int, int | None], list[Call]] = {}
     for call in calls:
         if call.samples and call.positions:
-            by_size.setdefault(call.samples, []).append(call)
-    for size, joined in by_size.items():
+            by_size.setdefault((call.samples, call.group), []).append(call)
+    for (size, _), joined in by_size.items():
         limits = [most_rows(call.layer) for call in joined]
         picks = [(c, _pick_positions(c, n, generator)) for c, n in zip(joined, limits, strict=True)]
         per_sample = sum(_elements_per_sample(call, positions) for call, positions in picks)
@@ -120,7 +122,7 @@ def _elements_per_sample(call: Call, positions: Tensor | None) -> int:
     if call.captured and not call.captured[0].is_floating_point():
         inputs = 1
     rows = call.positions if positions is None else positions.shape[1]
-    return groups * rows * (outputs + inputs)
+    return (groups if call.group is None else 1) * rows * (outputs + inputs)
 
 
 def _pick_positions(

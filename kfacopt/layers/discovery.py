@@ -11,6 +11,7 @@ from kfacopt.layers.attention import AttentionProjection
 from kfacopt.layers.base import Layer
 from kfacopt.layers.convolution import Convolution, TransposedConvolution
 from kfacopt.layers.embedding import Embedding, ScaledEmbedding, behaves_as_scaled_embedding
+from kfacopt.layers.found import found_layers
 from kfacopt.layers.linear import Linear, TransposedLinear
 from kfacopt.layers.normalization import (
     BatchNorm,
@@ -56,6 +57,11 @@ class Block:
     @property
     def layer(self) -> Layer:
         return self.layers[0]
+
+    @property
+    def is_found(self) -> bool:
+        """Whether some of its uses can be seen only as operations."""
+        return not all(layer.compiles for layer in self.layers)
 
     def flips(self, layer: Layer) -> bool:
         """Whether the layer uses the matrix transposed, as an embedding does its tied head's."""
@@ -113,13 +119,22 @@ def survey(
     wanted: Collection[Tensor],
     layer_types: LayerTypes,
     skipped: Collection[Tensor] = frozenset(),
+    sought: Collection[Tensor] = frozenset(),
 ) -> Survey:
-    """Sort the parameters in the set `wanted` into blocks."""
+    """Sort the parameters in the set `wanted` into blocks.
+
+    Args:
+        sought: Those to take in even if only their operations can show them.
+    """
     found = Survey()
     uses: dict[Tensor, list[Layer]] = {}
     sequence_first = {part for model in models for part in _sequence_first_modules(model)}
     for name, module in _named_modules(models):
         layers, reason = _layers_of(name, module, layer_types)
+        if sought:
+            known = {p for layer in layers for p in layer.parameters}
+            others = found_layers(name, module, _kind_of(module, layer_types)[1])
+            layers += [x for x in others if x.weight in sought and x.weight not in known]
         for key, parameter in module.named_parameters(name, recurse=False):
             found.names.setdefault(parameter, key)
             found.reasons.setdefault(
@@ -129,7 +144,7 @@ def survey(
             layer.weight, layer.bias = (
                 p if p in wanted and p not in skipped else None for p in (layer.weight, layer.bias)
             )
-            if module in sequence_first:
+            if module in sequence_first and not layer.is_stack:
                 layer.sample_axis = 1
             if layer.parameters:
                 uses.setdefault(layer.parameters[0], []).append(layer)
@@ -137,8 +152,9 @@ def survey(
     taken: set[Tensor] = set()
     for layers in uses.values():
         # An embedding's input side is held as a diagonal, too narrow for a dense use of the weight.
-        layers.sort(key=lambda layer: isinstance(layer, Embedding))
+        layers.sort(key=lambda layer: (isinstance(layer, Embedding), not layer.compiles))
         first = layers[0]
+        layers = [x for x in layers if x.compiles or x.groups == first.groups]
         if first.bias in taken:
             first.bias = None
         if not first.parameters or any(layer.groups != first.groups for layer in layers):
@@ -173,15 +189,19 @@ def _sequence_first_modules(model: nn.Module) -> Iterator[nn.Module]:
             yield from module.children()
 
 
+def _kind_of(module: nn.Module, extra: LayerTypes) -> tuple[type, type[Layer] | None]:
+    """The nearest of the module's classes that has a layer type, and that type."""
+    for base in type(module).__mro__:
+        name = f"{base.__module__}.{base.__name__}"
+        if kind := extra.get(base) or _KNOWN.get(base) or _KNOWN.get(name):
+            return base, kind
+    return object, None
+
+
 def _layers_of(name: str, module: nn.Module, extra: LayerTypes) -> tuple[list[Layer], str]:
     """The module's layers, and the reason that holds for a parameter of its own that is in none."""
-    for base in type(module).__mro__:
-        kind = (
-            extra.get(base) or _KNOWN.get(base) or _KNOWN.get(f"{base.__module__}.{base.__name__}")
-        )
-        if kind is not None:
-            break
-    else:
+    base, kind = _kind_of(module, extra)
+    if kind is None:
         if not behaves_as_rms_norm(module):
             return [], _unknown(module)
         base, kind = type(module), RMSNorm

@@ -1,12 +1,14 @@
 """Table look-ups: a matrix product with one-hot rows."""
 
 import inspect
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfacopt.layers.base import Layer
+from kfacopt.layers.base import Layer, Part
 from kfacopt.layers.rows import OneHot, features_last
 from kfacopt.layers.stand_in import forward_with
 from kfacopt.precision import working_dtype
@@ -23,12 +25,16 @@ class Embedding(Layer):
             return "its gradient is sparse"
         return "scale_grad_by_freq alters its gradient" if module.scale_grad_by_freq else None
 
+    @cached_property
+    def padding_idx(self) -> int | None:
+        return self.module.padding_idx
+
     def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         return (x,)
 
     def activations(self, x: Tensor) -> OneHot:
         ids = features_last(x.unsqueeze(-1)).squeeze(-1).long()
-        padding = self.module.padding_idx
+        padding = self.padding_idx
         counted = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids != padding
         return OneHot(ids, counted, self.shape[2])
 
@@ -43,6 +49,32 @@ class ScaledEmbedding(Embedding):
         rows, weight, scale = super().activations(x), self.parameters[0], self.module.embed_scale
         scale = scale.to(weight.dtype) if isinstance(scale, Tensor) else scale
         return OneHot(rows.ids, rows.values.to(working_dtype(weight)) * scale, rows.size)
+
+
+class Bag(Embedding):
+    """One call of `F.embedding_bag`. Each id is a row, whose B is its share of its bag's."""
+
+    def __init__(self, table: Layer, weight: Tensor, y: Tensor, ids: Tensor, **given: Any) -> None:
+        super().__init__(table.name, table.module, table.weight, None)
+        places, padding = torch.arange(ids.numel(), device=ids.device), given["padding_idx"]
+        if ids.dim() == 2:
+            bags = places // ids.shape[1]
+        else:
+            bags = torch.bucketize(places, given["offsets"].long(), right=True) - 1
+        self.padding_idx, ids = None if padding is None else padding % len(weight), ids.flatten()
+        counted = bags < len(y) if padding is None else (bags < len(y)) & (ids != self.padding_idx)
+        self._bags, shares = bags.clamp(0, len(y) - 1), counted.to(working_dtype(y)).unsqueeze(1)
+        if given["mode"] == "mean":
+            sizes = shares.new_zeros(len(y), 1).index_add_(0, self._bags, shares)
+            shares = shares / sizes[self._bags].clamp_min(1)
+        elif given["mode"] == "max":
+            shares = shares * (weight.detach()[ids] == y.detach()[self._bags])
+        elif given["per_sample_weights"] is not None:
+            shares = shares * given["per_sample_weights"].detach().reshape(-1, 1)
+        self._shares = shares
+
+    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
+        yield captured, grad[self._bags] * self._shares, None
 
 
 def behaves_as_scaled_embedding(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.found import RECURRENT
 from kfacopt.layers.normalization import Normalization
 
 
@@ -51,6 +52,8 @@ def roles(models: Sequence[nn.Module], blocks: Sequence[Block]) -> dict[Block, R
             return Role.EMBEDDING if has_norm else Role.TABLE
         if block in adapters:
             return Role.ADAPTER
+        if block.layer.is_stack or isinstance(block.layer.module, RECURRENT):
+            return Role.HIDDEN
         is_tied = any(isinstance(layer, Embedding) for layer in block.layers)
         return Role.HEAD if is_tied or block.layer.weight in heads else Role.HIDDEN
 
@@ -83,5 +86,5 @@ def _named_heads(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _matrices(part: nn.Module) -> list[Tensor]:
-    modules = (module for module in part.modules() if not isinstance(module, nn.Embedding))
+    modules = (x for x in part.modules() if not isinstance(x, nn.Embedding | nn.EmbeddingBag))
     return [p for module in modules for p in module.parameters(recurse=False) if p.dim() > 1]

@@ -25,7 +25,7 @@ from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.optim import checkpoint, groups, schedule, unpickling
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import AdaptiveDamping
-from kfacopt.optim.objective import Objective
+from kfacopt.optim.objective import Losses, Objective, curvature_for
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.refresh import Refresh
 from kfacopt.optim.settings import Settings
@@ -72,7 +72,7 @@ class CurvatureOptimizer(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         model: nn.Module | None = None,
-        loss: str | nn.Module | None = None,
+        loss: Losses = None,
         curvature: Literal["empirical", "sampled", "exact"] | None = None,
         update: Literal["orthogonal", "normalized", "natural"] | None = None,
         momentum: float = DEFAULT_MOMENTUM,
@@ -85,7 +85,7 @@ class CurvatureOptimizer(Optimizer):
         max_patches: int | Literal["auto"] | None = "auto",
         sharing: Literal["expand", "reduce"] = "expand",
         class_dim: int | None = None,
-        output: Callable[[Any], Tensor] | None = None,
+        output: Callable[[Any], Any] | None = None,
         skip: Selection = (),
         layer_types: LayerTypes | None = None,
         grad_scaler: GradScaler | None = None,
@@ -104,7 +104,10 @@ class CurvatureOptimizer(Optimizer):
             maximize: As in AdamW.
             foreach: This and `fused` choose among AdamW's kernels, and so change nothing here.
             model: The model, when `params` is not.
-            loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
+            loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, `"nll"`, `"huber"`,
+                `"smooth_l1"`, or torch's module or function for one of them. For several heads, a
+                tuple or dict of these, arranged as the model's output. Where no Hessian is known,
+                the empirical Fisher stands in, with a warning.
             curvature: `"empirical"` (the default without `loss`) uses the loss's own gradient.
                 `"sampled"` (the default with it) estimates the GGN with one more backward pass, and
                 `"exact"` takes one for each of a sample's outputs, up to 1,024.
@@ -149,13 +152,12 @@ class CurvatureOptimizer(Optimizer):
             model, params = params if model is None else model, params.parameters()
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-        if curvature is None:
-            if loss is None and self._needs_loss:
-                raise ValueError(f'{self._family()} needs loss=, or else curvature="empirical".')
-            curvature = "empirical" if loss is None else "sampled"
+        if curvature is None and loss is None and self._needs_loss:
+            raise ValueError(f'{self._family()} needs loss=, or else curvature="empirical".')
+        chosen = curvature_for(loss, curvature, update)
         self._arguments: dict[str, Any] = {
             "optimizer": self._family(),
-            "curvature": curvature,
+            "curvature": chosen,
             "update": update,
             "sharing": sharing,
             "max_factor_dim": max_factor_dim,
@@ -169,9 +171,7 @@ class CurvatureOptimizer(Optimizer):
         }
         settings = Settings.of(self._arguments, DEFAULT_UPDATE if update is None else update)
         rule = settings.rule(self._block)
-        self._objective = Objective(
-            curvature, rule.true_scale, loss, class_dim, output, grad_scaler
-        )
+        self._objective = Objective(chosen, rule.true_scale, loss, class_dim, output, grad_scaler)
         self._plan = Plan(model, rule, layer_types or {}, skip, process_group)
         self._closed = True  # no hooks until every argument has passed
         self._momenta: dict[int, float] = {}
@@ -281,14 +281,16 @@ class CurvatureOptimizer(Optimizer):
         objective = self._objective.under(saved.curvature, rule.true_scale)
         states = checkpoint.by_parameter(state_dict, self.param_groups)
         new_rule = None if saved.update == self._settings.update else rule
-        run, blocks = state_dict["param_groups"][0], plan.blocks_under(rule, states)
+        run = state_dict["param_groups"][0]
+        on_adamw = checkpoint.left_to_adamw(states, run)
+        blocks = plan.blocks_under(rule, states, on_adamw)
         states = checkpoint.read(states, run, blocks, plan.survey.names, new_rule)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
         if new_rule is not None:
             self.defaults.update(self._defaults_under(settings))
-        plan.rule, self._objective = rule, objective
+        plan.rule, plan.on_adamw, self._objective = rule, on_adamw, objective
         self._plan.rebuild(self.state)
         self._agreed_on = None
         self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
@@ -421,8 +423,9 @@ class CurvatureOptimizer(Optimizer):
         if not (unseen or self._searching or any(plan.layers) or plan.placement.ranks.size > 1):
             return
         self._engine = Engine(collector, self._why_eager())
-        if collects and (unseen or self._searching):
-            self._engine.uses = collector.uses = Uses(plan.trainable)
+        may_seek = plan.rule.finds_weights and any(b.is_unknown for b in plan.blocks.values())
+        if collects and (unseen or self._searching or may_seek):
+            self._engine.uses, self._engine.searched = Uses(plan.trainable), collector.missed
         for model in plan.models if watches else ():
             self._engine.watch(model, plan.layers if collects else ())
         if self._searching:
@@ -440,7 +443,9 @@ class CurvatureOptimizer(Optimizer):
             return Eagerly(
                 "some parameters are in no module that has been seen, or given as model="
             )
-        return self._eagerly
+        if not (self._blind or all(layer.compiles for layer in self._plan.layers)):
+            return Eagerly("some weights are found by their operations")
+        return Eagerly("loss= has several heads") if self._objective.heads else self._eagerly
 
     def _never_collect(self) -> None:
         """Take no statistics from now on. A layer without any takes AdamW steps."""

@@ -121,6 +121,12 @@ def by_parameter(saved: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> 
     return states
 
 
+def left_to_adamw(saved: Mapping[Tensor, State], run: Group) -> frozenset[Tensor]:
+    """Those that took AdamW steps in no block, unless the run is AdamW's own and starts anew."""
+    took = (p for p, state in saved.items() if state.get("adam_steps") and "layout" not in state)
+    return frozenset(took if run["step"] else ())
+
+
 def read(
     saved: Mapping[Tensor, State],
     run: Group,

@@ -2,21 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.curvature.estimator import Estimator
+from kfacopt.curvature.losses import MismatchError
 from kfacopt.curvature.padding import ignored_positions, padding_of
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.devices import traits
 from kfacopt.engine import internals
-from kfacopt.engine.listener import Forward, Picked
+from kfacopt.engine.listener import Forward, Head, Picked
 from kfacopt.engine.outputs import tensors_in
-from kfacopt.engine.uses import Uses
+from kfacopt.engine.uses import Missed
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.embedding import Embedding
@@ -24,7 +26,7 @@ from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
 from kfacopt.optim.schedule import is_deferred, round_starts
 from kfacopt.optim.settings import Settings
-from kfacopt.precision import full_precision
+from kfacopt.precision import full_precision, working_dtype
 
 _ROWS_PER_PATCH = 4
 """Tokens differ more than neighbouring pixels do, so `max_patches` allows so many times more."""
@@ -52,12 +54,15 @@ class Collector:
         agree: Callable[[], None],
     ) -> None:
         self._agree = agree
-        self.uses: Uses | None = None
-        """If set, each forward is searched for weights that are used outside their layers."""
-        self.strays: set[Tensor] = set()
+        self.missed = Missed()
+        self.had_forward = False
         self._plan, self._settings, self._objective = plan, settings, objective
         self._seed, self._step, self._plan_changes = seed, step, plan.changes
         self.sends = settings.curvature != "empirical"
+        self._is_strict = settings.curvature == "exact" or plan.rule.true_scale
+        self.mismatch: str | None = None
+        """Why the loss's Hessian could not be taken, if it could not."""
+        self._is_idling = False
         has_scales, self._reduces = plan.rule.kind.has_scales, settings.sharing == "reduce"
         self.joins_calls = has_scales or self._reduces
         self.keeps_calls = any(map(self.awaits_basis, plan.blocks.values())) or (
@@ -73,6 +78,9 @@ class Collector:
         # All are keyed by a block's first parameter.
         self._estimators: dict[Tensor, Estimator] = {}
         self.measured: set[Tensor] = set()
+        self._sent_to: set[tuple[Forward, Tensor]] = set()
+        self.empirical: set[Tensor] = set()
+        """Those that no sent pass reached, and that took the user's own B in its place."""
         self.rows: Counter[Tensor] = Counter()
         self.padding: dict[Tensor, Tensor] = {}
         """How many of those rows were padding."""
@@ -110,10 +118,13 @@ class Collector:
         return block
 
     def picker(self, module: nn.Module | None) -> Callable[[object], Tensor | None]:
-        is_whole = self._plan.models == [module] and not self._plan.unplaced
-        return partial(self._objective.logits, required=is_whole)
+        is_whole = self._is_whole(module)
+        return partial(self._objective.logits, is_whole=is_whole, required=self._is_strict)
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
+    def _is_whole(self, module: nn.Module | None) -> bool:
+        return self._plan.models == [module] and not self._plan.unplaced
+
+    def logits(self, forward: Forward, inputs: object, output: object) -> Mapping[Any, Tensor]:
         if (wrapper := internals.running_wrapper()) is not None and internals.is_joining(wrapper):
             raise RuntimeError(
                 "DDP's Join is not supported: a rank that has run out of batches would miss the "
@@ -123,43 +134,68 @@ class Collector:
         self._plan.placement.note_wrapper(wrapper)
         if self._plan.in_lockstep and not self.outdated:
             self._agree()  # ranks that differ would hang in backward, before `step()` could tell
-        if self.uses is not None and not forward.compiled:
-            self.strays.update(self.uses.behind(tensors_in(output), only_new=True).strays)
-        logits = (
-            output.logits if isinstance(output, Picked) else self.picker(forward.module)(output)
-        )
-        batches = (x for x in tensors_in((logits, output, inputs)) if x.dim())
+        self.had_forward = True
+        heads = self._heads(forward, output)
+        batches = (x for x in tensors_in((heads, output, inputs)) if x.dim())
         forward.samples = len(next(batches, [None]))
-        if self._objective.loss is None:
-            forward.shape = next((y.shape for y in tensors_in((logits, output)) if y.dim()), None)
-        return logits if self._objective.loss else None
+        if self._objective.loss is None or len(heads) != 1:
+            forward.shape = next((y.shape for y in tensors_in((heads, output)) if y.dim()), None)
+        if self._objective.loss and not heads and self._is_whole(forward.module):
+            self.mismatch = "the model's output holds no logits"
+        return heads if self._objective.loss else {}
+
+    def _heads(self, forward: Forward, output: object) -> Mapping[Any, Tensor]:
+        if self._objective.heads:
+            return self._objective.head_logits(output, self._is_whole(forward.module))
+        pick = self.picker(forward.module)
+        logits = output.logits if isinstance(output, Picked) else pick(output)
+        return {} if logits is None else {None: logits}
 
     def logits_reached(
-        self, forward: Forward, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
+        self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
-        assert self._objective.loss is not None
+        heads, forward = self._objective.heads, head.forward
+        loss = heads[head.key] if heads else self._objective.loss
+        assert loss is not None
         self._plan.catch_up()
         exact = self._settings.curvature == "exact"
         if exact:
             check_exact_passes(logits, 'curvature="exact"', 'Use curvature="sampled" for one pass.')
-        with full_precision([logits.device]):
-            hessian = self._objective.loss.hessian(logits, grad, forward.module)
+        try:
+            with full_precision([logits.device]):
+                hessian = loss.hessian(logits, grad, forward.module)
+        except MismatchError as error:
+            if self._is_strict:
+                raise
+            self.mismatch = error.args[1]
+            self._idle(send, logits)
+            return
         self.empty_batches = _added(self.empty_batches, hessian.divisor == 0)
         self._divisor = _added(self._divisor, hessian.divisor if self.sends else hessian.terms)
-        forward.ignored = hessian.ignored
+        forward.ignored = None if heads else hessian.ignored
         if self.sends:
             # Even for an empty batch: FSDP and SyncBatchNorm need all ranks to make every pass.
             count, generator = None if exact else 1, self._generator(logits.device)
             for vector in curvature_vectors(hessian.logits, count, generator, dtype=grad.dtype):
-                send(hessian.root(vector).view(logits.shape))
+                vector = hessian.root(vector).view(logits.shape)
+                send(_as_long_as(vector, grad) if heads else vector)
         if exact and self._plan.in_lockstep:
             passes = math.prod(hessian.logits.shape[1:])
             for _ in range(passes, self._plan.placement.ranks.largest(passes, logits.device)):
                 send(torch.zeros_like(logits))
 
+    def _idle(self, send: Callable[[Tensor], None], logits: Tensor) -> None:
+        """Make the pass that another rank may be making, and take nothing from it."""
+        if self._plan.in_lockstep:
+            self._is_idling = True
+            try:
+                send(torch.zeros_like(logits))
+            finally:
+                self._is_idling = False
+
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]
-        if (block := self._block_of(key)) is None or self.outdated:
+        if (block := self._block_of(key)) is None or self.outdated or self._is_idling:
             return
         move_state(block.state, key)
         if not any(call.grad.numel() for call in calls):
@@ -168,6 +204,7 @@ class Collector:
             self._count_rows(forward, calls)
         if not self.measures(block):
             return
+        gives_b = self._gives_output_grads(forward, key, sent)
         estimator = self.estimator(block)
         generator = self._generator(key.device)
         elements = traits(key.device).chunk_elements
@@ -175,11 +212,21 @@ class Collector:
             for joined in chunks(calls, self._most_rows, generator, elements):
                 if not sent:
                     estimator.add_inputs(joined)
-                if sent == self.sends:
+                if gives_b:
                     self.measured.add(key)
                     estimator.add_output_grads(joined)
                     if self.awaits_basis(block):
                         self.deferred.setdefault(key, []).append(joined)
+
+    def _gives_output_grads(self, forward: Forward, key: Tensor, sent: bool) -> bool:
+        """A sent pass always comes first. Where none has, the user's gives the empirical Fisher."""
+        if sent:
+            self._sent_to.add((forward, key))
+        elif self.sends and not self._is_strict and (forward, key) not in self._sent_to:
+            if stands_in := self._plan.rule.finds_weights or self.mismatch is not None:
+                self.empirical.add(key)
+            return stands_in
+        return sent == self.sends
 
     def _count_rows(self, forward: Forward, calls: Sequence[Call]) -> None:
         self._samples[forward.module] += forward.samples
@@ -226,6 +273,12 @@ class Collector:
             keys = self._seed, self._step, self._plan.placement.ranks.rank, len(self._generators)
             self._generators[source] = torch.Generator(source).manual_seed(hash(keys) % 2**63)
         return self._generators[source]
+
+
+def _as_long_as(vector: Tensor, grad: Tensor) -> Tensor:
+    """The heads' weights in the loss are unknown, so each counts as much as its gradient does."""
+    own, wanted = (torch.linalg.vector_norm(x, dtype=working_dtype(x)) for x in (vector, grad))
+    return vector * (wanted.to(own.device) / own).nan_to_num_(0, 0)
 
 
 def _added(total: Tensor | float, term: Tensor | float) -> Tensor | float:

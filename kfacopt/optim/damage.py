@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import State
+from kfacopt.curvature.block import State, Visibility
 from kfacopt.distributed.sharding import local_part
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.normalized import GRAFT_BETA2
@@ -23,6 +23,7 @@ _NUMBERS: dict[str, tuple[type, float]] = {
     **dict.fromkeys(["adam_steps", "collections", "layout", "row_steps"], (Integral, _LARGEST)),
     **dict.fromkeys(["rows", "mean_rows", "damping"], (Real, _LARGEST)),
     **dict.fromkeys(["input_exponent", "output_exponent"], (Real, 1)),
+    "visibility": (Integral, max(Visibility)),
     "role": (Integral, list(Role).index(Role.VECTOR) - 1),
 }
 """The type and the largest value of each. None is negative."""

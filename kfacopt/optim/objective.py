@@ -1,24 +1,58 @@
 """What the optimizer knows of the loss: its kind, its reduction, and which output it reads."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from kfacopt.curvature.losses import KNOWN_LOSSES, describe
+from kfacopt.curvature.losses import KNOWN_LOSSES, Loss, describe
 from kfacopt.engine.outputs import logits_in, tensors_in
+
+OneLoss = str | Callable[..., Any] | None
+Losses = OneLoss | Sequence[OneLoss] | Mapping[str, OneLoss]
+"""One, or one for each head, arranged as the model's output is."""
+
+# For the empirical Fisher at true scale, these count positions, and any other loss samples.
+_COUNTED = nn.CrossEntropyLoss, nn.MSELoss, nn.BCEWithLogitsLoss, str
+
+
+def by_head(loss: Losses) -> dict[Any, OneLoss]:
+    """Each head's loss, under its key in the output. Empty if there is only one loss."""
+    if isinstance(loss, Mapping):
+        return dict(loss)
+    return dict(enumerate(loss)) if isinstance(loss, list | tuple) else {}
+
+
+def curvature_for(loss: Losses, curvature: str | None, update: str | None) -> str:
+    """The one that was asked for, or the empirical Fisher if that cannot be sampled."""
+    if loss is None or curvature not in (None, "sampled") or update == "natural":
+        return curvature or ("empirical" if loss is None else "sampled")
+    given = by_head(loss).values() or [loss]
+    if any(describe(one) or not (one is None or callable(one)) for one in given):
+        return "sampled"
+    warnings.warn(
+        f"No Hessian is known for loss={loss!r}, so the curvature is the empirical Fisher. Leave "
+        f"out loss= to accept this. The known ones are {KNOWN_LOSSES}.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return "empirical"
 
 
 class Objective:
+    heads: Mapping[Any, Loss] = {}
+    """If there are several, the loss of each head that has a known one."""
+
     def __init__(
         self,
         curvature: str,
         true_scale: bool,
-        loss: str | nn.Module | None,
+        loss: Losses,
         class_dim: int | None,
-        output: Callable[[Any], Tensor] | None,
+        output: Callable[[Any], Any] | None,
         grad_scaler: GradScaler | None,
     ) -> None:
         if class_dim is not None and not isinstance(class_dim, int):
@@ -30,17 +64,30 @@ class Objective:
         self._empirical, self._true_scale = curvature == "empirical", true_scale
         self._output, self._grad_scaler = output, grad_scaler
         self._given = loss, class_dim
-        self._reduction = getattr(loss, "reduction", "mean")
-        self.loss = describe(loss, class_dim, literal=true_scale)
-        if self.loss is None:
-            if loss is not None and not callable(loss):
-                raise ValueError(f"loss must be one of {KNOWN_LOSSES}, not {loss!r}.")
-            if not self._empirical:
-                raise ValueError(
-                    f'curvature="{curvature}" needs a loss with a known Hessian, but loss '
-                    f"is {loss!r}. Pass loss= as one of {KNOWN_LOSSES}, or use "
-                    'curvature="empirical", which works with any loss.'
-                )
+        several = by_head(loss)
+        for one in several.values() or [loss]:
+            if not (one is None or callable(one) or describe(one)):
+                raise ValueError(f"loss must be one of {KNOWN_LOSSES}, not {one!r}.")
+        known = {key: describe(one, class_dim, literal=False) for key, one in several.items()}
+        self.heads = {key: one for key, one in known.items() if one and not self._empirical}
+        self.loss = next(iter(self.heads.values()), describe(loss, class_dim, literal=true_scale))
+        if self._empirical and not isinstance(loss, _COUNTED):
+            self.loss = None
+        self._reduction = getattr(self.loss.module if self.loss else loss, "reduction", "mean")
+        if self.loss is None and not self._empirical:
+            raise ValueError(
+                f'curvature="{curvature}" needs a loss with a known Hessian, but loss '
+                f"is {loss!r}. Pass loss= as one of {KNOWN_LOSSES}, or use "
+                'curvature="empirical", which works with any loss.'
+            )
+        is_inexact = bool(several) or not (self.loss is None or self.loss.is_exact)
+        if is_inexact and not self._empirical and (true_scale or curvature == "exact"):
+            what = "the weight of each head" if several else "the targets"
+            raise ValueError(
+                f'curvature="exact" and update="natural" need the exact Hessian, which for '
+                f"loss={loss!r} depends on {what}, unknown to the optimizer. Use the defaults of "
+                'both, or curvature="empirical".'
+            )
         if true_scale and self._reduction not in ("mean", "batchmean", "sum"):
             raise ValueError(
                 f'update="natural" needs the loss\'s reduction to be "mean" or "sum", not '
@@ -56,16 +103,11 @@ class Objective:
             return self
         return Objective(curvature, true_scale, *self._given, self._output, self._grad_scaler)
 
-    def logits(self, output: object, required: bool) -> Tensor | None:
+    def logits(self, output: object, is_whole: bool, required: bool) -> Tensor | None:
         """The tensor that the loss reads. Parts of a model that run on their own may have none."""
-        if self._output is not None and required:
-            output = self._output(output)
-        elif self._output is not None and not isinstance(output, Tensor):
-            with suppress(LookupError, TypeError, AttributeError):  # written for the whole model
-                output = self._output(output)
-        logits = logits_in(output)
+        logits = logits_in(output := self._picked(output, is_whole))
         trains = any(tensor.requires_grad for tensor in tensors_in(output))
-        if logits is None and required and self.loss and trains:
+        if logits is None and is_whole and required and self.loss and trains:
             kind = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ValueError(
                 f"loss= needs the model's logits, but its output is {kind}. Return them as a "
@@ -73,6 +115,29 @@ class Objective:
                 "such as output=lambda result: result[0]; or leave out loss=."
             )
         return logits
+
+    def head_logits(self, output: object, is_whole: bool) -> dict[Any, Tensor]:
+        """The tensor that each head's loss reads."""
+        picked: Any = self._picked(output, is_whole)
+        if isinstance(picked, list | tuple) and all(isinstance(key, int) for key in self.heads):
+            picked = dict(enumerate(picked))
+        elif not isinstance(picked, Mapping):
+            picked = {key: getattr(picked, str(key), None) for key in self.heads}
+        found = {key: x for key in self.heads if (x := logits_in(picked.get(key))) is not None}
+        if is_whole and (missing := [key for key in self.heads if key not in found]):
+            raise ValueError(
+                f"loss= has a head {missing[0]!r}, but the model's output has no such tensor. "
+                "Arrange the losses as the output is, or pass output= to rearrange that."
+            )
+        return found
+
+    def _picked(self, output: object, is_whole: bool) -> object:
+        if self._output is not None and is_whole:
+            return self._output(output)
+        if self._output is not None and not isinstance(output, Tensor):
+            with suppress(LookupError, TypeError, AttributeError):  # written for the whole model
+                return self._output(output)
+        return output
 
     def scale(self, count: Tensor, ranks: int) -> Tensor | float:
         """What turns the sum of `b bᵀ` into the curvature of the loss whose gradient is in `.grad`.

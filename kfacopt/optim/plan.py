@@ -21,6 +21,7 @@ from kfacopt.layers.discovery import (
     survey,
     unwrap,
 )
+from kfacopt.layers.found import is_vector
 from kfacopt.layers.roles import roles
 from kfacopt.optim.backlog import Backlog
 from kfacopt.optim.update import Update
@@ -29,7 +30,7 @@ from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rule import UpdateRule
 
-BY_DESIGN = "by design: curvature gains nothing for a norm or a lone bias"
+BY_DESIGN = "by design: curvature gains nothing for a norm, a lone bias or any other vector"
 _MISFIT = "The saved curvature of {} is damaged or from another model, and starts afresh."
 
 
@@ -42,6 +43,8 @@ class Plan:
     """
 
     _changed_early = _looked_outdated = False
+    on_adamw: frozenset[Tensor] = frozenset()
+    """Parameters that took AdamW steps in a loaded checkpoint, and are not to be sought."""
 
     def __init__(
         self,
@@ -86,9 +89,9 @@ class Plan:
     @property
     def layers(self) -> Iterator[Layer]:
         """Those to hook when a step collects. Until all are found, any role may change."""
-        is_open = bool(self.unplaced)
-        blocks = (block for block in self.blocks.values() if block.takes_statistics or is_open)
-        return (layer for block in blocks for layer in block.block.layers)
+        for block in self.blocks.values():
+            is_open = self.unplaced and not block.takes_statistics
+            yield from block.block.layers if is_open else block.watched_layers
 
     def note_bare(self, parameters: set[Tensor]) -> None:
         self.bare |= parameters
@@ -195,7 +198,7 @@ class Plan:
         sharding.refuse_other_kinds([module], new)
         if self.models and not self.in_lockstep and not any(p in self.survey.names for p in own):
             # One more of many parts. To survey them all each time would take quadratic time.
-            part = survey([module], new, self.layer_types, self.skipped)
+            part = self._survey([module], new, self.rule, self.on_adamw)
             self.models.append(module)
             self.survey.names |= part.names
             self.unplaced -= new
@@ -223,13 +226,9 @@ class Plan:
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
         """Survey the models again. A block that is laid out as before keeps its state."""
         self.backlog.settle()
-        sharding.reshard(self.models)
-        self.survey = survey(self.models, set(self.trainable), self.layer_types, self.skipped)
+        self.survey = self._survey(self.models, set(self.trainable), self.rule, self.on_adamw)
         self.unplaced = set(self.trainable) - self.survey.names.keys() - self.bare
         self._unsurveyed = None
-        # Ranks may have met the modules in different orders, but their groups are alike.
-        places = {parameter: index for index, parameter in enumerate(self.trainable)}
-        self.survey.blocks.sort(key=lambda block: places[block.layer.parameters[0]])
         self.in_lockstep = any(map(sharding.is_sharded, self.trainable)) or any(
             isinstance(module, nn.SyncBatchNorm) for m in self.models for module in m.modules()
         )
@@ -239,12 +238,16 @@ class Plan:
             if "momentum" not in state[parameter]:
                 momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
                 state[parameter].update(momentum=momentum, adam_steps=0)
-        self.blocks, self._places = self.blocks_under(self.rule, state), None
+        self.blocks, self._places = self._blocks_of(self.survey, self.rule, state), None
         for block in self.survey.blocks:
             if block.layer.parameters[0] not in self.blocks:
                 self.survey.reasons |= dict.fromkeys(block.layer.parameters, BY_DESIGN)
+        for parameter in self.survey.reasons.keys() - self.skipped:
+            if self.rule.finds_weights and is_vector(self.survey.names[parameter], parameter):
+                self.survey.reasons[parameter] = BY_DESIGN
         for parameter in self.trainable:
-            if self.rule.grafted or parameter in self.survey.reasons:
+            may_need = parameter in self.blocks and adamw.needs_room(self.blocks[parameter])
+            if self.rule.grafted or parameter in self.survey.reasons or may_need:
                 adamw.allocate(state[parameter])
         for first, curvature in self.blocks.items():
             for other in curvature.layer.parameters[1:]:
@@ -259,11 +262,31 @@ class Plan:
         self.efforts = {block: self.rule.effort(block) for block in self.blocks.values()}
 
     def blocks_under(
-        self, rule: UpdateRule, state: Mapping[Any, State]
+        self, rule: UpdateRule, state: Mapping[Any, State], on_adamw: frozenset[Tensor]
     ) -> dict[Tensor, CurvatureBlock]:
         """The blocks that a rule would keep curvature for. Nothing is allocated or changed."""
-        found = rule.blocks(roles(self.models, self.survey.blocks), state)
-        return {block.parameter: block for block in found}
+        found = self._survey(self.models, set(self.trainable), rule, on_adamw)
+        return self._blocks_of(found, rule, state)
+
+    def _blocks_of(
+        self, found: Survey, rule: UpdateRule, state: Mapping[Any, State]
+    ) -> dict[Tensor, CurvatureBlock]:
+        # Ranks may have met the modules in different orders, but their groups are alike.
+        places = {parameter: index for index, parameter in enumerate(self.trainable)}
+        found.blocks.sort(key=lambda block: places[block.layer.parameters[0]])
+        blocks = rule.blocks(roles(self.models, found.blocks), state)
+        return {block.parameter: block for block in blocks}
+
+    def _survey(
+        self,
+        models: Sequence[nn.Module],
+        wanted: set[Tensor],
+        rule: UpdateRule,
+        on_adamw: frozenset[Tensor],
+    ) -> Survey:
+        sharding.reshard(models)
+        sought = wanted - on_adamw if rule.finds_weights else set()
+        return survey(models, wanted, self.layer_types, self.skipped, sought)
 
 
 def layout(block: Block) -> int:

@@ -15,11 +15,9 @@ from kfacopt.optim.schedule import decomposes
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
 
-_STRAY = (
-    "The parameters of {} are also used where the optimizer cannot see, as by F.linear(x, "
-    "layer.weight) or by a tied module with a forward of its own, and the curvature misses those "
-    "uses. Make them through a plain nn.Linear or nn.Embedding, or name the layers in skip= to "
-    "train them with AdamW."
+_EMPIRICAL = (
+    "The curvature of {} is the empirical Fisher. loss= gives none, as {}. That trains well; leave "
+    "out loss= to accept it. For the GGN, see output=, class_dim=, and loss= for several heads."
 )
 _FAILED = (
     "The eigendecomposition failed for {}, in float64 too. The last good basis stays in use; a "
@@ -76,6 +74,7 @@ class Refresh:
         def is_undecided(block: CurvatureBlock) -> bool:
             is_ready = block.state["ready"] if collector.measures(block) else block.can_step
             may_be_used = self._ranks.size > 1 or _has_gradient(block)
+            may_be_used &= block.is_watched or not block.takes_statistics
             is_new = not block.state["offered"] or (may_be_used and not is_ready)
             return is_new or collector.awaits_basis(block)
 
@@ -85,9 +84,10 @@ class Refresh:
     def _average(self, collector: Collector, objective: Objective) -> None:
         """Sum over the ranks, and move the averages of the blocks whose sums are sound."""
         blocks = self._blocks
-        new = (b for b in blocks if b.parameter in collector.rows and not b.state["offered"])
-        strays = (b for b in new if collector.strays.intersection(b.layer.parameters))
-        self._backlog.report(_STRAY, strays)
+        if collector.empirical and not collector.is_incomplete:
+            cause = collector.mismatch or "they do not lead to logits that it reads"
+            affected = (block for block in blocks if block.parameter in collector.empirical)
+            self._backlog.report_once(_EMPIRICAL, affected, cause)
         # What this rank did not meet, another may have.
         is_alone = self._ranks.size == 1
         estimators = {
@@ -96,12 +96,16 @@ class Refresh:
             if block.parameter in collector.measured or not is_alone
         }
 
+        missed = collector.missed.strays, collector.missed.fused
+
         def facts(block: CurvatureBlock) -> Sequence[float]:
             rows = collector.rows[block.parameter]
             is_seen = block.parameter in collector.measured if collector.measures(block) else rows
-            return block.takes_statistics and _has_gradient(block), is_seen, rows
+            is_used = block.is_watched and _has_gradient(block)
+            return is_used, is_seen, rows, *(block.parameter in x for x in missed)
 
-        tally = self._on_device([(0, 0, collector.is_incomplete), *map(facts, blocks)])
+        overall = 0, 0, collector.is_incomplete, collector.had_forward, 0
+        tally = self._on_device([overall, *map(facts, blocks)])
         for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
             place += value.to(place) if isinstance(value, Tensor) else value
         if collector.padding:
@@ -109,7 +113,10 @@ class Refresh:
             padding = [collector.padding.get(b.parameter, none).to(none.device) for b in blocks]
             tally[1:, 2].sub_(torch.stack(padding))
         sum_over_ranks(estimators.values(), self._ranks, tally)
-        (count, empty, incomplete), (used, seen, rows) = tally[0], tally[1:].T
+        (count, empty, incomplete, forwards, _), (used, seen, rows, stray, fused) = (
+            tally[0],
+            tally[1:].T,
+        )
         seen = (seen > 0) & (used > 0) & ((count > 0) | (empty == 0))
 
         known = [(block.state["collections"], block in estimators) for block in blocks]
@@ -127,10 +134,9 @@ class Refresh:
             if block in estimators:
                 self._weights[block] = weight
                 self._update(block, estimators[block])
-        is_excused = (empty + incomplete > 0).expand_as(seen)
-        self._backlog.add(
-            blocks, self._rule, Findings(used, seen, rows, averaged, broken, is_excused)
-        )
+        shared = (x.expand_as(seen) for x in (empty + incomplete > 0, forwards))
+        findings = Findings(used, seen, rows, stray, fused, averaged, broken, *shared)
+        self._backlog.add(blocks, self._rule, findings)
 
     def _update(self, block: CurvatureBlock, estimator: Estimator) -> None:
         like = block.state["momentum"]

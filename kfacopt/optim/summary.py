@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.curvature.block import CurvatureBlock, State, Visibility
 from kfacopt.engine.eager import Eagerly
 from kfacopt.layers.roles import Role
 from kfacopt.optim.plan import BY_DESIGN, Plan
@@ -16,6 +16,11 @@ from kfacopt.tables import aligned
 
 SCREEN = 30
 """A table with more rows than this groups those that repeat."""
+
+_UNSEEN = {
+    Visibility.OPAQUE: "unseen: no statistics have reached it",
+    Visibility.UNMULTIPLIED: "unseen: it met no matrix product",
+}
 
 
 class Row(NamedTuple):
@@ -111,21 +116,27 @@ def _block_row(
 ) -> Row:
     layer, *others = block.block.layers
     own, treatment = block.state, block.treatment
-    notes = [f"shared with {', '.join(other.name for other in others)}"] if others else []
-    is_undecided = block.optional and not own["rows"]
-    if is_undecided:
+    names = dict.fromkeys(other.name for other in others if other.name != layer.name)
+    notes = [f"shared with {', '.join(names)}"] if names else []
+    is_unseen = block.visibility in _UNSEEN and not own["rows"]
+    is_undecided = block.optional and not (own["rows"] or is_unseen)
+    if is_unseen:
+        notes.append(_UNSEEN[block.visibility])
+    elif is_undecided:
         notes.append("its first batch will show whether curvature pays")
     elif effort.reason:
         notes.append(effort.reason)
-    if effort.earns_curvature and not (effort.whitens or is_undecided):
+    if effort.earns_curvature and not (effort.whitens or is_undecided or is_unseen):
         notes.append("no curvature yet")
-    is_plain = not (effort.earns_curvature or is_undecided)
+    is_plain = is_unseen or not (effort.earns_curvature or is_undecided)
     if is_plain:
         treatment = "row-wise" if block.role in (Role.TABLE, Role.EMBEDDING) else "orthogonalised"
     took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
     if is_private:
         treatment = "AdamW"
         notes.append("it collects nothing once a PrivateOptimizer has wrapped it")
+    elif is_unseen and not block.can_step:
+        treatment = "AdamW"
     elif own["offered"] and not block.can_step and took_adams_steps:
         treatment = "AdamW"
         missing = "no decomposition yet" if own["collections"] else "no statistics have reached it"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -40,6 +39,7 @@ class Update:
                 type(block.layer),
                 block.state["layout"],
                 block.layer.units,
+                block.layer.is_bare,
                 block.role,
                 efforts[block],
                 *parameters,
@@ -63,10 +63,11 @@ class Update:
         """One step for every parameter that has a gradient: AdamW's, if it has no curvature."""
         selected = {bucket: columns for bucket in self.buckets if (columns := bucket.select())}
         covered: set[Tensor] = set()
-        for column in chain.from_iterable(selected.values()):
-            covered.update(column.parameters)
-            for state in () if rule.grafted else column.states:
-                adamw.release(state)
+        for bucket, columns in selected.items():
+            for column in columns:
+                covered.update(column.parameters)
+                for state in () if rule.grafted else column.states:
+                    adamw.release(state, adamw.needs_room(bucket.curvature))
         rule.step(list(selected))
         for whole in self._columns:
             if (column := whole.with_gradients(p not in covered for p in whole.parameters)).places:

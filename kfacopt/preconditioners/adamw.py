@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import State
+from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.preconditioners.bucket import Column
 
 BETA2 = 0.999
@@ -18,12 +18,17 @@ def allocate(state: State) -> None:
         state.update(second_moment=torch.zeros_like(state["momentum"]), adam_steps=0)
 
 
-def release(state: State) -> None:
+def release(state: State, keeps_room: bool) -> None:
     """Hand the parameter over to a curvature block, whose momentum starts from rest."""
-    if "second_moment" in state:
+    if "second_moment" in state and (state["adam_steps"] or not keeps_room):
         state["momentum"].zero_()
         state["adam_steps"] = 0
-        del state["second_moment"]
+        state["second_moment"].zero_() if keeps_room else state.pop("second_moment")
+
+
+def needs_room(block: CurvatureBlock) -> bool:
+    """Whether it may well turn out to take AdamW steps. A checkpoint's keys must not tell which."""
+    return block.layer.is_bare and block.parameter.dim() == 2
 
 
 def directions(column: Column, beta2: float = BETA2) -> list[Tensor]:

@@ -132,7 +132,11 @@ class Bucket:
         return self.layer.unpack(matrices.unflatten(0, (len(self.blocks), -1)))
 
     def gradient_norms(self) -> Tensor:
-        """Of each block, as `[K]` on the device."""
+        """Of each block, as `[K]` on the device. Of stacks, each expert's, as `[K·G]`."""
+        if self.layer.is_stack:
+            (column,) = self._selected.values()
+            own = [torch.linalg.vector_norm(grad, dim=(1, 2)) for grad in column.gradients()]
+            return self._stacked(column, own).flatten()
         columns = self._selected.values()
         norms = (self._stacked(c, torch._foreach_norm(c.gradients())) for c in columns)
         return reduce(torch.hypot, norms)

@@ -9,7 +9,7 @@ resume changes a choice.
 import math
 from typing import NamedTuple
 
-from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.curvature.block import CurvatureBlock, Visibility
 from kfacopt.curvature.structure import choose_structures
 from kfacopt.layers.roles import Role
 
@@ -59,7 +59,9 @@ def choose_effort(block: CurvatureBlock) -> Effort:
     effort = Effort(step_rms=STEP_RMS[block.role], reason=_REASONS.get(block.role, ""))
     # A power of two, so that batches of unequal sizes seldom change the choice.
     rows = 2 ** round(math.log2(block.state["rows"])) if block.state["rows"] else 0
-    if block.role is Role.HEAD and rows < block.inputs - 1:
+    if is_unseen := block.visibility >= Visibility.OPAQUE and not rows:
+        effort = effort._replace(earns_curvature=block.is_watched)
+    elif block.role is Role.HEAD and rows < block.inputs - 1:
         # Most of such a step is noise, so it takes a longer one to learn as much.
         effort = effort._replace(step_rms=SPARSE_HEAD_STEP_RMS)
     elif block.optional and block.role is Role.EMBEDDING and 0 < 2 * rows < block.inputs:
@@ -68,7 +70,7 @@ def choose_effort(block: CurvatureBlock) -> Effort:
     elif block.optional and block.role is Role.HIDDEN:
         effort = _within_means(effort, block, rows)
     earns = block.takes_statistics and effort.earns_curvature
-    whitens = earns and (block.state["ready"] or not block.optional)
+    whitens = earns and (block.state["ready"] or not (block.optional or is_unseen))
     size = effort.step_rms if whitens else UNWHITENED_STEP_RMS
     return effort._replace(earns_curvature=earns, whitens=whitens, step_rms=size)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from kfacopt.curvature.block import BareBlock, CurvatureBlock, State
+from kfacopt.curvature.block import BareBlock, CurvatureBlock, State, Visibility
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import pace, tables
@@ -39,7 +39,7 @@ class Orthogonal(UpdateRule):
 
     head_exponent: float
 
-    is_coarse = True
+    is_coarse = finds_weights = True
 
     def blocks(
         self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
@@ -54,7 +54,8 @@ class Orthogonal(UpdateRule):
                 # Both depend on what is frozen and what has been called, which a resume may change.
                 role, is_optional = list(Role)[own["role"]], own.get("optional", False)
             extras: State = {"role": list(Role).index(role), "optional": is_optional}
-            extras |= {"rows": 0.0, "mean_rows": 0.0, "gradient_norms": pace.SHAPE}
+            extras |= {"rows": 0.0, "mean_rows": 0.0, "gradient_norms": pace.shape(block.layer)}
+            extras["visibility"] = int(block.is_found)
             if chooses and role in _TABLES:
                 extras |= tables.new_state(block.layer.shape[2])
             kind = BareBlock if chooses and role in (Role.ADAPTER, Role.TABLE) else self.kind
@@ -75,11 +76,22 @@ class Orthogonal(UpdateRule):
         return choose_effort(block)
 
     def note_rows(self, block: CurvatureBlock, rows: float) -> None:
-        mean = block.state["mean_rows"]
+        mean, rows = block.state["mean_rows"], rows / block.separate_layers
         block.state["mean_rows"] = (mean + rows) / 2 if mean else rows
 
     def adopt_rows(self, block: CurvatureBlock) -> None:
         block.state["rows"] = block.state["mean_rows"]
+
+    def seek(self, block: CurvatureBlock) -> bool:
+        kinds = {type(layer).__module__ for layer in block.block.layers}
+        is_ours = all(kind.startswith("kfacopt.") for kind in kinds)  # a user's reads its module
+        if is_new := is_ours and block.visibility is Visibility.CALLED:
+            block.state["visibility"] = int(Visibility.SOUGHT)
+        return is_new
+
+    def note_unseen(self, block: CurvatureBlock, is_fused: bool) -> None:
+        is_idle = block.layer.is_bare and not is_fused
+        block.state["visibility"] = int(Visibility.UNMULTIPLIED if is_idle else Visibility.OPAQUE)
 
     def step(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -128,10 +140,12 @@ def _banded_step(bucket: Bucket, momentum: Tensor) -> Tensor:
 def _weights(bucket: Bucket, lengths: Tensor, plain_lengths: Tensor) -> tuple[Tensor, Tensor]:
     """What multiplies the direction and the momentum, given their `[K, units]` lengths."""
     norms = bucket.curvature.state["gradient_norms"]
-    shares = pace.advance(norms, bucket.gradient_norms(), vector_norm(plain_lengths, dim=1))
+    paced = plain_lengths.view(len(norms), -1)  # each expert has a pace of its own
+    shares = pace.advance(norms, bucket.gradient_norms(), vector_norm(paced, dim=1))
     entries = math.prod(bucket.layer.shape) / bucket.layer.units
     size = bucket.effort.step_rms * math.sqrt(entries)
-    own, plain = inverse(torch.stack([lengths, plain_lengths])).mul_(shares.unsqueeze(2)).mul_(size)
+    both = inverse(torch.stack([lengths, plain_lengths]))
+    own, plain = both.mul_(shares.view(2, len(lengths), -1)).mul_(size)
     return own, plain
 
 

@@ -8,11 +8,15 @@ samples apart and nothing more.
 import torch
 from torch import Tensor
 
-SHAPE = 1, 3
-"""Of a block's state: the count of its gradients, and two running means of their norms."""
+from kfacopt.layers.base import Layer
 
 _MEMORIES = 10, 1000
 """Those of Adam's two moments, in steps."""
+
+
+def shape(layer: Layer) -> tuple[int, int]:
+    """Of the state: for each matrix, the count of its gradients and two means of their norms."""
+    return layer.groups if layer.is_stack else 1, 3
 
 
 def advance(norms: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ class UpdateRule(ABC):
     """Whether it needs the curvature of the very loss in `.grad`: its scale, and nothing stale."""
     is_coarse: ClassVar[bool] = False
     """Whether it does as well with TF32's products, and with a sample of a large batch's rows."""
+    finds_weights: ClassVar[bool] = False
+    """Whether it covers the matrices that only their operations show, or no logits lead to."""
 
     @property
     def grafted(self) -> bool:
@@ -61,6 +63,13 @@ class UpdateRule(ABC):
 
     def adopt_rows(self, block: CurvatureBlock) -> None:  # noqa: B027
         """Let the rows noted so far decide its effort. This comes at the same steps in any run."""
+
+    def seek(self, block: CurvatureBlock) -> bool:
+        """Have the block's operations looked for from now on, if that is new and possible."""
+        return False
+
+    def note_unseen(self, block: CurvatureBlock, is_fused: bool) -> None:  # noqa: B027
+        """Its first gradient came with no statistics. `is_fused` if a custom kernel takes it."""
 
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
         """The powers of the two factors whose roots it multiplies by, if it does."""

@@ -72,10 +72,10 @@ class Guard(Recorder):
         finally:
             self._is_releasing = False
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
+    def logits(self, forward: Forward, inputs: object, output: object) -> dict[object, Tensor]:
         if forward.module is not None:
             self._reruns[forward] = Rerun.of(forward.module, inputs)
-        return None
+        return {}
 
     def examples(self, losses: Tensor, whole: Collection[Tensor]) -> Batch:
         """What lies behind the losses, with row n for loss n. The graph is freed.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from kfacopt.distributed.sharding import is_sharded
 from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.engine import Engine
-from kfacopt.engine.listener import Forward
+from kfacopt.engine.listener import Forward, Head
 from kfacopt.engine.replay import Replayed, own_parameters
 from kfacopt.engine.uses import Graph, Uses
 from kfacopt.layers.call import Call
@@ -117,11 +118,11 @@ class Recorder:
     def picker(self, module: nn.Module) -> Callable[[object], Tensor | None]:
         return lambda output: None
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
-        return None
+    def logits(self, forward: Forward, inputs: object, output: object) -> Mapping[Any, Tensor]:
+        return {}
 
     def logits_reached(
-        self, forward: Forward, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
+        self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
         """Not called, since `logits` asks for nothing."""
 

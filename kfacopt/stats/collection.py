@@ -109,18 +109,18 @@ class Collection(Recorder):
         self.uses.release()
         self._reached = []
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> Tensor | None:
+    def logits(self, forward: Forward, inputs: object, output: object) -> dict[object, Tensor]:
         note = self._notes[forward] = _Note(next(self._order))
         outputs = [
             y for y in tensors_in((logits_in(output), output)) if y.dim() and y.requires_grad
         ]
         if not outputs:
-            return None
+            return {}
         forward.shape, graph = outputs[0].shape, self.uses.behind(outputs)
         fed = any(source is not forward for _, source in graph.taps.values())
         note.stands_alone = forward.module is self.model and not fed
         note.samples, note.problem = mixing.examine(self, graph, forward, inputs, outputs)
-        return None
+        return {}
 
     def reached_by_user(self, forward: Forward, call: Call) -> None:
         self._join_backward()

@@ -64,6 +64,28 @@ class Thrifty(Tagger):
         return self.wide(self.block(x))
 
 
+class Routed(nn.Module):
+    """A GRU, then experts, of which one meets a single rank and one meets none."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru, self.experts = nn.GRU(6, 6, batch_first=True), nn.Parameter(torch.randn(4, 6, 6))
+
+    def forward(self, x, first):
+        experts = torch.where(first == 0, 3, first % 2)
+        return self.gru(x)[0] @ self.experts[experts]
+
+
+class Mixture(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.block = Routed()
+
+    def forward(self, ids):
+        x = self.mix((self.tokens(ids) + self.positions(torch.arange(5).to(ids))).mT).mT.tanh()
+        return self.head(self.block(x, ids[:, 0]) * self.gain)
+
+
 def shard(model, group=None, **options):
     mesh = DeviceMesh.from_group(group or dist.group.WORLD, device().type)
     for module in model.block, model.mix, model:
@@ -106,6 +128,8 @@ SCENARIOS = {
     "taking turns": {"first_step": 31, "options": {"factor_every": None, "eigen_every": None}},
     "earned sizes": {"build": Thrifty, "empty": True},
     "fsdp, earned sizes": {"wrap": shard, "build": Thrifty, "options": EMPIRICAL},
+    "experts": {"build": Mixture},
+    "fsdp, experts": {"wrap": shard, "build": Mixture, "options": EMPIRICAL},
     "compiled": {"wrap": compiled_ddp},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
     "fsdp, normalized": {"wrap": shard, "options": NORMALIZED},

@@ -212,7 +212,7 @@ def test_logits_are_found(wrap, pick):
 )
 def test_refusals(wiring, criterion, options, message, kind):
     model = Net(wiring, f=nn.Linear(3, 3))
-    optimizer, before = kind(model, **options), flat(model)
+    optimizer, before = kind(model, **{"update": "natural"} | options), flat(model)
     with pytest.raises(ValueError, match=message):
         train(model, optimizer, [(torch.randn(8, 3), None)], lambda z, _: criterion(z))
     assert torch.equal(flat(model), before)

@@ -91,7 +91,8 @@ def with_accelerates_fsdp(kind, folder, given, resume=False):
         rows = slice(accelerator.process_index, None, 2)
         if resume:
             accelerator.load_state(folder / "fsdp")
-    for index, ids in list(enumerate(batches[:, rows, :2]))[3 * resume :]:
+    # With fewer tokens, the gradients of queries and keys would be nothing but rounding error.
+    for index, ids in list(enumerate(batches[:, rows, :3]))[3 * resume :]:
         optimizer.zero_grad()
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()

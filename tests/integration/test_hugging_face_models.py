@@ -10,9 +10,10 @@ import pytest
 import torch
 import transformers as hf
 
+from benchmarks import families
 from kfacopt import KFAC, DiagGGN, stats
 from tests import oracles
-from tests.helpers import assert_same_weights, natural_step, token_loss
+from tests.helpers import assert_same_weights, factors, natural_step, token_loss
 
 SIZES = {
     "num_hidden_layers": 2,
@@ -149,3 +150,31 @@ def test_the_package_imports_nothing_but_torch():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert not set(loaded.stdout.split()) & {"transformers", "lightning", "peft", "scipy"}
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize(
+    "name",
+    ["falcon", "bart", "mixtral", "gpt_oss", "llama4_text", "bit", "wavlm", "whisper", "jamba"],
+)
+def test_a_family_trains_on_the_defaults_without_a_warning(name):
+    optimizer, losses = families.train(name, steps=6)
+    assert optimizer.summary().coverage >= 0.95
+    assert losses[-1] < losses[0]
+    optimizer.close()
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+def test_experts_have_the_same_factors_however_they_are_run(implementation):
+    model, batch, found = families.build("mixtral"), families.FAMILIES["mixtral"].batch(), []
+    for name in "eager", implementation:
+        model.set_experts_implementation(name)
+        optimizer = KFAC(model, lr=0)
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.close()
+        stacks = (p for p in model.parameters() if p.dim() == 3)
+        found.append([x for p in stacks for x in factors(optimizer.state[p])])
+    assert all(x.any() for x in found[0])
+    torch.testing.assert_close(*found)

@@ -70,7 +70,7 @@ def test_fallback_is_named_and_takes_adamw_steps(case, kind):
     module, twin = (torch.manual_seed(0) and build() for _ in range(2))
     x = torch.randint(9, (5, 3)) if isinstance(module, nn.Embedding) else torch.randn(5, 3, 4)
     x = x.to(torch.complex128) if case == "complex" else x
-    ours = kind(module, lr=0.01, weight_decay=0.1, curvature="empirical")
+    ours = kind(module, lr=0.01, weight_decay=0.1, curvature="empirical", update="natural")
     theirs = torch.optim.AdamW(twin.parameters(), lr=0.01, weight_decay=0.1, eps=1e-16)
     for model, optimizer in (module, ours), (twin, theirs):
         for _ in range(3):
@@ -121,7 +121,7 @@ def test_summary_shows_sizes_and_memory():
     assert "4 ⊗ diag 50" in lines[1]
     assert "2×5 ⊗ 5" in lines[2]
     assert "diag 9000 ⊗ 2×6" in lines[3]
-    assert "PReLU is not a known layer" in lines[4]
+    assert "by design" in lines[4]
     held = sum(v.nbytes for s in optimizer.state.values() for v in s.values() if torch.is_tensor(v))
     assert f"{held / 2**10:,.1f} KiB" in lines[5]
-    assert optimizer.summary().coverage == 1 - 1 / sum(p.numel() for p in model.parameters())
+    assert optimizer.summary().coverage == 1

@@ -165,7 +165,7 @@ def test_adams_count_starts_again_with_moments_that_were_not_loaded():
         with pytest.warns(RuntimeWarning, match="no statistics"):
             optimizer.step()
 
-    first = KFAC(model, lr=0.1)
+    first = KFAC(model, lr=0.1, update="normalized")
     step(first)
     saved = copy.deepcopy(first.state_dict())
     del saved["state"][0]["second_moment"]

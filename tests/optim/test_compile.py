@@ -260,7 +260,7 @@ def test_a_model_that_cannot_collect_while_compiled_runs_eagerly(fullgraph, back
     optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
     compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=fullgraph)
     fit(optimizer, partial(compiled, model), batches)
-    assert optimizer.state_dict()["state"][0]["collections"] == len(batches) - 1
+    assert optimizer.state_dict()["state"][0]["collections"] == len(batches)
     what = "all compiled code" if fullgraph else "this model"
     assert f"{what} runs eagerly: its compiled graph takes a loss" in str(optimizer.summary())
     torch.compile(torch.sin, backend=backend)(torch.ones(1))

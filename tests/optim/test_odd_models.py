@@ -88,7 +88,7 @@ def test_a_part_that_gives_no_logits_is_not_taken_for_them(order):
         nn.ModuleDict({name: nn.Linear(3, 4) for name in ("classes", "sizes")}),
         torch.randn(8, 3),
     )
-    optimizer = KFAC(model, loss="cross_entropy")
+    optimizer = KFAC(model, loss="cross_entropy", curvature="exact")
     z = {name: model[name](x) for name in order}
     loss = F.cross_entropy(z["classes"], torch.randint(4, (8,))) + z["sizes"].square().mean()
     with pytest.raises(ValueError, match="each part that feeds the loss"):
@@ -131,18 +131,18 @@ def test_a_scripted_part_takes_adamw_steps_and_fx_traces():
     optimizer, before = KFAC(model), flat(model)
     train(model, optimizer, [(x, x)], F.mse_loss)
     assert (flat(model) != before).all()
-    assert optimizer.summary().coverage == 0.5
+    assert optimizer.summary().coverage == 12 / 21
 
     model = mlp(3, 4, 2)
     optimizer = KFAC(model, loss="mse")
     assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
 
 
-def test_a_sparse_input_is_left_to_adamw():
+def test_a_sparse_input_goes_without_curvature():
     model, x = mlp(3, 4, 2), torch.randn(8, 3)
     optimizer = KFAC(model)
     with pytest.warns(RuntimeWarning, match="'0' had gradients but no statistics"):
-        train(model, optimizer, [(x.to_sparse(), x[:, :2])], F.mse_loss)
+        train(model, optimizer, [(x.to_sparse(), x[:, :2])] * 2, F.mse_loss)
 
 
 def test_the_output_picker_is_not_held_against_a_part():

@@ -1,0 +1,98 @@
+"""The error that each optimizer reaches on `examples/poisson.py`, in as long as `KFAC` takes."""
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from benchmarks import search
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.training import schedule
+from examples.poisson import network, physics_loss, points, relative_error
+
+WORKLOAD: Any = SimpleNamespace(loss=None, options={})
+Outcome = tuple[float, float]
+"""The relative error, and the seconds taken."""
+
+
+def first_order(name: str, steps: int, seed: int, lr: float) -> Outcome:
+    """With new points at each step, and no weight decay."""
+    torch.manual_seed(seed)
+    model, start = network(), time.perf_counter()
+    optimizers = CONTESTANTS[name](model, WORKLOAD, lr, weight_decay=0.0).optimizers
+    factor = partial(schedule, steps=steps)
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(own, factor) for own in optimizers]
+    for _ in range(steps):
+        model.zero_grad()
+        physics_loss(model, *points()).backward()
+        for scheduler in schedulers:
+            scheduler.optimizer.step()
+            scheduler.step()
+    return _error(model), time.perf_counter() - start
+
+
+def lbfgs(dtype: torch.dtype, steps: int, seed: int, count: int) -> Outcome:
+    """On fixed points, as its line search needs."""
+    torch.manual_seed(seed)
+    model, start = network().to(dtype), time.perf_counter()
+    fixed = [x.to(dtype) for x in points(count)]
+    never = {"tolerance_grad": 0, "tolerance_change": 0}
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), max_iter=steps, line_search_fn="strong_wolfe", **never
+    )
+
+    def closure() -> torch.Tensor:
+        model.zero_grad()
+        (loss := physics_loss(model, *fixed)).backward()
+        return loss
+
+    optimizer.step(closure)
+    return _error(model.float()), time.perf_counter() - start
+
+
+def _error(model: torch.nn.Module) -> float:
+    return error if math.isfinite(error := relative_error(model)) else math.inf
+
+
+def steps_within(seconds: float, run: Callable[[int], Outcome], trial: int) -> int:
+    run(2)
+    return max(1, round(trial * seconds / run(trial)[1]))
+
+
+def main(steps: int, seeds: int) -> None:
+    def row(name: str, setting: str, count: int, run: Callable[[int], Outcome]) -> None:
+        errors, times = zip(*map(run, range(1, seeds + 1)), strict=True)
+        spread = f"{median(errors):.1e} ({min(errors):.1e} to {max(errors):.1e})"
+        print(f"| {name} | {setting} | {count:,} | {median(times):.1f} | {spread} |", flush=True)
+
+    print("| optimizer | tuned | steps | seconds | relative error (range) |\n|---|---|---|---|---|")
+    seconds, trial = first_order("kfac", steps, 0, 0.005)[1], max(1, steps // 5)
+    for name in "kfac", "adamw", "muon", "soap":
+        timed = partial(first_order, name, seed=0, lr=0.005)
+        count = steps if name == "kfac" else steps_within(seconds, timed, trial)
+        run = partial(first_order, name, count)
+        grid = search.tune(lambda lr, run=run: run(0, lr)[0], 0.005)
+        lr = min(grid, key=grid.__getitem__)
+        row(name, f"lr {lr:g}", count, partial(run, lr=lr))
+    for dtype in torch.float32, torch.float64:
+        counts = {
+            n: steps_within(seconds, partial(lbfgs, dtype, seed=0, count=n), trial)
+            for n in (256, 512, 1024)
+        }
+        best = min(counts, key=lambda n: lbfgs(dtype, counts[n], 0, n)[0])
+        run = partial(lbfgs, dtype, counts[best], count=best)
+        row(f"L-BFGS, {str(dtype).removeprefix('torch.')}", f"{best} points", counts[best], run)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.poisson", description=__doc__)
+    parser.add_argument("--steps", type=int, default=2000, help="KFAC's")
+    parser.add_argument("--seeds", type=int, default=3)
+    torch.set_num_threads(1)
+    main(**vars(parser.parse_args()))

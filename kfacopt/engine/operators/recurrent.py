@@ -1,0 +1,134 @@
+"""The rules for recurrent layers. Each is one opaque call to torch, so it is unrolled here.
+
+Time steps are positions that share a weight, taken as independent (Martens, Ba and Johnson, 2018).
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kfacopt.engine.operators.taps import Taps
+
+State = Sequence[Tensor]
+"""h, and for an LSTM c."""
+
+Cell = Callable[[Tensor, Tensor, State], State]
+"""From the input's and the state's projections, and the state, to the next state."""
+
+
+def lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    i, f, g, o = (from_input + from_state).chunk(4, dim=-1)
+    c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    (r, z, n), (own_r, own_z, own_n) = from_input.chunk(3, dim=-1), from_state.chunk(3, dim=-1)
+    new = (n + (r + own_r).sigmoid() * own_n).tanh()
+    return [new + (z + own_z).sigmoid() * (state[0] - new)]
+
+
+def tanh(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    return [(from_input + from_state).tanh()]
+
+
+def relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    return [(from_input + from_state).relu()]
+
+
+def one_step(cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any) -> Any:
+    """For `nn.LSTMCell` and its kin."""
+    x, given, *parameters = args
+    if not taps.may_rewrite(*parameters):
+        return function(*args)
+    state = [given] if isinstance(given, Tensor) else given
+    pairs = zip((x, state[0]), parameters, (*parameters[2:], None, None), strict=False)
+    from_input, from_state = (taps.product(x, F.linear(x, w, b), w) for x, w, b in pairs)
+    new = cell(from_input, from_state, state)
+    return new[0] if isinstance(given, Tensor) else tuple(new)
+
+
+def sequence(cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any) -> Any:
+    """For `nn.LSTM` and its kin. A padded batch is run as a packed one whose sizes are equal."""
+    if is_packed := not isinstance(args[3], bool):
+        x, batch_sizes, given, parameters, has_bias, depth, dropout, training, both_ways = args
+    else:
+        x, given, parameters, has_bias, depth, dropout, training, both_ways, batch_first = args
+    if not (taps.may_rewrite(*parameters) and x.numel()):
+        return function(*args)
+    if is_packed:
+        sizes = batch_sizes.tolist()
+    else:
+        x = x.transpose(0, 1) if batch_first else x
+        x, sizes = x.flatten(0, 1), [x.shape[1]] * len(x)
+
+    ways = [False, True][: 1 + both_ways]
+    firsts: Iterator[State] = zip(*([given] if isinstance(given, Tensor) else given), strict=True)
+    count, weights, lasts = len(parameters) // (depth * len(ways)), iter(parameters), []
+    for level in range(depth):
+        x, outputs = F.dropout(x, dropout, training) if level and dropout else x, []
+        for backward in ways:
+            own = list(islice(weights, count))
+            own[2:2] = [] if has_bias else [None, None]
+            output, last = _unroll(cell, taps, x, sizes, next(firsts), backward, *own)
+            outputs.append(output)
+            lasts.append(last)
+        x = torch.cat(outputs, dim=1)
+    if not is_packed:
+        x = x.unflatten(0, (len(sizes), -1))
+        x = x.transpose(0, 1) if batch_first else x
+    return x, *map(torch.stack, zip(*lasts, strict=True))
+
+
+def _unroll(
+    cell: Cell,
+    taps: Taps,
+    x: Tensor,
+    sizes: list[int],
+    state: State,
+    backward: bool,
+    w_input: Tensor,
+    w_state: Tensor,
+    b_input: Tensor | None,
+    b_state: Tensor | None,
+    w_output: Tensor | None = None,
+) -> tuple[Tensor, State]:
+    """One layer in one direction. x is `[rows, I]`, with `sizes[t]` rows for time t."""
+
+    def tapped(tap: Callable[..., Tensor], x: Tensor, y: Tensor, w: Tensor) -> Sequence[Tensor]:
+        if sizes[0] == sizes[-1]:  # as [N, T, ·], so that samples and their padding are known
+            x, y = (z.unflatten(0, (len(sizes), -1)).transpose(0, 1) for z in (x, y))
+            return tap(x, y, w).unbind(1)
+        return tap(x, y, w).split(sizes)
+
+    def recurring(w: Tensor, b: Tensor | None) -> Callable[[int, Tensor], Tensor]:
+        """The product at each time. One tap on zeros that they all add sees all their B at once."""
+        rows = state[0].new_zeros(len(x), w.shape[1])
+        # By way of the weight, whose gradient then arrives after the tap has reported.
+        zeros = w[:0].sum().to(from_input[0].dtype).expand(len(x), len(w))
+        parts, starts = tapped(taps.later_product, rows, zeros, w), [0, *accumulate(sizes)]
+
+        def product(time: int, h: Tensor) -> Tensor:
+            rows[starts[time] : starts[time + 1]] = h.detach()
+            return F.linear(h, w, b) + parts[time]
+
+        return product
+
+    from_input = tapped(taps.product, x, F.linear(x, w_input, b_input), w_input)
+    from_state = recurring(w_state, b_state)
+    project = None if w_output is None else recurring(w_output, None)
+    outputs = []
+    for time in reversed(range(len(sizes))) if backward else range(len(sizes)):
+        size = sizes[time]
+        running = [part[:size] for part in state] if size < sizes[0] else state
+        h, *rest = cell(from_input[time], from_state(time, running[0]), running)
+        new = [h if project is None else project(time, h), *rest]
+        outputs.append(new[0])
+        if size < sizes[0]:
+            new = [torch.cat([part, old[size:]]) for part, old in zip(new, state, strict=True)]
+        state = new
+    return torch.cat(outputs[::-1] if backward else outputs), state

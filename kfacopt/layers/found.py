@@ -1,0 +1,116 @@
+"""Layers for the weights that only the operations which use them can show."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt.layers.base import Layer, Part
+from kfacopt.layers.convolution import Convolution, Geometry, TransposedConvolution
+from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.linear import Linear, TransposedLinear
+
+RECURRENT = nn.RNNBase, nn.RNNCellBase
+
+_MATRICES = Linear, TransposedLinear, Convolution, TransposedConvolution, Embedding
+_RESCALINGS = "_WeightNorm", "_SpectralNorm"
+
+
+class Stack(Linear):
+    """Experts' matrices as one parameter, `[G, O, I]`. Each meets rows of its own."""
+
+    is_stack = True
+    experts: Tensor
+    """Of one use: which matrix each row met. A row that met none has a number past the last."""
+
+    @property
+    def groups(self) -> int:
+        return len(self.parameters[0])
+
+    def _stored_rows(self, weight: Tensor) -> int:
+        return weight.shape[1]
+
+    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
+        """Routed rows no longer show their samples, so each counts as one."""
+        counts = torch.bincount(self.experts, minlength=self.groups).tolist()
+        x, grad = (rows.reshape(-1, rows.shape[-1]) for rows in (captured[0], grad))
+        order = self.experts.argsort(stable=True).split(counts)
+        for expert, rows in enumerate(order[: self.groups]):
+            if len(rows):
+                yield [x[rows]], grad[rows], expert
+
+
+def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list[Layer]:
+    """For each matrix that the module holds, going by its shape and the module's `kind`, if any.
+
+    An operation need not show the bias, which is left out.
+    """
+    if isinstance(module, torch.jit.ScriptModule):  # no mode sees its operations
+        return []
+    layers: list[Layer] = []
+    weight = _weight_of(module)
+    weight = None if weight is None or weight.dim() < 2 else weight
+    kind = Embedding if isinstance(module, nn.EmbeddingBag) else kind
+    if weight is not None and kind in _MATRICES and kind.sliding == (weight.dim() > 2):
+        layers.append(kind(name, module, weight, None))
+    declared = {layer.weight for layer in layers}
+    for key, parameter in _held_parameters(module):
+        if parameter not in declared:
+            layers += _bare(f"{name}.{key}".lstrip("."), module, parameter)
+    return [
+        as_sought(layer)
+        for layer in layers
+        if layer.parameters[0].is_floating_point() and layer.parameters[0].numel()
+    ]
+
+
+def as_sought(layer: Layer) -> Layer:
+    """A copy whose operations are looked for, in any module that holds its weight."""
+    layer = copy.copy(layer)
+    layer.by_operator, layer.compiles = True, False
+    return layer
+
+
+def is_vector(name: str, parameter: Tensor) -> bool:
+    """Experts' biases count, though they are stacked."""
+    return sum(length > 1 for length in parameter.shape) < 2 or "bias" in name.rpartition(".")[2]
+
+
+def _bare(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
+    # A first axis of 1 is for broadcasting, as a table of positions has.
+    if is_vector(name, parameter) or len(parameter) == 1 or parameter.dim() > 5:
+        return []
+    layers: list[Layer]
+    if parameter.dim() > 3:
+        layers = [kernel := Convolution(name, module, parameter, None)]
+        kernel.geometry = Geometry.of(parameter.shape[2:])
+    elif isinstance(module, RECURRENT):
+        return [Linear(name, module, parameter, None)]
+    else:
+        kind = Stack if parameter.dim() == 3 else Linear
+        layers = [kind(name, module, parameter, None) for _ in range(2)]
+        layers[1].transposed = True  # either axis may turn out to be the input's
+    for layer in layers:
+        layer.is_bare = True
+    return layers
+
+
+def _held_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    if not isinstance(module, nn.utils.parametrize.ParametrizationList):
+        yield from module.named_parameters(recurse=False)
+
+
+def _weight_of(module: nn.Module) -> nn.Parameter | None:
+    """The module's weight, or the parameter that weight norm, spectral norm or pruning rescales.
+
+    Its step takes the factors of the weight that is computed. Other maps may not survive that.
+    """
+    own = dict(module.named_parameters(recurse=False))
+    if nn.utils.parametrize.is_parametrized(module, "weight"):
+        maps = module.get_submodule("parametrizations.weight")
+        if any(type(part).__name__ not in _RESCALINGS for part in maps.children()):
+            return None
+        own = dict(maps.named_parameters(recurse=False))
+    names = "weight", "weight_v", "weight_orig", "original1", "original"
+    return next((own[name] for name in names if name in own), None)
