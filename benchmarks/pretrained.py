@@ -47,7 +47,7 @@ def with_lora(model: nn.Module, **options: object) -> nn.Module:
     return get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", **options))
 
 
-def _encoder() -> nn.Module:
+def encoder() -> nn.Module:
     from transformers import AutoModel
 
     no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -81,17 +81,17 @@ def _intents(
 
 def lora(folder: Path) -> Workload:
     """Intent classification by MiniLM, with adapters on all its linear layers."""
-    return _intents("lora", lambda n: TextClassifier(with_lora(_encoder()), n), folder, 16, 100)
+    return _intents("lora", lambda n: TextClassifier(with_lora(encoder()), n), folder, 16, 100)
 
 
 def finetune(folder: Path) -> Workload:
     """The same task, with all weights trained but the embeddings."""
 
     def model(classes: int) -> nn.Module:
-        encoder = _encoder()
-        encoder.embeddings.requires_grad_(False)
+        body = encoder()
+        body.embeddings.requires_grad_(False)
         # Or at a rate that suits the encoder, no optimizer's head would learn within the run.
-        return TextClassifier(encoder, classes, scale=12)
+        return TextClassifier(body, classes, scale=12)
 
     return _intents("finetune", model, folder, 64, 50)
 

@@ -49,9 +49,21 @@ def noise_alone(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     return stepping(sgd(model), backward)
 
 
-def ours(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+def private(model: nn.Module, x: Tensor) -> PrivateOptimizer:
     sizes = {"expected_batch_size": len(x), "dataset_size": 60_000}
-    optimizer = PrivateOptimizer(sgd(model), model, max_norm=BOUND, noise_multiplier=NOISE, **sizes)
+    return PrivateOptimizer(sgd(model), model, max_norm=BOUND, noise_multiplier=NOISE, **sizes)
+
+
+def by_function(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+    def loss_of(one: tuple[Tensor, Tensor]) -> Tensor:
+        return losses(model(one[0]), one[1])
+
+    optimizer = private(model, x)
+    return stepping(optimizer, lambda: optimizer.backward(loss_of, (x, y)))
+
+
+def by_losses(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+    optimizer = private(model, x)
     return stepping(optimizer, lambda: optimizer.backward(losses(model(x), y)))
 
 
@@ -92,7 +104,8 @@ def by_vmap(model: nn.Module, x: Tensor, y: Tensor) -> Step:
 TASKS = {
     "SGD": plain,
     "SGD with noise, not clipped": noise_alone,
-    "kfacopt": ours,
+    "kfacopt, a function": by_function,
+    "kfacopt, losses": by_losses,
     "Opacus, hooks": opacus_hooks,
     "Opacus, ghost": opacus_ghost,
     "vmap": by_vmap,

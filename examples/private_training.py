@@ -68,7 +68,8 @@ optimizer = PrivateOptimizer(
 optimizer.epsilon(delta=1e-5)  # fails now, rather than after training, without the privacy extra
 # The data is on the device already, so it is quickest to draw indices.
 for rows in optimizer.loader(range(len(images)), steps=args.steps):
-    optimizer.backward(F.cross_entropy(model(images[rows]), labels[rows], reduction="none"))
+    batch = images[rows], labels[rows]
+    optimizer.backward(lambda one: F.cross_entropy(model(one[0]), one[1]), batch)
     optimizer.step()
 
 with torch.no_grad():

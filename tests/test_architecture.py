@@ -13,6 +13,7 @@ ORDER = [
     "arguments",
     "devices",
     "grouping",
+    "inputs",
     "isolation",
     "precision",
     "tables",

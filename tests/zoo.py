@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import Tagger, mlp
@@ -99,6 +100,16 @@ def hugging_face(name):
     return Net(lambda m, x: m.inner(x).logits[..., :3], inner=inner)
 
 
+def run_packed(m, x):
+    lengths = (x[:, :, 0] > 0).sum(1).clamp_min(1).cpu()
+    packed = rnn.pack_padded_sequence(m.f(x), lengths, batch_first=True, enforce_sorted=False)
+    return m.g(rnn.pad_packed_sequence(m.core(packed)[0], True, total_length=x.shape[1])[0])
+
+
+def run_bags(m, ids):
+    return m.f(ids[ids > 2], F.pad((ids > 2).sum(1).cumsum(0)[:-1], (1, 0)))
+
+
 def stack(*modules):
     return nn.Sequential(*modules)
 
@@ -183,6 +194,40 @@ HUGGING_FACE = {
 
 EXACT = KNOWN | REPLAYED | HUGGING_FACE
 
+# Their layers' rows are not the samples, or no layer accounts for a use of a parameter.
+UNFACTORED = {
+    "flattened": lambda: (
+        Net(lambda m, x: m.f(x.flatten(0, 1)).view(len(x), -1), f=nn.Linear(3, 2)),
+        noise(2, 3),
+    ),
+    "functional head": lambda: (
+        Net(lambda m, x: F.linear(m.f(x), m.f.weight), f=nn.Embedding(7, 3)),
+        ids(),
+    ),
+    "forward called directly": lambda: (
+        Net(lambda m, x: m.f.forward(m.g(x)), f=nn.Linear(3, 2, bias=False), g=nn.Linear(3, 3)),
+        noise(3),
+    ),
+    "a value from the middle of an unknown module": lambda: (
+        Net(
+            lambda m, x: m.part(x) + m.part.inner.pop(),
+            part=Net(
+                lambda m, x: (m.inner.append(h := m.f(x + m.shift)), h.tanh())[1],
+                f=nn.Linear(3, 2),
+                shift=nn.Parameter(torch.ones(3)),
+                inner=[],
+            ),
+        ),
+        noise(3),
+    ),
+    "sparse embedding": lambda: (nn.Embedding(7, 3, sparse=True), ids()),
+    "packed": lambda: (
+        Net(run_packed, f=nn.Linear(2, 2), core=nn.LSTM(2, 3), g=nn.Linear(3, 2)),
+        noise(5, 2),
+    ),
+    "bag with offsets": lambda: (Net(run_bags, f=nn.EmbeddingBag(7, 3)), ids(5)),
+}
+
 # Each is refused with a message that matches.
 INEXACT = {
     "batch norm": (
@@ -207,53 +252,13 @@ INEXACT = {
         ),
         "At 'f', one sample's gradient reaches another",
     ),
-    "flattened": (
-        lambda: (
-            Net(lambda m, x: m.f(x.flatten(0, 1)).view(N, -1), f=nn.Linear(3, 2)),
-            noise(2, 3),
-        ),
-        "first axis of 'f' has length 8",
-    ),
     "positions as a factor": (
         lambda: (Net(lambda m, x: x * m.f(torch.arange(N)), f=nn.Embedding(N, 3)), noise(N, 3)),
         "At 'f', one sample's gradient reaches another",
     ),
-    "functional head": (
-        lambda: (Net(lambda m, x: F.linear(m.f(x), m.f.weight), f=nn.Embedding(7, 3)), ids()),
-        "'f.weight' is used outside",
-    ),
-    "forward called directly": (
-        lambda: (
-            Net(lambda m, x: m.f.forward(m.g(x)), f=nn.Linear(3, 2, bias=False), g=nn.Linear(3, 3)),
-            noise(3),
-        ),
-        "'f.weight' is used outside",
-    ),
-    "a value from the middle of an unknown module": (
-        lambda: (
-            Net(
-                lambda m, x: m.part(x) + m.part.inner.pop(),
-                part=Net(
-                    lambda m, x: (m.inner.append(h := m.f(x + m.shift)), h.tanh())[1],
-                    f=nn.Linear(3, 2),
-                    shift=nn.Parameter(torch.ones(3)),
-                    inner=[],
-                ),
-            ),
-            noise(3),
-        ),
-        "'part.shift' is used outside",
-    ),
     "mixed with the batch reversed": (
         lambda: (Net(lambda m, x: (h := m.f(x)) + h.flip(0), f=nn.Linear(3, 2)), noise(3)),
         "At 'f', one sample's gradient reaches another",
-    ),
-    "random and unknown": (
-        lambda: (
-            Net(lambda m, x: F.dropout(x * m.gain), gain=nn.Parameter(torch.ones(3))),
-            noise(3),
-        ),
-        "gain come from running it .* draws random numbers",
     ),
     "reentrant checkpoint": (
         lambda: (

@@ -16,6 +16,7 @@ from kfacopt.diagnostics.moments import MAX_SIDE, MetricNorms, Moments
 from kfacopt.diagnostics.report import Report
 from kfacopt.diagnostics.rows import Rows
 from kfacopt.engine.outputs import logits_in
+from kfacopt.inputs import call_model
 from kfacopt.isolation import buffers_kept, own_stream
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import LayerTypes, Selection
@@ -155,7 +156,7 @@ class _Study:
         return stats.collect(self._collection.model, self._rows[matrix], self._moments[matrix])
 
     def _forward(self, x: Any, y: Tensor) -> Tensor:
-        logits = logits_in(self._collection.model(x))
+        logits = logits_in(call_model(self._collection.model, x))
         if logits is None or len(logits) != len(y):
             raise ValueError(
                 "diagnose needs the model to return its logits, with as many samples along the "

@@ -60,7 +60,10 @@ class Engine:
         """Set if compiled code could not report all that it should have."""
         self.is_incomplete = False
         """Whether some calls are known to have gone unreported."""
+        self.is_paused = False
         self._cleanup = ExitStack()
+        self._late = self._cleanup.enter_context(ExitStack())
+        self._late_module: nn.Module | None = None
         self._finalizer = weakref.finalize(self, self._cleanup.close)
         if eagerly is not None and eagerly.whole_process:
             eager.hold(id(self))
@@ -143,10 +146,14 @@ class Engine:
 
     def catch_up(self, module: nn.Module) -> None:
         """For a module whose pre-hooks torch had listed before it was watched."""
-        if self.watches(module):
-            self._enter(module, ())
-            # Its `forward` had been looked up too, and so has no marker.
-            self.is_incomplete |= module in self._sought_in
+        if not self.watches(module):
+            return
+        self._enter(module, ())
+        if module in self._sought_in and (context := self._operators(module)) is not None:
+            # Its `forward` had been looked up too, and so has no marker. FSDP has yet to gather it.
+            self._late.close()
+            self._late.enter_context(context)
+            self._late_module, self.is_incomplete = module, True
 
     def around(
         self,
@@ -190,6 +197,24 @@ class Engine:
             self.obstacle = Eagerly(_ONE_PASS)
 
     @property
+    def is_sending(self) -> bool:
+        """Whether the running backward pass was sent."""
+        return self._sent.running_id is not None
+
+    def at_node(self, node: Node, method: Callable[..., Any], *bound: Any) -> None:
+        """Call `method(*bound, gradients)` before the node runs. It may return other gradients."""
+        node.register_prehook(Hook(method, *bound))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No forward or backward pass within this is reported."""
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
+
+    @property
     def _nesting(self) -> Nesting:
         if (thread := threading.get_ident()) not in self._nestings:
             self._nestings[thread] = Nesting() if self._nestings else self._first_nesting
@@ -197,7 +222,7 @@ class Engine:
 
     def _is_bystander(self) -> bool:
         """Whether the running forward is none of ours: transformed, or wholly without gradients."""
-        if internals.is_transformed():
+        if self.is_paused or internals.is_transformed():
             return True
         nesting = self._nestings.get(threading.get_ident())
         return not (torch.is_grad_enabled() or (nesting and nesting.stack))
@@ -304,6 +329,8 @@ class Engine:
         output: Any = None,
         ordinal: int = traced.ENCLOSED,
     ) -> None:
+        if module is self._late_module:
+            self._late.close()
         if self._is_bystander():
             return
         if self._listener.sends:
@@ -344,8 +371,13 @@ class Engine:
         if head.forward.compiled and (source := traced.compiled_source(edge.node)) is not None:
             source.register_prehook(Hook(self._behind_logits, head))
 
+    def _taps(self) -> bool:
+        """A checkpoint's second run has to save what its first did, even during a pause."""
+        is_paused = self.is_paused and self._sent.running_id is None
+        return torch.is_grad_enabled() and not (is_paused or internals.is_transformed())
+
     def _after_layer(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
-        if output is None or internals.is_transformed() or not torch.is_grad_enabled():
+        if output is None or not self._taps():
             return None
         for layer in self._layers.get(module, {}).values():
             if isinstance(layer, Replayed):
@@ -356,7 +388,7 @@ class Engine:
         return output
 
     def _operators(self, module: nn.Module) -> AbstractContextManager[None] | None:
-        if internals.is_transformed():
+        if not self._taps():
             return None
         sought = [(x, self._trained(x)) for x in self._sought_in[module].values()]
         hooked = [
@@ -375,7 +407,10 @@ class Engine:
         FSDP runs a module on the gathered whole of a sharded parameter. Any other stand-in, as from
         `functional_call`, is not ours.
         """
-        key, live = layer.parameters[0], self._in_use(layer)
+        try:
+            key, live = layer.parameters[0], self._in_use(layer)
+        except AttributeError:  # as when a norm or pruning has been taken off it
+            return None
         return live if live is key or (type(key) is not nn.Parameter and live.is_leaf) else None
 
     def _tap(self, layer: Layer, x: Tensor, y: Tensor) -> Tensor:
@@ -390,6 +425,8 @@ class Engine:
         if not (y.requires_grad and live.requires_grad):
             return y
         if self._listener.sends and internals.in_selective_checkpoint():
+            if not layer.compiles:  # going without its curvature is better than a refusal
+                return y
             raise self._refusal(f"the selective checkpoint of {layer.name!r}")
         if key not in self._anchors:
             self._anchors[key] = anchor = torch.zeros((), device=y.device, requires_grad=True)
@@ -407,7 +444,7 @@ class Engine:
         tapped: Tensor = Tap.apply(y, self._anchors[key], report, *captured)
         if self.uses is not None and tapped.grad_fn is not None and not recomputed:
             self.uses.mark(tapped.grad_fn, layer, nesting.forward, inputs)
-        if nesting.stack and broadcast.may_be_broadcast(layer, inputs[0]):
+        if nesting.stack and inputs and broadcast.may_be_broadcast(layer, inputs[0]):
             nesting.broadcast_taps.append(tapped.grad_fn)
         return tapped
 
@@ -510,9 +547,9 @@ class Engine:
     def _report(
         self, layer: Layer, forward: Forward, recomputed: bool, tap: Any, grad: Tensor
     ) -> None:
-        if not self._is_wanted(layer.parameters[0]):
+        if self.is_paused or not self._is_wanted(layer.parameters[0]):
             return
-        if recomputed and self._listener.sends:
+        if recomputed and self._listener.sends and layer.compiles:
             raise self._refusal(f"the reentrant checkpoint of {layer.name!r}")
         grad, captured = broadcast.by_sample(tap, grad, layer.held or tap.saved_tensors)
         if self._may_overwrite and self._sent.running_id is None:

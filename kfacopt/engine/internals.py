@@ -173,9 +173,10 @@ def version(tensor: Tensor) -> int:
 
 
 def in_selective_checkpoint() -> bool:
-    """Whether a selective checkpoint is recording. Its cache serves one backward pass only."""
+    """Whether a selective checkpoint is running. Its cache serves one backward pass only."""
+    names = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"
     modes = _get_current_dispatch_mode_stack()
-    return any(type(mode).__name__ == "_CachingTorchDispatchMode" for mode in modes)
+    return any(type(mode).__name__ in names for mode in modes)
 
 
 def saved_tensors_hook() -> object:
@@ -198,6 +199,26 @@ def is_torchs_own(function: object) -> bool:
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this is a view of."""
     return tensor._base
+
+
+def is_mapped(value: object) -> bool:
+    """Whether it is a tensor from within `torch.vmap`."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_batchedtensor(value)
+
+
+def is_saved(model: nn.Module, name: str) -> bool:
+    """Whether `state_dict()` has the parameter or buffer of this name."""
+    path, _, own = name.rpartition(".")
+    return own not in model.get_submodule(path)._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def result_shape(node: Node, number: int) -> list[int]:
+    """That of an output of the operation that made the node."""
+    return list(node._input_metadata[number].shape)
 
 
 def saved_argument(node: Node, name: str) -> object:

@@ -17,6 +17,10 @@ from kfacopt.precision import working_dtype
 _UNCALLED = nn.ParameterList, nn.ParameterDict, nn.utils.parametrize.ParametrizationList
 
 
+class ReplayError(RuntimeError):
+    """A module does not give on one sample at a time what it gave on the batch."""
+
+
 def own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
     """Those that the module uses itself, rather than by calling a child."""
     if prefix or not isinstance(module, _UNCALLED):
@@ -113,12 +117,12 @@ class Replayed(Layer):
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 cause = f"that fails ({str(error).partition('. ')[0]})"
                 continue
-            if self._agrees(again, y):
+            if again.shape == y.shape and self._agrees(again, y):
                 return list(gradients.values())
             cause = "that gives other outputs, so it is random or it mixes samples"
         # cuDNN refuses a recurrent layer's backward in eval mode.
         remedy = "Set its dropout = 0.0" if _is_recurrent(self.module) else "Put it in eval mode"
-        raise RuntimeError(
+        raise ReplayError(
             f"{self.name or 'The model'!r} ({type(self.module).__name__}) is not a known layer, so "
             f"per-sample gradients of its {', '.join(self._named)} come from running it on one "
             f"sample at a time; but {cause}. {remedy}, freeze those parameters, or "

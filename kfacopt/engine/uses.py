@@ -184,5 +184,7 @@ def _leaves_viewed_by(node: Node) -> Iterator[Tensor]:
     for source, _ in node.next_functions:
         while source is not None and _VIEW.match(source.name()):
             source = source.next_functions[0][0]
-        if (leaf := getattr(source, "variable", None)) is not None:
+        leaf = getattr(source, "variable", None)
+        # One that has its result's shape is added or multiplied entry by entry.
+        if leaf is not None and internals.result_shape(node, 0)[-leaf.dim() :] != list(leaf.shape):
             yield leaf

@@ -129,8 +129,8 @@ def _note_misses(
     if not is_unseen:
         return _STRAY if is_stray and found.rows else None
     is_sought = block.visibility is Visibility.SOUGHT
-    if is_sought and not found.had_forward:
-        return _MISSING
+    if is_sought and not found.stray:  # only a penalty in the loss may have used it so far
+        return None if found.had_forward else _MISSING
     rule.note_unseen(block, bool(found.fused))
     # For these there is nothing that the user could mend, and `summary()` tells.
     is_expected = block.block.is_found or found.fused or isinstance(block.layer, Embedding)

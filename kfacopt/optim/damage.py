@@ -57,7 +57,7 @@ def damage_in(state: State, group: Mapping[str, Any]) -> str | None:
                 return f"a {key} that is no tensor of floats"
             if not _is_possible(name, _entries(value)):
                 return f"values in {key} that are not finite, or out of its range"
-    if "second_moment" in state and _outgrows_its_square(state, group):
+    if "second_moment" in state and state["adam_steps"] and _outgrows_its_square(state, group):
         return "a momentum far too large for its second_moment"
     return None
 

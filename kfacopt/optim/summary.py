@@ -19,7 +19,7 @@ SCREEN = 30
 
 _UNSEEN = {
     Visibility.OPAQUE: "unseen: no statistics have reached it",
-    Visibility.UNMULTIPLIED: "unseen: it met no matrix product",
+    Visibility.UNMULTIPLIED: "unseen: no matrix product with it has shown",
 }
 
 

@@ -1,10 +1,11 @@
 """DP-SGD: per-example clipping in one backward pass, Gaussian noise, and its accounting.
 
-Provided that loss i depends on example i alone, the guarantee holds or the call raises.
+`backward(loss_of, batch)` keeps the examples apart by construction. `backward(losses)` checks that.
 """
 
 from kfacopt.privacy.accounting import noise_multiplier_for
+from kfacopt.privacy.batch_norm import replace_batch_norm
 from kfacopt.privacy.losses import causal_lm_loss
 from kfacopt.privacy.optimizer import PrivateOptimizer
 
-__all__ = ["PrivateOptimizer", "causal_lm_loss", "noise_multiplier_for"]
+__all__ = ["PrivateOptimizer", "causal_lm_loss", "noise_multiplier_for", "replace_batch_norm"]

@@ -9,6 +9,9 @@ from kfacopt.arguments import check_count, check_number
 
 FORMAT_VERSION = 1
 
+_MOST_LEVELS = 16
+"""Each level of noise takes the accountant about a second. More are rounded down, by up to 2%."""
+
 
 class Entry(NamedTuple):
     """A kind of step. Each optimizer has its own `run`, so that ledgers can be merged."""
@@ -17,7 +20,7 @@ class Entry(NamedTuple):
     rate: float
     noise_multiplier: float
     sampled: bool
-    """Whether the batch was the one that the optimizer's loader drew."""
+    """Whether the optimizer's loader drew a batch for it."""
 
 
 class Ledger:
@@ -48,11 +51,13 @@ class Ledger:
 
     def epsilon(self, delta: float) -> float:
         check_number("delta", delta, positive=True, below=1)
-        totals: Counter[tuple[float, float]] = Counter()
-        for entry, count in self.steps.items():
-            totals[entry.rate, entry.noise_multiplier] += count
-        if any(sigma == 0 for _, sigma in totals):
+        if 0 in (levels := {entry.noise_multiplier for entry in self.steps}):
             return math.inf
+        totals: Counter[tuple[float, float]] = Counter()
+        for (_, rate, sigma, _), count in self.steps.items():
+            if len(levels) > _MOST_LEVELS:
+                sigma = min(sigma, 1.02 ** math.floor(math.log(sigma, 1.02)))
+            totals[rate, sigma] += count
         accountant = _library().pld.PLDAccountant()
         for (rate, sigma), count in totals.items():
             accountant.compose(_event(rate, sigma, count))
@@ -60,13 +65,27 @@ class Ledger:
 
 
 def noise_multiplier_for(
-    epsilon: float, delta: float, *, expected_batch_size: float, dataset_size: int, steps: int
+    epsilon: float,
+    delta: float,
+    *,
+    expected_batch_size: float,
+    dataset_size: int,
+    steps: int | None = None,
+    epochs: float | None = None,
 ) -> float:
-    """The least noise, to within 0.1%, at which so many steps cost no more than `epsilon`."""
+    """The least noise, to within 0.1%, at which so many steps cost no more than `epsilon`.
+
+    Give `steps`, or `epochs`: so many passes over `PrivateOptimizer.loader(dataset)`.
+    """
     check_number("epsilon", epsilon, positive=True)
     check_number("delta", delta, positive=True, below=1)
-    check_count("steps", steps)
     rate, library = sampling_rate(expected_batch_size, dataset_size), _library()
+    if (steps is None) == (epochs is None):
+        raise ValueError("Give either steps= or epochs=.")
+    if steps is None:
+        check_number("epochs", epochs, positive=True)
+        steps = math.ceil((epochs or 0) * steps_per_epoch(rate))
+    check_count("steps", steps)
 
     def suffices(sigma: float) -> bool:
         spent = library.pld.PLDAccountant().compose(_event(rate, sigma, steps))
@@ -91,6 +110,10 @@ def noise_multiplier_for(
             tol=low / 1000,
         )
     )
+
+
+def steps_per_epoch(rate: float) -> int:
+    return round(1 / rate)
 
 
 def sampling_rate(expected_batch_size: float, dataset_size: Any) -> float:

@@ -1,5 +1,6 @@
 """Each example's gradient is cut to a bound, and the results are added up."""
 
+import copy
 import math
 from collections.abc import Mapping
 
@@ -29,6 +30,11 @@ class Bounds:
         """The most that one example can add to the sum."""
         return math.hypot(*self.of_module.values())
 
+    def times(self, factor: float) -> "Bounds":
+        scaled = copy.copy(self)
+        scaled.of_module = {name: bound * factor for name, bound in self.of_module.items()}
+        return scaled
+
     def owner(self, parameter: Tensor) -> str:
         """The innermost of the modules that holds the parameter."""
         if parameter not in self._owners:
@@ -45,9 +51,10 @@ class Bounds:
 
 def clipped_sums(
     gradients: Mapping[Tensor, Factored], losses: Tensor, bounds: Bounds, scale: float
-) -> dict[Tensor, Tensor]:
+) -> tuple[dict[Tensor, Tensor], Tensor]:
     """`scale · Σₙ min(1, C / ‖g[n]‖) g[n]`, flat, from the same tensors that give the norms.
 
+    Also, how many examples were within every bound.
     An example whose loss or gradient is not finite counts as zero.
     """
     squares: dict[str, Tensor] = {}
@@ -55,6 +62,8 @@ def clipped_sums(
         owner, square = bounds.owner(key), own.squared_norm_bounds().to(losses.device)
         squares[owner] = squares[owner] + square if owner in squares else square
     finite = torch.stack([x.isfinite() for x in (losses, *squares.values())]).all(0)
+    within = [square <= bounds.of_module[owner] ** 2 for owner, square in squares.items()]
+    unclipped = torch.stack([finite, *within]).all(0).sum()
     if not finite.all():
         # A weight of zero would leave a NaN a NaN.
         kept = finite.nonzero().flatten()
@@ -64,4 +73,5 @@ def clipped_sums(
         owner: (bounds.of_module[owner] / square.sqrt()).clamp_max_(1).mul_(scale)
         for owner, square in squares.items()
     }
-    return {key: own.weighted_sum(weights[bounds.owner(key)]) for key, own in gradients.items()}
+    sums = {key: own.weighted_sum(weights[bounds.owner(key)]) for key, own in gradients.items()}
+    return sums, unclipped

@@ -18,13 +18,14 @@ from kfacopt.curvature.structure import choose_structures
 from kfacopt.curvature.vectors import curvature_vectors
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.engine.outputs import logits_in
+from kfacopt.inputs import call_model, map_leaves
 from kfacopt.isolation import own_stream
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
 from kfacopt.optim.defaults import MAX_FACTOR_DIM, MAX_PATCHES
-from kfacopt.precision import full_precision, working_dtype
+from kfacopt.precision import full_precision, working_dtype, zeros
 from kfacopt.privacy.guard import Guard
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
@@ -52,6 +53,16 @@ class Whitener:
         pairs = [(_times(b, self._left, outputs), _times(a, self._right, inputs)) for b, a in whole]
         return Factored([pair[::-1] if self.layer.transposed else pair for pair in pairs], dtype)
 
+    def of_whole(self, gradients: Mapping[Any, Factored], samples: int) -> Factored:
+        """`gradients`, from those of the block's parameters, in whatever form they are."""
+        rows = [
+            gradients[p].rows().view(-1, *p.shape)
+            if p in gradients
+            else zeros(p, samples, *p.shape)
+            for p in self.layer.parameters
+        ]
+        return Factored.explicit(self._whitened(self.layer.pack(rows)))
+
     def unpack(self, flat: Tensor) -> dict[Tensor, Tensor]:
         """A sum of `gradients`, by parameter."""
         groups, outputs, inputs = self.layer.shape
@@ -61,9 +72,12 @@ class Whitener:
 
     def _formed(self, pairs: Sequence[Pair]) -> Tensor:
         """Where positions are many, it is cheaper to whiten `Bᵀ A` than B and A."""
+        pairs = [(b, widened(a, self.layer.shape[2])) for b, a in pairs]  # a use may lack the bias
+        return self._whitened(contractions.sample_gradients(pairs))
+
+    def _whitened(self, matrices: Tensor) -> Tensor:
         _, outputs, inputs = self.layer.shape
-        pairs = [(b, widened(a, inputs)) for b, a in pairs]  # a use may lack the bias
-        rows = dense(_times(contractions.sample_gradients(pairs), self._right, inputs))
+        rows = dense(_times(matrices, self._right, inputs))
         columns = dense(_times(rows.mT, self._left, outputs))
         return columns if self.layer.transposed else columns.mT
 
@@ -115,14 +129,19 @@ class Whitening:
 
     def apply(self, batch: Batch) -> tuple[dict[Tensor, Factored], dict[Tensor, Whitener]]:
         """The batch's gradients, and the whiteners of those that stand for a whole block."""
+        formed = {parameter for parameter, _ in batch.formed}
+        whole = {k: w for k, w in self.whiteners.items() if formed.intersection(w.layer.parameters)}
         used = {
-            key: whitener
+            key: self.whiteners[key]
             for key, calls in batch.by_matrix.items()
-            if (whitener := self.whiteners.get(key)) is not None
-            and any(call.positions for call in calls)
+            if key in self.whiteners and key not in whole and any(call.positions for call in calls)
         }
         gradients = batch.gradients_without({c for key in used for c in batch.by_matrix[key]})
-        return gradients | {key: w.gradients(batch.by_matrix[key]) for key, w in used.items()}, used
+        for key, whitener in whole.items():
+            own = {p: gradients.pop(p) for p in whitener.layer.parameters if p in gradients}
+            gradients[key] = whitener.of_whole(own, batch.samples)
+        gradients |= {key: w.gradients(batch.by_matrix[key]) for key, w in used.items()}
+        return gradients, used | whole
 
     def _public_pass(self, guard: Guard, device: torch.device) -> Batch:
         if (batch := next(self._remaining, None)) is None:
@@ -137,10 +156,8 @@ class Whitening:
 
         # Whether autocast is on at this point could depend on the private batch.
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            if isinstance(batch, Mapping):
-                output = guard.model(**{key: moved(x) for key, x in batch.items()})
-            else:
-                output = guard.model(moved(batch[0] if isinstance(batch, list | tuple) else batch))
+            inputs = batch[0] if isinstance(batch, list | tuple) else batch
+            output = call_model(guard.model, map_leaves(moved, inputs))
         if (logits := logits_in(output)) is None:
             raise ValueError(
                 "whiten= needs the model to return its logits: a tensor, a .logits field or a "

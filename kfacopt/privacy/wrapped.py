@@ -16,6 +16,13 @@ def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
+    if isinstance(getattr(optimizer, "optimizer", None), Optimizer) and "accelerate" in str(
+        type(optimizer)
+    ):
+        raise TypeError(
+            "Wrap the plain optimizer, and give the PrivateOptimizer to accelerator.prepare. Call "
+            "backward on the PrivateOptimizer, and step on what prepare returns."
+        )
     if isinstance(optimizer, LBFGS):
         raise ValueError("LBFGS looks at the private loss itself. Use SGD or Adam.")
     if not isinstance(optimizer, CurvatureOptimizer):

@@ -9,7 +9,7 @@ from torch import Tensor
 from kfacopt.engine.replay import Replayed
 from kfacopt.layers.call import Call
 from kfacopt.layers.rows import dense, take
-from kfacopt.precision import working_dtype
+from kfacopt.precision import full_precision, working_dtype
 from kfacopt.samples.factored import Factored
 
 
@@ -55,6 +55,32 @@ class Batch:
         return {parameter: Factored.sum(own) for parameter, own in terms.items()}
 
 
+class Gathering:
+    """Takes calls as they come. Those of any matrix but the `whole` ones are let go of at once."""
+
+    def __init__(self, whole: Collection[Tensor]) -> None:
+        self._whole = whole
+        self._calls: list[Call] = []
+        self.formed: list[tuple[Tensor, Factored]] = []
+
+    def add(self, call: Call) -> None:
+        if isinstance(call.layer, Replayed) or call.layer.parameters[0] in self._whole:
+            self._calls.append(call)
+        else:
+            with full_precision([call.grad.device]):
+                self.formed += [(p, term.compact()) for p, term in terms_of(call)]
+
+    def replayed(self) -> "Gathering":
+        """Run the modules that are no known layers again, which cannot be done within a pass."""
+        replays = [call for call in self._calls if isinstance(call.layer, Replayed)]
+        self.formed += [term for call in replays for term in terms_of(call)]
+        self._calls = [call for call in self._calls if call not in replays]
+        return self
+
+    def batch(self, samples: int) -> Batch:
+        return Batch(self._calls, samples, formed=self.formed)
+
+
 def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
     """What the call adds to each of its parameters' per-sample gradients."""
     layer = call.layer
@@ -63,7 +89,7 @@ def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
     if isinstance(layer, Replayed):
         gradients = layer.sample_gradients(call.captured, call.grad)
         for parameter, rows in zip(layer.parameters, gradients, strict=True):
-            yield parameter, Factored.explicit(rows.to(working_dtype(parameter)))
+            yield parameter, Factored.explicit(rows.to_dense().to(working_dtype(parameter)))
         return
     if layer.weight is not None:
         a, b = call.activations, call.backprops

@@ -42,6 +42,14 @@ def row_count_problem(calls: Iterable[Call], samples: int) -> str | None:
     return next((_wrong_length(call.layer.name, call.samples, samples) for call in wrong), None)
 
 
+def reaches_others(grad: Tensor, axis: int | None, sample: int, samples: int) -> bool:
+    """Whether one sample's gradient at an output lies in any rows but its own."""
+    if axis is None:
+        return bool(grad.nan_to_num(0, 0, 0).any())
+    rows = grad.movedim(axis, 0).unflatten(0, (samples, -1)).nan_to_num(0, 0, 0)
+    return bool(rows[:sample].any() or rows[sample + 1 :].any())
+
+
 def _wrong_length(name: str, length: int, samples: int) -> str:
     return (
         f"The first axis of {name or 'the model'!r} has length {length}, but there are {samples} "

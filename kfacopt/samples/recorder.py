@@ -24,6 +24,8 @@ class Recorder:
     """The engine's listener where gradients must be exact. `close` removes its hooks."""
 
     sends, joins_calls, holds_calls, keeps_calls = True, False, False, False
+    wants_gradients = False
+    """Whether it is for per-sample gradients alone, and so can do without the layers' rows."""
     refusal = (
         "Per-sample gradients take backward passes of their own, which {} does not allow. Use "
         "plain checkpointing with use_reentrant=False."
@@ -85,12 +87,12 @@ class Recorder:
     def close(self) -> None:
         self.engine.close()
 
-    def checked_graph(self, outputs: Iterable[Tensor]) -> Graph:
+    def checked_graph(self, outputs: Iterable[Tensor], allows_strays: bool = False) -> Graph:
         """What lies behind the outputs. Raises if part of a gradient would go unseen."""
         graph = self.uses.behind(outputs)
         if "CheckpointFunctionBackward" in graph.operations:
             raise RuntimeError(self.refusal.format("reentrant checkpointing"))
-        if graph.strays:
+        if graph.strays and not allows_strays:
             raise self.stray_error(graph.strays[0])
         return graph
 

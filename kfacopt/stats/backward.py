@@ -10,6 +10,7 @@ from kfacopt.arguments import check_count
 from kfacopt.curvature.losses import known_loss
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.precision import full_precision
+from kfacopt.samples.alone import marked_outputs
 from kfacopt.samples.independence import batch_norm_problem
 from kfacopt.samples.recorder import Reached, Receiver, send
 from kfacopt.stats.collection import Collection, open_collections
@@ -117,7 +118,12 @@ def _send(
         vector = (vector if root is None else root(vector)).to(output.dtype)
         retains = retain_graph or index + 1 < passes
         for collection, reached in _one_pass(output, vector, retains).items():
-            if exact and reached and all(call.samples != len(output) for _, call in reached):
+            if (
+                exact
+                and shared[collection]
+                and reached
+                and all(call.samples != len(output) for _, call in reached)
+            ):
                 raise RuntimeError(
                     f"output has {len(output)} rows, and the layers have {reached[0][1].samples} "
                     "samples. Pass it unflattened, with class_dim= if need be, or pass samples=."
@@ -132,6 +138,8 @@ def _send(
 def _shared_samples(collection: Collection, output: Tensor, exact: bool) -> int | None:
     """The number of the output's rows, if each is one sample in every forward behind it."""
     graph = collection.checked_graph([output])
+    if any(True for _ in marked_outputs(collection.mark, output)):
+        return None  # it takes a pass for each sample, which checks the rest
     if exact:
         # One pass serves all samples only if each row of the output is a sample of its own.
         if collection.needs_samples:

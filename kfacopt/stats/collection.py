@@ -1,7 +1,7 @@
 """The `collect` block: which backward passes go to which statistics."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,18 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
+from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.outputs import logits_in, tensors_in
+from kfacopt.engine.uses import Graph
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
 from kfacopt.precision import full_precision
-from kfacopt.samples import independence
+from kfacopt.samples import alone, independence
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Reached, Recorder
+from kfacopt.samples.removal import output_tensors
 from kfacopt.stats import mixing
+from kfacopt.stats.passes import SamplePasses
 from kfacopt.stats.statistic import GradientStatistic, Statistic
 
 open_collections: ContextVar[tuple["Collection", ...]] = ContextVar("open_collections", default=())
+
+_BYPASSED = (
+    "Some layer's rows are not the samples, so the loss must reach the model only by the output of "
+    "one whole call for each batch."
+)
 
 
 @contextmanager
@@ -81,6 +90,8 @@ class _Note:
     order: int
     samples: int | None = None
     problem: str | None = None
+    passes: SamplePasses | None = None
+    """What finds the samples' gradients, if the layers' rows cannot."""
     stands_alone: bool = False
     """Whether it is a call of the whole model, and no other forward feeds it."""
 
@@ -100,6 +111,8 @@ class Collection(Recorder):
         self._backward_id: int | None = None
         self._reached: Reached = []
         self._strays: list[Tensor] = []
+        self._alone: dict[Forward, None] = {}
+        self.mark = object()
         self.uses.arrivals = dict.fromkeys(self.replayed)
         for handle in self.uses.watch_backward(self._met_stray):
             self.engine.keep(handle)
@@ -119,14 +132,45 @@ class Collection(Recorder):
         forward.shape, graph = outputs[0].shape, self.uses.behind(outputs)
         fed = any(source is not forward for _, source in graph.taps.values())
         note.stands_alone = forward.module is self.model and not fed
-        note.samples, note.problem = mixing.examine(self, graph, forward, inputs, outputs)
+        note.samples, note.problem, axes = mixing.examine(self, graph, forward, inputs, output)
+        if axes is not None and note.stands_alone:
+            note.passes = SamplePasses(self, note.samples, Hook(self._reached_alone, forward))
+            note.passes.follow(output_tensors(output), axes, self.mark)
+            self.uses.arrivals |= dict.fromkeys(self.names)
         return {}
+
+    @property
+    def wants_gradients(self) -> bool:  # type: ignore[override]
+        kinds = (isinstance(x, GradientStatistic) or not x._needs_samples for x in self.statistics)
+        return self.needs_samples and all(kinds)
+
+    def checked_graph(self, outputs: Iterable[Tensor], allows_strays: bool = False) -> Graph:
+        """A pass for each sample finds any use that lies behind its forward's outputs."""
+        outputs, ends = list(outputs), set()
+        for y in outputs:
+            ends |= {edge[:2] for edge, _, _ in alone.marked_outputs(self.mark, y)}
+        own = (node for y in outputs if ends for node in alone.nodes_before(y, ends))
+        allows_strays |= bool(ends) and alone.parameter_among(own, self.names) is None
+        graph = super().checked_graph(outputs, allows_strays)
+        if not allows_strays and any(self._goes_alone(x) for _, x in graph.taps.values()):
+            raise RuntimeError(f"Per-sample statistics would be wrong. {_BYPASSED}")
+        return graph
+
+    def _goes_alone(self, forward: Forward) -> bool:
+        return forward in self._notes and self._notes[forward].passes is not None
+
+    def _reached_alone(self, forward: Forward) -> None:
+        if not self.engine.is_sending:
+            self._join_backward()
+        self._alone[forward] = None
 
     def reached_by_user(self, forward: Forward, call: Call) -> None:
         self._join_backward()
         self._reached.append((forward, call))
 
     def _met_stray(self, parameter: Tensor) -> None:
+        if self.engine.is_paused:
+            return
         self._join_backward()
         self._strays.append(parameter)
 
@@ -137,8 +181,9 @@ class Collection(Recorder):
 
     def _end_backward(self) -> None:
         reached, self._reached = self._reached, []
-        arrivals, self.uses.arrivals = self.uses.arrivals, dict.fromkeys(self.replayed)
-        if self._strays and self.statistics:
+        arrivals, self.uses.arrivals = self.uses.arrivals, dict.fromkeys(self.uses.arrivals)
+        # Those of passes for each sample are found by their sum, below.
+        if self._strays and self.statistics and not self._alone:
             raise self.stray_error(self._strays[0])
         batches = self.batches(reached)
         if any(isinstance(statistic, GradientStatistic) for statistic in self.statistics):
@@ -149,14 +194,20 @@ class Collection(Recorder):
         self, batches: Sequence[Batch], arrivals: dict[Tensor, Tensor | None]
     ) -> None:
         """A replay misses what reaches the loss from the middle of a module, and falls short."""
-        eps = max((torch.finfo(c.grad.dtype).eps for b in batches for c in b.calls), default=0)
+        tensors = *arrivals, *(call.grad for batch in batches for call in batch.calls)
+        eps = max((torch.finfo(x.dtype).eps for x in tensors), default=0)
         with full_precision(parameter.device for parameter in arrivals):
+            errors, sizes = {}, {}
             for p, arrived in arrivals.items():
                 if arrived is not None:
                     rows = [b.gradients[p].rows() for b in batches if p in b.gradients]
-                    missing = arrived.to_dense().flatten() - sum(own.sum(0) for own in rows)
-                    if missing.norm() > eps ** (1 / 3) * sum(own.norm(dim=1).sum() for own in rows):
-                        raise self.stray_error(p)
+                    errors[p] = (arrived.to_dense().flatten() - sum(x.sum(0) for x in rows)).norm()
+                    sizes[p] = float(sum(x.norm(dim=1).sum() for x in rows))
+        # A gradient that should be zero, as a key's bias has, is all rounding error.
+        floor = eps ** (1 / 3) * max(sizes.values(), default=0)
+        for p, error in errors.items():
+            if error > eps ** (1 / 3) * (sizes[p] + floor):
+                raise self.stray_error(p)
 
     @property
     def needs_samples(self) -> bool:
@@ -167,7 +218,8 @@ class Collection(Recorder):
 
         With `samples`, the caller has made sure that all calls are about that many same samples.
         """
-        calls: dict[Forward, list[Call]] = {}
+        calls: dict[Forward, list[Call]] = {forward: [] for forward in self._alone}
+        self._alone = {}
         for forward, call in reached:
             calls.setdefault(forward, []).append(call)
         notes = {forward: self._notes.get(forward) or _Note(-1) for forward in calls}
@@ -176,10 +228,14 @@ class Collection(Recorder):
         batches = []
         for group in [[forward] for forward in forwards] if apart or not forwards else [forwards]:
             own = [call for forward in group for call in calls[forward]]
+            if (passes := notes[group[0]].passes) is not None and len(group) == 1:
+                batches.append(passes.batch(own, group[0]))
+                continue
             sizes = samples, notes[group[-1]].samples, own[0].samples
             size = next(size for size in sizes if size is not None)
             if self.needs_samples:
                 problems = [notes[forward].problem for forward in group if samples is None]
+                problems += [_BYPASSED for forward in group if notes[forward].passes]
                 if problem := next(
                     filter(None, problems), independence.row_count_problem(own, size)
                 ):

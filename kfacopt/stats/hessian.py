@@ -14,6 +14,7 @@ from kfacopt.arguments import check_count
 from kfacopt.curvature.vectors import random_signs
 from kfacopt.engine.overwrites import on_copies
 from kfacopt.engine.replay import Replayed
+from kfacopt.inputs import call_model
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk
 from kfacopt.layers.discovery import Selection, selected, unwrap
@@ -53,7 +54,7 @@ def hessian_diagonal(
     try:
         # The fused attention kernels have no second derivative.
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            value = loss(model(inputs))
+            value = loss(call_model(model, inputs))
             with on_copies([value.grad_fn]):
                 if samples is None:
                     found = _exact(recorder, value)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.engine.outputs import tensors_in
+from kfacopt.inputs import call_model
 from kfacopt.layers.discovery import unwrap
 from kfacopt.precision import zeros
 
@@ -41,7 +42,7 @@ def mean_gradient(
     total, count = sums[0].new_zeros(()), sums[0].new_zeros(())
     for inputs, target in batches:
         with torch.enable_grad():
-            output = model(inputs)
+            output = call_model(model, inputs)
             if not (weight := batch_weight(loss, output, target)):
                 continue
             value = loss(output, target).mean()

@@ -2,16 +2,21 @@
 
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import tensors_in
+from kfacopt.engine.outputs import logits_in, tensors_in
+from kfacopt.engine.replay import Replayed, ReplayError
 from kfacopt.engine.uses import Graph
+from kfacopt.precision import full_precision
 from kfacopt.samples import independence
-from kfacopt.samples.independence import Outputs
+from kfacopt.samples.batch import Batch
+from kfacopt.samples.independence import Outputs, batch_norm_problem
 from kfacopt.samples.recorder import Recorder
-from kfacopt.samples.substitution import Rerun
+from kfacopt.samples.removal import Rerun, output_tensors, sample_axes
 
 _SPLITS = 3
 """These part every pair among 8 samples, and seven pairs in eight among more."""
@@ -21,28 +26,78 @@ _SPLITS = 3
 _passed: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
+class Reading(NamedTuple):
+    samples: int
+    problem: str | None
+    """Why rows of the layers are not those samples, if so."""
+    axes: Sequence[int | None] | None = None
+    """If the samples do not mix all the same: where each of `output_tensors` holds them."""
+
+
 def examine(
-    recorder: Recorder, graph: Graph, forward: Forward, inputs: object, outputs: Sequence[Tensor]
-) -> tuple[int, str | None]:
-    """The number of samples, and why rows of the layers are not those samples, if so."""
+    recorder: Recorder, graph: Graph, forward: Forward, inputs: object, output: object
+) -> Reading:
+    """How a forward that has just ended holds its samples."""
+    outputs = [y for y in tensors_in((logits_in(output), output)) if y.dim() and y.requires_grad]
     leading = next((x for x in tensors_in(inputs) if x.dim()), outputs[0])
-    axes, problems = _sample_axes(recorder.model), []
+    axes, problems = sample_axes(recorder.model), []
+    rerun = forward.module and Rerun.of(forward.module, inputs, output, forward.returns_loss)
     for samples, reading in _readings(outputs, axes, len(leading)):
-        if (problem := problem_behind(recorder, graph, reading, samples)) is None:
-            break
-        problems.append((samples, problem))
-    else:
+        problem = problem_behind(recorder, graph, reading, samples)
+        # Through a frozen layer no gradient crosses, and a part's outputs need not be the model's.
+        if problem is None and rerun and (forward.returns_loss or len(axes) > 1):
+            if forward.returns_loss and samples not in leading.shape[: len(axes)]:
+                return Reading(len(leading), None)
+            places = (n for n, y in enumerate(output_tensors(output)) if y is outputs[0])
+            problem = _mixing(recorder, graph, rerun, samples, next(places, 0), reading[0][1])
+        if problem is None and not (graph.strays or _fails_replay(recorder, graph, outputs[0])):
+            return Reading(samples, None)
+        problems.append(Reading(samples, problem))
+    if batch_norm_problem(recorder.model) or not rerun or not recorder.wants_gradients:
         return problems[0]
-    if not forward.returns_loss or forward.module is None:
-        return samples, None
-    # The outputs were those of a part, so only the inputs can say which axis is the sample.
-    if samples not in leading.shape[: len(axes)]:
-        return len(leading), None
-    passed, key = _record(recorder.model, graph, "inputs")
-    if samples >= 2 * passed.get(key, 0):
-        problem = Rerun.of(forward.module, inputs).problem(recorder.layers, samples, axes)
-        passed[key] = 0 if problem else samples
-    return samples, problem
+    for samples, problem, _ in problems:
+        if problem is None or _has_misfits(recorder, outputs[0], samples):
+            if samples == 1:
+                return Reading(1, problem, [None] * len(rerun.outputs))
+            finding = rerun.probe(recorder.engine, samples, 0, recorder.names)
+            if not (finding.mixing or finding.doubt):
+                return Reading(samples, problem, finding.axes)
+    return problems[0]
+
+
+def _mixing(
+    recorder: Recorder, graph: Graph, rerun: Rerun, samples: int, place: int, axis: int
+) -> str | None:
+    """Why the output at this place does not hold the samples along this axis, if that shows."""
+    passed, key = _record(recorder.model, graph, ("inputs", axis))
+    if samples < max(2, 2 * passed.get(key, 0)):
+        return None
+    problem, _, axes = rerun.probe(recorder.engine, samples, 0)
+    if axes and axes[place] not in (axis, None):
+        problem = f"The output holds the samples along axis {axes[place]}, not {axis}."
+    passed[key] = 0 if problem else samples
+    return problem
+
+
+def _has_misfits(recorder: Recorder, output: Tensor, samples: int) -> bool:
+    calls = recorder.send([output], [torch.ones_like(output)])
+    return independence.row_count_problem(calls, samples) is not None
+
+
+def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
+    layers = (layer for layer, _ in graph.taps.values())
+    if not (recorder.wants_gradients and any(isinstance(layer, Replayed) for layer in layers)):
+        return False
+    passed, key = _record(recorder.model, graph, "replay")
+    if key not in passed:
+        calls = recorder.send([output], [torch.ones_like(output)])
+        try:
+            with full_precision([output.device]):
+                _ = Batch([call for call in calls if isinstance(call.layer, Replayed)], 0).gradients
+        except ReplayError:
+            return True
+        passed[key] = 1
+    return False
 
 
 def problem_behind(recorder: Recorder, graph: Graph, outputs: Outputs, samples: int) -> str | None:
@@ -64,13 +119,6 @@ def _record(model: nn.Module, graph: Graph, check: Hashable) -> tuple[dict[int, 
     modes = (module.training for module in model.modules())
     names = (layer.name for layer, _ in graph.taps.values())
     return _passed.setdefault(model, {}), hash((*graph.operations, *names, *modes, check))
-
-
-def _sample_axes(model: nn.Module) -> list[int]:
-    """The first; but a model that holds torch's sequence-first layers may use the second."""
-    kinds = nn.MultiheadAttention, nn.RNNBase
-    declared = any(isinstance(m, kinds) and not m.batch_first for m in model.modules())
-    return [0, 1] if declared else [0]
 
 
 def _readings(

@@ -57,6 +57,14 @@ def everything(rank, size, folder):
         found["drawn"].update(batch.tolist())
     found["ledger"] = optimizer.state_dict()["param_groups"][0]["privacy_ledger"]
 
+    optimizer.loader(list(range(8))[:: 1 - 2 * rank])
+    found["shuffled"] = error_of(optimizer.step)
+
+    model, x = (part.to(device()) for part in tagger_and_batch())
+    optimizer = private(wrapper := DDP(model))
+    optimizer.backward(lambda one: zoo.losses_of(wrapper(one)), x.split([2, 4])[rank])
+    found["function"] = step_on(optimizer, wrapper)
+
     model, x = mlp(3, 2).to(device()), zoo.noise(3).to(device())
     found["unlike"] = error_of(lambda: private(model, max_norm=1 + rank))
     found["static"] = error_of(lambda: private(DDP(mlp(3, 2).to(device()), static_graph=True)))
@@ -83,7 +91,8 @@ def ranks(tmp_path_factory):
 def test_the_sum_is_that_of_one_process_on_every_rank(ranks):
     expected = clipped(gradient_rows(*tagger_and_batch()).values(), 0.1)
     assert_close(ranks[0]["plain"][:, 0], expected.expand(len(SPLITS), -1))
-    for key in "plain", "whitened", "noise":
+    assert_close(ranks[0]["function"], expected)
+    for key in "plain", "whitened", "noise", "function":
         assert torch.equal(ranks[0][key], ranks[1][key])
 
 
@@ -103,6 +112,7 @@ def test_noise_and_steps_count_once_and_the_shares_are_disjoint(ranks):
 def test_refusals(ranks):
     for own in ranks:
         assert "max_norm is" in own["unlike"]
+        assert "the data set given to loader" in own["shuffled"]
         assert "static_graph" in own["static"]
         assert "the DDP wrapper" in own["inner"]
 

@@ -404,7 +404,7 @@ def test_a_matrix_that_multiplies_nothing_takes_adamw_steps(use):
     optimizer = trained(KFAC, model, x)
     trained(KFAC, twin, x, skip=["body"])
     assert_same_weights(model, twin, atol=0)
-    assert "met no matrix product" in str(optimizer.summary())
+    assert "no matrix product" in str(optimizer.summary())
     assert "eagerly" not in str(optimizer.summary())
 
 
@@ -427,6 +427,7 @@ def test_a_linear_that_only_its_parent_uses_comes_under_curvature():
 def mixed():
     core = Recurrent(nn.GRU(4, 4, batch_first=True))
     body = nn.Sequential(Bare(torch.randn(3, 4), torch.add), core, OwnLinear(4, 4))
+    body.append(Bare(torch.randn(4, 4), torch.matmul))
     core.register_forward_pre_hook(lambda _, args: (list(args[0]),))
     return Headed(body.append(Bare(torch.randn(EXPERTS, 8, 4), by_loop)), 8)
 
@@ -475,3 +476,43 @@ def test_the_result_is_the_same_however_the_model_runs(how):
     assert_same_weights(twin, model)
     optimizer.close()
     assert hook_count(twin) == 1
+
+
+def test_a_weight_of_the_outermost_module_is_seen_at_the_first_forward():
+    model, x = Bare(torch.randn(4, 4), torch.matmul), torch.randn(9, 4)
+    twin = copy.deepcopy(model)
+    for own, given in (model, model), (twin, twin.parameters()):
+        optimizer = KFAC(given)
+        own(x).sin().sum().backward()
+        optimizer.step()
+    assert_same_weights(model, twin)
+
+
+def test_a_branch_that_only_a_penalty_reached_comes_under_curvature_later():
+    model, x = Headed(Bare(torch.randn(4, 4), lambda x, w: x), 4), torch.randn(9, 4)
+    optimizer = KFAC(model)
+    for _ in range(2):
+        (model(x).sin().sum() + model.body.w.square().sum()).backward()
+        optimizer.step()
+        model.body.use = torch.matmul
+    assert optimizer.summary().coverage == 1
+
+
+def test_a_norm_may_be_taken_off_in_mid_run():
+    model, x = Headed(parametrizations.spectral_norm(nn.Linear(4, 4)), 4), torch.randn(9, 4)
+    optimizer = trained(KFAC, model, x, steps=1)
+    expected = model.eval()(x)
+    nn.utils.parametrize.remove_parametrizations(model.body, "weight")
+    torch.testing.assert_close(model(x), expected)
+    optimizer.close()
+
+
+@pytest.mark.float32
+def test_a_long_sequence_in_bfloat16_keeps_its_dtype_and_its_gradient():
+    core, x = nn.GRU(4, 4), torch.randn(300, 2, 4)
+    (expected,) = torch.autograd.grad(core(x)[0].sum(), core.bias_hh_l0)
+    optimizer = KFAC(core.bfloat16())
+    (y := core(x.bfloat16())[0]).sum().backward()
+    optimizer.close()
+    assert y.dtype == torch.bfloat16
+    assert (core.bias_hh_l0.grad - expected).norm() < 0.02 * expected.norm()

@@ -135,11 +135,11 @@ def test_the_ledger_counts_every_step_once_across_resumes_and_rollbacks():
     resumed = private(model, inner, **SIZES | {"noise_multiplier": 3})
     run(resumed, model, 5)
     resumed.load_state_dict(checkpoint)
-    assert resumed.epsilon(1e-5) == pytest.approx(epsilon_of((0.1, 2, 20), (0.1, 3, 5)))
+    assert resumed.epsilon(1e-5) == pytest.approx(epsilon_of((0.1, 2, 30), (0.1, 3, 5)))
 
     resumed.close()
     resumed = private(model, inner, **SIZES)
-    assert resumed.epsilon(1e-5) == pytest.approx(epsilon_of((0.1, 2, 20), (0.1, 3, 5)))
+    assert resumed.epsilon(1e-5) == pytest.approx(epsilon_of((0.1, 2, 30), (0.1, 3, 5)))
 
     with pytest.raises(ValueError, match="no privacy ledger"):
         resumed.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
@@ -158,7 +158,7 @@ def test_batches_that_were_not_drawn_for_their_step():
     for _ in range(2):
         optimizer.zero_grad()
         step_on(optimizer, model, batch)
-    with pytest.warns(RuntimeWarning, match="batches of 1 steps did not come whole"):
+    with pytest.warns(RuntimeWarning, match="batches of 1 steps did not come"):
         optimizer.epsilon(1e-5)
 
 

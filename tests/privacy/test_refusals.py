@@ -19,16 +19,16 @@ def mixing(run, shape=(3,)):
 
 
 REFUSED = zoo.INEXACT | {
-    "input centred": (mixing(lambda m, x: m.f(x - x.mean(0))), "at 'f' changes when other samples"),
+    "input centred": (mixing(lambda m, x: m.f(x - x.mean(0))), "changes when other samples"),
     "centred behind a detach": (
         mixing(lambda m, x: (h := m.f(x)) - h.mean(0).detach()),
-        "at the output changes when other samples",
+        "changes when other samples",
     ),
     "centred, beside a mask's huge entries": (
         mixing(
             lambda m, x: ((h := m.f(x)) - h.mean(0).detach()).index_fill(1, torch.tensor(0), -1e9)
         ),
-        "at the output changes when other samples",
+        "changes when other samples",
     ),
     "frozen, with the wrong axis": (
         lambda: (
@@ -39,7 +39,7 @@ REFUSED = zoo.INEXACT | {
             ),
             zoo.ids(),
         ),
-        "at '2' changes when other samples",
+        "not its own",
     ),
     "initialized from the data": (
         lambda: (
@@ -82,7 +82,7 @@ def test_models(case):
 LOSSES = {
     "mean": (lambda model, each: each.mean(), "one loss for each example"),
     "per output": (lambda model, each: each.unsqueeze(1), "one loss for each example"),
-    "some of them": (lambda model, each: each[:2], "has length 4, but there are 2"),
+    "some of them": (lambda model, each: each[:2], "each of the 2 samples"),
     "expanded mean": (lambda model, each: each.mean().expand(4), "reaches another"),
     "normalized": (lambda model, each: each / each.sum(), "reaches another"),
     "penalty": (lambda model, each: each + model[0].weight.sum(), "'0.weight' is used outside"),

@@ -236,7 +236,9 @@ def test_outputs_that_hold_their_samples_otherwise(shaped, samples):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_model_that_returns_only_its_loss(axis, length):
     model = zoo.Net(lambda m, x: m.f(x.movedim(0, axis)).sin().sum(), f=nn.Linear(3, 2))
-    outcome = pytest.raises(RuntimeError, match="'f'") if axis else contextlib.nullcontext()
+    outcome = (
+        pytest.raises(RuntimeError, match="would be wrong") if axis else contextlib.nullcontext()
+    )
     with outcome, stats.collect(model, norms := stats.SampleNorms()):
         model(zoo.noise(length, 3)).backward()
         assert len(norms.result()) == zoo.N

@@ -25,7 +25,7 @@ _CELLS = {
     "rnn_tanh": recurrent.tanh,
     "rnn_relu": recurrent.relu,
 }
-_PRODUCTS = "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"
+_PRODUCTS = "matmul", "linalg_matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"
 
 RULES: dict[str, Callable[..., Any]] = {
     "linear": products.linear,
@@ -99,7 +99,9 @@ class Operators(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_known = name in RULES or name in _COPIES
-        if not (is_known and torch.is_grad_enabled() and internals.is_torchs_own(func)):
+        if "out" in kwargs or not (
+            is_known and torch.is_grad_enabled() and internals.is_torchs_own(func)
+        ):
             return func(*args, **kwargs)
         if name in RULES and func not in _NAMESAKES and not internals.is_transformed():
             return RULES[name](self, func, *args, **kwargs)
@@ -130,7 +132,9 @@ class Operators(TorchFunctionMode):
         return any(source and repeats for source, repeats in map(self._find, weights))
 
     def product(self, x: Tensor, y: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-        weight = bias if bias is not None and not self.is_weight(matrix) else matrix
+        weight = (
+            bias if bias is not None and bias.dim() == 1 and not self.is_weight(matrix) else matrix
+        )
         use, source = self._linear(weight)
         if use is None or source is None or x.shape[:-1] != y.shape[:-1]:
             return y

@@ -22,7 +22,7 @@ def linear(
 def matmul(taps: Taps, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     """For each function that multiplies its last two arguments, and perhaps adds a first."""
     y: Tensor = function(*args, **kwargs)
-    if len(args) < 2 or "out" in kwargs or not all(map(torch.is_tensor, (*args, y))):
+    if len(args) < 2 or not all(map(torch.is_tensor, (*args, y))):
         return y
     left, right = args[-2:]
     if taps.is_weight(left) == taps.is_weight(right):  # of two, neither has a batch for its rows

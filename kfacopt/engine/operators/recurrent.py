@@ -3,8 +3,9 @@
 Time steps are positions that share a weight, taken as independent (Martens, Ba and Johnson, 2018).
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain, islice, repeat
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kfacopt.engine.operators.taps import Taps
+from kfacopt.precision import working_dtype
 
 State = Sequence[Tensor]
 """h, and for an LSTM c."""
@@ -40,34 +42,54 @@ def relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
     return [(from_input + from_state).relu()]
 
 
-def one_step(cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any) -> Any:
+def one_step(
+    cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any, **named: Any
+) -> Any:
     """For `nn.LSTMCell` and its kin."""
+    if named or not taps.may_rewrite(*args[2:]):
+        return function(*args, **named)
     x, given, *parameters = args
-    if not taps.may_rewrite(*parameters):
-        return function(*args)
     state = [given] if isinstance(given, Tensor) else given
+    if any(len(part) != len(x) for part in state):
+        return function(*args)  # for its error
     pairs = zip((x, state[0]), parameters, (*parameters[2:], None, None), strict=False)
     from_input, from_state = (taps.product(x, F.linear(x, w, b), w) for x, w, b in pairs)
     new = cell(from_input, from_state, state)
     return new[0] if isinstance(given, Tensor) else tuple(new)
 
 
-def sequence(cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any) -> Any:
-    """For `nn.LSTM` and its kin. A padded batch is run as a packed one whose sizes are equal."""
+def sequence(
+    cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any, **named: Any
+) -> Any:
+    """For `nn.LSTM` and its kin. It runs in full precision, as gradients add up over many steps."""
+    lists = (x for x in args[2:4] if isinstance(x, list | tuple))
+    if named or not (taps.may_rewrite(*chain(*lists)) and args[0].numel()):
+        return function(*args, **named)
+    x = args[0]
+    dtypes: Iterable[torch.dtype] = repeat(x.dtype)
+    if torch.is_autocast_enabled(x.device.type):  # then they depend on the kernel that torch picks
+        with torch.no_grad():
+            dtypes = [y.dtype for y in function(*args)]
+    with torch.autocast(x.device.type, enabled=False):
+        return tuple(map(Tensor.to, _layers(cell, taps, *args), dtypes))
+
+
+def _layers(cell: Cell, taps: Taps, *args: Any) -> Sequence[Tensor]:
+    """A padded batch is run as a packed one whose sizes are equal."""
     if is_packed := not isinstance(args[3], bool):
         x, batch_sizes, given, parameters, has_bias, depth, dropout, training, both_ways = args
     else:
         x, given, parameters, has_bias, depth, dropout, training, both_ways, batch_first = args
-    if not (taps.may_rewrite(*parameters) and x.numel()):
-        return function(*args)
+    x = x.to(working_dtype(parameters[0]))
     if is_packed:
         sizes = batch_sizes.tolist()
     else:
         x = x.transpose(0, 1) if batch_first else x
         x, sizes = x.flatten(0, 1), [x.shape[1]] * len(x)
 
+    states = [given] if isinstance(given, Tensor) else given
     ways = [False, True][: 1 + both_ways]
-    firsts: Iterator[State] = zip(*([given] if isinstance(given, Tensor) else given), strict=True)
+    firsts: Iterator[State] = zip(*(h.to(x.dtype) for h in states), strict=True)
     count, weights, lasts = len(parameters) // (depth * len(ways)), iter(parameters), []
     for level in range(depth):
         x, outputs = F.dropout(x, dropout, training) if level and dropout else x, []
@@ -105,20 +127,23 @@ def _unroll(
             return tap(x, y, w).unbind(1)
         return tap(x, y, w).split(sizes)
 
+    def widened(w: Tensor, b: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return partial(F.linear, weight=w.to(x.dtype), bias=None if b is None else b.to(x.dtype))
+
     def recurring(w: Tensor, b: Tensor | None) -> Callable[[int, Tensor], Tensor]:
         """The product at each time. One tap on zeros that they all add sees all their B at once."""
-        rows = state[0].new_zeros(len(x), w.shape[1])
+        rows, linear = x.new_zeros(len(x), w.shape[1]), widened(w, b)
         # By way of the weight, whose gradient then arrives after the tap has reported.
-        zeros = w[:0].sum().to(from_input[0].dtype).expand(len(x), len(w))
+        zeros = w[:0].sum().to(x.dtype).expand(len(x), len(w))
         parts, starts = tapped(taps.later_product, rows, zeros, w), [0, *accumulate(sizes)]
 
         def product(time: int, h: Tensor) -> Tensor:
             rows[starts[time] : starts[time + 1]] = h.detach()
-            return F.linear(h, w, b) + parts[time]
+            return linear(h) + parts[time]
 
         return product
 
-    from_input = tapped(taps.product, x, F.linear(x, w_input, b_input), w_input)
+    from_input = tapped(taps.product, x, widened(w_input, b_input)(x), w_input)
     from_state = recurring(w_state, b_state)
     project = None if w_output is None else recurring(w_output, None)
     outputs = []

@@ -1,0 +1,133 @@
+"""MiniLM with LoRA learns BANKING77 privately, beside Opacus. Both clip at 1 and step with Adam."""
+
+import argparse
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from opacus import PrivacyEngine
+from opacus.utils.batch_memory_manager import BatchMemoryManager
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import AutoTokenizer
+
+from benchmarks import data, pretrained
+from benchmarks.training import schedule
+from kfacopt.privacy import PrivateOptimizer, noise_multiplier_for
+
+DELTA, BATCH, PHYSICAL, TOKENS = 1e-5, 500, 64, 24
+Rows = list[tuple[Tensor, int]]
+
+
+def collate(rows: Rows, multiple: int = 1) -> tuple[Tensor, Tensor]:
+    ids = pad_sequence([x for x, _ in rows], batch_first=True)
+    return F.pad(ids, (0, -ids.shape[1] % multiple)), torch.tensor([y for _, y in rows])
+
+
+def ours(
+    model: nn.Module,
+    inner: torch.optim.Optimizer,
+    rows: Rows,
+    epsilon: float,
+    epochs: int,
+    **whiten,
+) -> Iterator[None]:
+    """Yields after each step, as `opacus` does."""
+    sizes = {"expected_batch_size": BATCH, "dataset_size": len(rows)}
+    noise = noise_multiplier_for(epsilon, DELTA, epochs=epochs, **sizes)
+    options = {"noise_multiplier": noise, "physical_batch_size": PHYSICAL, **sizes, **whiten}
+    optimizer = PrivateOptimizer(inner, model, max_norm=1.0, **options)
+    for _ in range(epochs):
+        for batch in optimizer.loader(rows, alone=True, collate_fn=partial(collate, multiple=4)):
+            optimizer.backward(lambda one: F.cross_entropy(model(one[0]), one[1]), batch)
+            optimizer.step()
+            yield
+    optimizer.close()
+
+
+def opacus(
+    model: nn.Module, inner: torch.optim.Optimizer, rows: Rows, epsilon: float, epochs: int
+) -> Iterator[None]:
+    """By its hooks, which for adapters are quicker than its ghost clipping."""
+    wrapped, optimizer, loader = PrivacyEngine().make_private_with_epsilon(
+        module=model,
+        optimizer=inner,
+        data_loader=DataLoader(rows, BATCH, collate_fn=collate, drop_last=True),
+        target_epsilon=epsilon,
+        target_delta=DELTA,
+        epochs=epochs,
+        max_grad_norm=1.0,
+    )
+    stepped: list[None] = []
+    inner.register_step_post_hook(lambda *_: stepped.append(None))
+    sizes = {"max_physical_batch_size": PHYSICAL, "optimizer": optimizer}
+    for _ in range(epochs):
+        with BatchMemoryManager(data_loader=loader, **sizes) as parts:
+            for x, y in parts:
+                F.cross_entropy(wrapped(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if stepped:
+                    yield stepped.pop()
+
+
+def run(train: Callable[..., Iterator[None]], rows: Rows, lr: float, epochs: int, seed: int):
+    """The model, and the processor's seconds."""
+    torch.manual_seed(seed)
+    encoder = pretrained.with_lora(pretrained.encoder())
+    model = pretrained.TextClassifier(encoder, classes=77).train()
+    inner = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
+    factor = partial(schedule, steps=epochs * (len(rows) // BATCH))
+    start, scheduler = time.process_time(), torch.optim.lr_scheduler.LambdaLR(inner, factor)
+    for _ in train(model, inner, rows, epochs=epochs):
+        scheduler.step()
+    return model, time.process_time() - start
+
+
+def main(options: argparse.Namespace) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(pretrained.ENCODER)
+    encode = partial(tokenizer, truncation=True, max_length=TOKENS)
+    splits = [data.banking77(options.banking77, part) for part in ("train", "test")]
+    names = sorted(set(splits[0][1]))
+    train, test = (
+        [
+            (torch.tensor(x), names.index(y))
+            for x, y in zip(encode(texts).input_ids, intents, strict=True)
+        ]
+        for texts, intents in splits
+    )
+    lines = [x for x in data.read_text(options.text).splitlines() if len(x) > 30][:2560]
+    public = DataLoader(
+        [(torch.tensor(x), 0) for x in encode(lines).input_ids], 256, collate_fn=collate
+    )
+    whitened = partial(ours, whiten=public, loss="cross_entropy")
+    trainers = {"opacus": opacus, "kfacopt": ours, "whitened": whitened}
+    print("| ε | trainer | test accuracy, % | seconds |\n|---|---|---|---|")
+    for epsilon in options.epsilons:
+        for name in options.trainers:
+            trainer = partial(trainers[name], epsilon=epsilon)
+            model, seconds = run(trainer, train, options.lr, options.epochs, options.seed)
+            with torch.no_grad():
+                batches = DataLoader(test, 256, collate_fn=collate)
+                right = sum(int((model.eval()(x).argmax(1) == y).sum()) for x, y in batches)
+            accuracy = 100 * right / len(test)
+            print(f"| {epsilon:g} | {name} | {accuracy:.1f} | {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.private_finetune", description=__doc__)
+    parser.add_argument("--banking77", type=Path, required=True)
+    parser.add_argument("--text", type=Path, required=True, help="public text, to whiten by")
+    parser.add_argument("--epsilons", type=float, nargs="+", default=[3, 8])
+    parser.add_argument("--trainers", nargs="+", default=["opacus", "kfacopt", "whitened"])
+    parser.add_argument("--lr", type=float, default=0.02)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", UserWarning)  # the peer's own
+    main(parser.parse_args())

@@ -1,0 +1,239 @@
+"""Each example's gradient, from a function that only ever sees one example.
+
+The forward runs under `torch.vmap`, which keeps the examples apart. One ordinary backward pass then
+gives A and B for the common products, and for any other use of a parameter, its gradient in a copy
+that each example has to itself.
+"""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kfacopt.engine.tap import Tap
+from kfacopt.layers.base import Layer
+from kfacopt.layers.call import Call
+from kfacopt.layers.convolution import Convolution, Geometry
+from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.linear import Linear, TransposedLinear
+
+_VIEWS = "T", "mT", "H", "mH", "real"
+"""The attributes of a tensor that its gradient passes through."""
+
+
+class DivergedError(Exception):
+    """The examples take different branches. `args[0]`, `[N]`, says which each takes."""
+
+
+def mapped_gradients(
+    loss_of: Callable[..., Tensor],
+    tensors: Sequence[Tensor],
+    parameters: Collection[Tensor],
+    layers: Mapping[Tensor, Layer],
+    receive: Callable[[Call], None],
+) -> tuple[Tensor, dict[Tensor, Tensor]]:
+    """The `[N]` losses, and the part of each parameter's `[N, *shape]` gradients that no call has.
+
+    Raises whatever `vmap` does, if it cannot run the function.
+
+    Args:
+        loss_of: Gives a scalar from one row of each of the `tensors`.
+        layers: Under its weight, a known layer, whose bias is then a column of its calls.
+        receive: Is given each call as the backward pass reaches it. Row n is example n.
+    """
+    count = len(tensors[0])
+    copies = {p: p.detach().expand(count, *p.shape).requires_grad_() for p in parameters}
+    anchor = torch.zeros((), requires_grad=True)
+
+    def one(own: Sequence[Tensor], place: Tensor, *row: Tensor) -> Tensor:
+        with _PerExample(dict(zip(copies, own, strict=True)), place, layers, anchor, receive):
+            return loss_of(*row)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        mapped = torch.vmap(one, randomness="different")
+        losses = mapped(list(copies.values()), torch.arange(count), *tensors)
+    wanted = [*copies.values(), *copies, anchor]
+    grads = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)
+    if any(grad is not None for grad in grads[len(copies) : -1]):
+        raise RuntimeError("A parameter was used in a way that no torch function shows.")
+    return losses.detach(), {p: x for p, x in zip(copies, grads, strict=False) if x is not None}
+
+
+class _Stacked(torch.autograd.Function):
+    """Runs a function on all examples' tensors, `[N, ...]`, as though there were no `vmap`."""
+
+    @staticmethod
+    def forward(function: Callable[..., Tensor], place: Tensor, *tensors: Tensor) -> Tensor:
+        raise RuntimeError("This runs only under vmap.")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Autograd records what the function does, and not this call."""
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+        function, _, *tensors = args
+        if axes[1] is None:
+            raise RuntimeError("This vmap is not the one over the examples.")
+        pairs = zip(tensors, axes[2:], strict=True)
+        count = info.batch_size
+        return function(
+            *(x.expand(count, *x.shape) if a is None else x.movedim(a, 0) for x, a in pairs)
+        ), 0
+
+
+class _PerExample(TorchFunctionMode):
+    """No operation within it gets a trainable parameter itself. Each rule may decline, by None."""
+
+    def __init__(
+        self,
+        copies: Mapping[Tensor, Tensor],
+        place: Tensor,
+        layers: Mapping[Tensor, Layer],
+        anchor: Tensor,
+        receive: Callable[[Call], None],
+    ) -> None:
+        super().__init__()
+        self._copies = {id(parameter): own for parameter, own in copies.items()}
+        self._place, self._layers, self._anchor, self._receive = place, layers, anchor, receive
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, getter = kwargs or {}, getattr(func, "__name__", "") == "__get__"
+        if getter and getattr(getattr(func, "__self__", None), "__name__", "") not in _VIEWS:
+            return func(*args, **kwargs)
+        rule = None if getter else _RULES.get(func)
+        if rule is not None and (result := rule(self, *args, **kwargs)) is not None:
+            return result
+        if not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+        return func(*map(self._own, args), **{key: self._own(x) for key, x in kwargs.items()})
+
+    def _own(self, x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(self._own, x))
+        return self._copies.get(id(x), x)
+
+    def _stacked(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        result: Tensor = _Stacked.apply(function, self._place, *map(self._own, tensors))
+        return result
+
+    def _layer(self, kind: type[Layer], weight: Any, bias: Any = None) -> Any:
+        """For one use, if the weight is trained. It has the bias only if that is a column."""
+        if id(weight) not in self._copies or not torch.is_grad_enabled():
+            return None
+        known = self._layers.get(weight)
+        is_column = known is not None and known.bias is bias and known.transposed == kind.transposed
+        return kind("", None, weight, bias if is_column else None)
+
+    def _product(self, layer: Layer, function: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """`function(x, weight, bias)`, for an x of any number of leading axes."""
+
+        def run(x: Tensor) -> Tensor:
+            y = function(x, *(p.detach() for p in layer.parameters))
+            tapped: Tensor = Tap.apply(y, self._anchor, report, *layer.capture(x.detach(), y))
+            return tapped
+
+        def report(tap: Any, grad: Tensor) -> None:
+            (x,), grad = tap.saved_tensors, grad.detach()
+            has_images = layer.sliding and x.dim() > layer.parameters[0].dim()
+            for own, b in (
+                zip(x.unbind(1), grad.unbind(1), strict=True) if has_images else [(x, grad)]
+            ):
+                self._receive(Call(layer, [own], b))
+
+        return self._stacked(run, x)
+
+    def _plus(self, y: Tensor, layer: Layer, bias: Tensor | None, axes: int = 0) -> Tensor:
+        if bias is None or layer.bias is not None:
+            return y
+        return y + self._own(bias)[(..., *[None] * axes)].to(y.dtype)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if weight.dim() != 2 or (layer := self._layer(Linear, weight, bias)) is None:
+            return None
+        return self._plus(self._product(layer, F.linear, input), layer, bias)
+
+    def _addmm(self, *args: Tensor, **others: Any) -> Tensor | None:
+        if others or len(args) != 3:
+            return None
+        bias, x, weight = args
+        if (layer := self._layer(TransposedLinear, weight, bias)) is None:
+            return None
+        y = self._product(layer, lambda x, w, b=None: F.linear(x, w.T, b), x)
+        return self._plus(y, layer, bias)
+
+    def _convolution(self, *args: Any, function: Callable[..., Tensor], **kwargs: Any) -> Any:
+        names = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
+        options = dict(zip(names, args, strict=False)) | kwargs
+        x, weight, bias = (options.pop(name, None) for name in names[:3])
+        if (layer := self._layer(Convolution, weight, bias)) is None:
+            return None
+        layer.geometry, axes = Geometry.of(weight.shape[2:], **options), weight.dim() - 2
+        if layer.geometry.padding == "same":  # which may pad a copy, of one batch axis alone
+            return None
+
+        def convolve(x: Tensor, *parameters: Tensor) -> Tensor:
+            y = function(x.flatten(0, -axes - 2), *parameters, **options)
+            return y.unflatten(0, x.shape[: -axes - 1])
+
+        return self._plus(self._product(layer, convolve, x), layer, bias, axes)
+
+    def _embedding(self, ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+        if options["scale_grad_by_freq"] or (layer := self._layer(Embedding, weight)) is None:
+            return None
+        padding = options["padding_idx"]
+        layer.padding_idx = None if padding is None else padding % len(weight)
+        return self._product(layer, partial(F.embedding, **options), ids)
+
+    def _attention(self, *args: Any, **options: Any) -> Tensor | None:
+        """torch's fused kernels have no rule for `vmap`, but take a batch of any size."""
+        names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+        options |= dict(zip(names, args, strict=False))
+        q, k, v, mask = (options.pop(name, None) for name in names[:4])
+        if any(x.dim() != 4 or len(x) != len(q) for x in (q, k, v)):
+            return None
+        masks = (
+            [] if mask is None else [mask[(None,) * (4 - mask.dim())].expand(len(q), -1, -1, -1)]
+        )
+
+        def attend(*tensors: Tensor) -> Tensor:
+            joined: list[Any] = [x.flatten(0, 1) for x in tensors]
+            y = F.scaled_dot_product_attention(*joined, **options)
+            return y.unflatten(0, tensors[0].shape[:2])
+
+        return self._stacked(attend, q, k, v, *masks)
+
+    def _truth(self, condition: Tensor) -> bool:
+        """`vmap` allows no branch on a value, though all examples may take the same one."""
+        taken = []
+
+        def read(conditions: Tensor) -> Tensor:
+            taken.append(conditions.reshape(len(conditions)).bool().cpu())
+            return taken[0]
+
+        self._stacked(read, condition)
+        if taken[0].any() != taken[0].all():
+            raise DivergedError(taken[0])
+        return bool(taken[0].all())
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    F.linear: _PerExample._linear,
+    torch.addmm: _PerExample._addmm,
+    **{f: partial(_PerExample._convolution, function=f) for f in (F.conv1d, F.conv2d, F.conv3d)},
+    F.embedding: _PerExample._embedding,
+    F.scaled_dot_product_attention: _PerExample._attention,
+    Tensor.__bool__: _PerExample._truth,
+}

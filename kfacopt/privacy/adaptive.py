@@ -1,0 +1,41 @@
+"""Adaptive clipping (Andrew, Thakkar, McMahan and Ramaswamy, 2021)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kfacopt.privacy.entropy import secret_generator
+
+_RATE = 0.2
+"""The paper's learning rate for the bound's logarithm."""
+
+
+@dataclass(frozen=True)
+class AdaptiveClipping:
+    """Moves the bound toward a quantile of the examples' norms, by a noised count of those within.
+
+    An example adds ±1/2 to that count, whose noise has deviation s. With a multiplier of
+    `(z⁻² − (2s)⁻²)^-½` on the gradient, the two together cost what the multiplier z alone would.
+    """
+
+    quantile: float
+    expected_batch_size: float
+
+    def gradient_noise(self, multiplier: float) -> float:
+        return multiplier and (multiplier**-2 - (2 * self._deviation(multiplier)) ** -2) ** -0.5
+
+    def count(self, unclipped: Tensor | int, examples: int, multiplier: float) -> float:
+        cpu = torch.device("cpu")
+        noise = float(torch.randn((), generator=secret_generator(cpu), device=cpu))
+        return int(unclipped) - examples / 2 + (multiplier and noise * self._deviation(multiplier))
+
+    def factor(self, count: float) -> float:
+        """What multiplies the bound, given the sum of all ranks' counts."""
+        share = min(max(count / self.expected_batch_size + 0.5, -1), 2)
+        return math.exp(-_RATE * (share - self.quantile))
+
+    def _deviation(self, multiplier: float) -> float:
+        """The paper's, but enough to raise the gradient's noise by no more than 3.3%."""
+        return max(self.expected_batch_size / 20, 2 * multiplier)

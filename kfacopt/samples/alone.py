@@ -1,0 +1,63 @@
+"""Per-sample gradients where the layers' rows are not the samples: a backward pass for each."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from kfacopt.engine.outputs import edge_before_casts, marks, nodes_behind
+from kfacopt.precision import working_dtype
+from kfacopt.samples.factored import Factored
+
+Marked = tuple[GradientEdge, Any, int]
+Gradients = Sequence[Tensor | None]
+"""One sample's, for each parameter."""
+
+
+def stacked(rows: Sequence[Gradients], parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """`[N, *shape]` for each parameter that any of the samples reached."""
+    found = {}
+    for parameter, own in zip(parameters, zip(*rows, strict=True), strict=True):
+        if any(x is not None for x in own):
+            dense = [torch.zeros_like(parameter) if x is None else x.to_dense() for x in own]
+            whole = torch.stack(dense) if len(dense) > 1 else dense[0].unsqueeze(0)
+            found[parameter] = whole.to(working_dtype(parameter))
+    return found
+
+
+def explicit(gradients: dict[Tensor, Tensor]) -> list[tuple[Tensor, Factored]]:
+    return [(p, Factored.explicit(x.to(working_dtype(p)))) for p, x in gradients.items()]
+
+
+def mark_outputs(key: object, owner: object, outputs: Sequence[Tensor]) -> None:
+    """Note on the graph itself, which nothing else should keep alive, whose outputs these are."""
+    for place, y in enumerate(outputs):
+        if y.grad_fn is not None:
+            for edge in {get_gradient_edge(y)[:2], edge_before_casts(y)[:2]}:
+                marks(edge[0]).setdefault(key, {})[edge[1]] = owner, place
+
+
+def marked_outputs(key: object, start: Tensor) -> Iterator[Marked]:
+    """All that lie behind `start`, each with its owner and its place among that one's outputs."""
+    for node in nodes_behind([start.grad_fn]):
+        for number, (owner, place) in marks(node).get(key, {}).items():
+            yield GradientEdge(node, number), owner, place
+
+
+def nodes_before(start: Tensor, ends: Collection[tuple[Node, int]]) -> Iterator[Node]:
+    """Those that `start` reaches without passing one of these edges."""
+    pending: list[tuple[Node | None, int]] = [get_gradient_edge(start)[:2]]
+    seen = set()
+    while pending:
+        node, number = pending.pop()
+        if node is not None and (node, number) not in ends and node not in seen:
+            seen.add(node)
+            yield node
+            pending += node.next_functions
+
+
+def parameter_among(nodes: Iterable[Node], parameters: Collection[Tensor]) -> Tensor | None:
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    return next((leaf for leaf in leaves if leaf is not None and leaf in parameters), None)

@@ -1,0 +1,94 @@
+"""Per-sample gradients of a forward whose layers' rows are not its samples, by a pass for each."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from kfacopt.engine import internals
+from kfacopt.engine.listener import Forward
+from kfacopt.engine.outputs import edge_before_casts
+from kfacopt.layers.call import Call
+from kfacopt.precision import zeros
+from kfacopt.samples import alone
+from kfacopt.samples.batch import Batch
+from kfacopt.samples.recorder import Recorder
+from kfacopt.stats.statistic import MAX_BYTES, entry_bytes
+
+
+class SamplePasses:
+    """When a pass reaches an output, each sample's part of the gradient there is sent on alone.
+
+    Those passes stop at any other output, as the pass that set them off comes to that in its turn.
+
+    Args:
+        on_reached: Called whenever that happens.
+    """
+
+    def __init__(self, recorder: Recorder, samples: int, on_reached: Callable[[], None]) -> None:
+        self._recorder, self._samples, self._on_reached = weakref.ref(recorder), samples, on_reached
+        self._rows: dict[Tensor, Tensor] = {}
+        self._backward_id: int | None = None
+        self._start: object = None
+
+    def follow(self, outputs: Sequence[Tensor], axes: Sequence[int | None], mark: object) -> None:
+        """The outputs with an axis of samples. A single sample has all of each."""
+        recorder: Any = self._recorder()
+        pairs = zip(outputs, axes, strict=True)
+        usable = {
+            y: axis for y, axis in pairs if y.grad_fn and (axis is not None or self._samples == 1)
+        }
+        alone.mark_outputs(mark, None, list(usable))
+        edges = {edge_before_casts(y)[:2]: axis or 0 for y, axis in usable.items()}
+        for key, ((node, number), axis) in enumerate(edges.items()):
+            recorder.engine.at_node(node, self._at_output, key, number, axis)
+
+    def batch(self, calls: Sequence[Call], forward: Forward) -> Batch:
+        """That of the latest pass. Its calls serve those statistics that need no samples."""
+        rows, self._rows = self._rows, {}
+        batch = Batch(calls, self._samples, masked=forward.masked, output_shape=forward.shape)
+        batch.gradients = dict(alone.explicit(rows))
+        return batch
+
+    def _at_output(self, key: int, number: int, axis: int, grads: Sequence[Tensor | None]) -> Any:
+        recorder, grad = self._recorder(), grads[number]
+        if self._start is not None:
+            is_stopped = key != self._start
+            return tuple(None if is_stopped and n == number else x for n, x in enumerate(grads))
+        if recorder is None or grad is None or recorder.engine.is_paused:
+            return None
+        if not (recorder.engine.is_sending or any(map(internals.will_accumulate, recorder.names))):
+            return None
+        if self._backward_id != internals.backward_id():
+            self._backward_id, self._rows = internals.backward_id(), {}
+        self._on_reached()
+        self._start = key
+        try:
+            self._send(recorder, GradientEdge(internals.running_node(), number), grad, axis)
+        finally:
+            self._start = None
+        return None
+
+    def _send(self, recorder: Recorder, edge: GradientEdge, grad: Tensor, axis: int) -> None:
+        parameters = list(recorder.names)
+        if (
+            needed := self._samples * sum(p.numel() * entry_bytes(p) for p in parameters)
+        ) > MAX_BYTES:
+            raise MemoryError(
+                f"Some layer's rows are not the samples, so their gradients are formed, which "
+                f"would take {needed:,} bytes. Use fewer samples, or collect(..., only=)."
+            )
+        length = grad.shape[axis] // self._samples
+        with recorder.engine.sending([edge.node]), recorder.engine.paused():
+            for n in range(self._samples):
+                vector = torch.zeros_like(grad)
+                vector.narrow(axis, n * length, length).copy_(grad.narrow(axis, n * length, length))
+                own = torch.autograd.grad([edge], parameters, [vector], True, allow_unused=True)
+                for p, x in zip(parameters, own, strict=True):
+                    if x is not None:
+                        if p not in self._rows:
+                            self._rows[p] = zeros(p, self._samples, *p.shape)
+                        self._rows[p][n] += x.to_dense()

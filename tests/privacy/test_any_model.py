@@ -1,0 +1,176 @@
+"""Both forms of `backward`, and `stats`, give what a loop over the examples does."""
+
+import copy
+import logging
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from benchmarks import families
+from kfacopt import stats
+from tests import zoo
+from tests.privacy.mechanism import clipped, gradient_rows, private, released, step_on
+
+pytestmark = pytest.mark.filterwarnings("ignore:Some layer's rows are not the examples")
+
+
+def stock(name):
+    inner = families.build("gpt2" if name == "prompt tuning" else name).eval()
+    if name == "prompt tuning":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        inner = peft.get_peft_model(inner, config).eval()
+    if name == "swin":
+        return zoo.Net(lambda m, x: m.inner(x).logits, inner=inner), torch.randn(5, 3, 16, 16)
+
+    def run(m, ids):
+        more = {"decoder_input_ids": ids[:, :3]} if name in ("t5", "bart") else {}
+        return m.inner(input_ids=ids, attention_mask=ids != 0, **more).logits
+
+    ids = torch.randint(2, 100, (5, 7))
+    ids[1, 5:] = ids[3, 4:] = 0
+    return zoo.Net(run, inner=inner), ids
+
+
+STOCK = ["t5", "bart", "opt", "mixtral", "deberta-v2", "swin", "prompt tuning"]
+
+
+def by_function(optimizer, model, x):
+    optimizer.backward(lambda one: zoo.losses_of(model(one)), x)
+    optimizer.step()
+    return released(model)
+
+
+def check(model, x, forms, tolerance):
+    rows = gradient_rows(model, x)
+    expected = clipped(rows.values(), 0.1)
+    for form in forms:
+        optimizer = private(model)
+        for _ in range(2):
+            assert (form(optimizer, model, x) - expected).norm() < tolerance * expected.norm()
+        optimizer.close()
+    for backward in (torch.Tensor.backward, stats.backward_loss) if step_on in forms else ():
+        with stats.collect(model, gradients := stats.SampleGradients()):
+            backward(zoo.losses_of(model(x)).sum())
+        whole = torch.cat(list(rows.values()), dim=1)
+        assert (gradients.flat() - whole).norm() < tolerance * whole.norm()
+
+
+@pytest.mark.parametrize("case", zoo.EXACT)
+def test_the_function_form(case, caplog):
+    with caplog.at_level(logging.INFO, "kfacopt"):
+        check(*zoo.EXACT[case](), [by_function], 1e-5 if case in zoo.HUGGING_FACE else 1e-9)
+    assert ("in a loop" in caplog.text) == (case in ("checkpointed", "lstm")), caplog.text
+
+
+@pytest.mark.parametrize("case", zoo.UNFACTORED)
+def test_models_whose_rows_are_not_examples(case):
+    check(*zoo.UNFACTORED[case](), [by_function, step_on], 1e-9)
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_models(name):
+    check(*stock(name), [by_function, step_on], 1e-3)
+
+
+@pytest.mark.float32
+def test_stock_outputs_and_their_own_loss_give_per_sample_gradients():
+    model, ids = families.build("opt").eval(), torch.randint(2, 100, (3, 5))
+    with stats.collect(model, gradients := stats.SampleGradients()):
+        model(input_ids=ids, labels=ids, output_hidden_states=True).loss.backward()
+    own = torch.autograd.grad(model(input_ids=ids[1:2], labels=ids[1:2]).loss, model.parameters())
+    assert_close(3 * gradients.flat()[1], torch.cat([x.flatten() for x in own]))
+
+
+def test_a_loss_that_bypasses_the_outputs_is_refused():
+    model, x = zoo.UNFACTORED["flattened"]()
+    for backward in torch.Tensor.backward, stats.backward_loss:
+        with stats.collect(model, stats.SampleNorms()), pytest.raises(RuntimeError):
+            backward(model(x).sum() + model.f.weight.square().sum())
+
+
+def test_a_random_module_keeps_the_masks_that_it_drew():
+    core = nn.LSTM(2, 3, num_layers=2, dropout=0.3, batch_first=True)
+    model, x = zoo.Net(lambda m, x: m.f(x)[0], f=core), zoo.noise(5, 2)
+    optimizer = private(model, max_norm=1e9)
+    losses = zoo.losses_of(model(x))
+    expected = torch.autograd.grad(losses.sum(), list(model.parameters()), retain_graph=True)
+    optimizer.backward(losses)
+    optimizer.step()
+    assert_close([p.grad for p in model.parameters()], list(expected))
+
+
+@pytest.mark.parametrize("form", [by_function, step_on])
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_iterates_once_in_each_step_whatever_the_batch(norm, form):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(norm(nn.Linear(6, 5)), nn.Tanh(), nn.Linear(5, 2))
+
+    model, plain, x = build(), build(), zoo.noise(6)
+    optimizer = private(model)
+    for batch in x, x[:0], x[:3]:
+        plain.train()(x)
+        actual = form(optimizer, model, batch)
+        assert_close(model.state_dict(), plain.state_dict())
+    assert_close(actual, clipped(gradient_rows(plain.eval(), x[:3]).values(), 0.1))
+    optimizer.close()
+    with stats.collect(model, gradients := stats.SampleGradients()):
+        zoo.losses_of(model(x)).sum().backward()
+    plain.train()(x)
+    assert_close(model.state_dict(), plain.state_dict())
+    assert_close(gradients.flat(), torch.cat(list(gradient_rows(plain.eval(), x).values()), 1))
+
+
+def test_time_first_outputs_of_a_frozen_layer_have_a_row_for_each_sample():
+    parts = {"core": nn.GRU(6, 4).requires_grad_(False), "f": nn.Linear(4, 2)}
+    model, x = zoo.Net(lambda m, x: m.f(m.core(x)[0]), **parts), torch.randn(9, 4, 6)
+    with stats.collect(model, gradients := stats.SampleGradients()):
+        model(x).sin().sum().backward()
+    (expected,) = torch.autograd.grad(model(x[:, 2:3]).sin().sum(), model.f.weight)
+    assert len(gradients.flat()) == 4
+    assert_close(gradients.result()["f.weight"][2], expected)
+
+
+@pytest.mark.parametrize("case", ["mlp", "lenet", "tied", "encoder", "lstm", "functional head"])
+def test_whitening_is_the_same_in_both_forms(case):
+    model, x = (zoo.EXACT | zoo.UNFACTORED)[case]()
+    whiten, results = {"whiten": [x.flip(0)], "loss": "mse"}, []
+    for form in by_function, step_on:
+        twin = copy.deepcopy(model)
+        results.append(form(private(twin, **whiten), twin, x))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("physical_batch_size", [None, 3])
+def test_augmentations_of_one_example_are_clipped_together(physical_batch_size):
+    model, x = zoo.lenet(), zoo.noise(1, 28, 28)
+    views = zoo.Net(lambda m, x: m.f(torch.cat([x, x.flip(3)])).view(1, -1), f=model)
+    expected = clipped(gradient_rows(views, x).values(), 0.1)
+    optimizer = private(model, physical_batch_size=physical_batch_size)
+    assert_close(by_function(optimizer, views, x), expected)
+
+
+def test_examples_may_take_different_branches_and_their_own_dropout():
+    model, x = nn.Linear(3, 2), torch.randn(9, 3)
+    optimizer = private(model)
+    losses = optimizer.backward(lambda v: model(v).sum() if v.sum() > 0 else -model(v).sum(), x)
+    assert_close(losses, model(x).sum(1) * x.sum(1).sign())
+    losses = optimizer.backward(lambda v: F.dropout(model(0 * v).expand(50, 2)).sum(), x)
+    assert len(losses.unique()) > 5
+
+
+def test_inputs_by_keyword():
+    class Keyed(nn.Linear):
+        def forward(self, features, scale):
+            return super().forward(features * scale)
+
+    model, y = Keyed(3, 2), torch.randn(4, 2)
+    inputs = {"features": torch.randn(4, 3), "scale": torch.rand(4, 1)}
+    loss, _ = stats.mean_gradient(model, [(inputs, y)], nn.MSELoss())
+    assert_close(loss, F.mse_loss(model(**inputs), y))
+    private(model, whiten=[(inputs, y)], loss="mse").close()
