@@ -6,6 +6,8 @@ from itertools import accumulate
 
 import torch
 
+from kfacopt.distributed.sharding import local_part
+
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     """The allocator's high-water mark during the action, above what was held before it."""
@@ -28,4 +30,4 @@ def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
     values = (value for state in states for value in state.values())
     # SOAP keeps its factors in lists.
     items = (x for value in values for x in (value if isinstance(value, list) else [value]))
-    return sum(x.nbytes for x in items if torch.is_tensor(x))
+    return sum(local_part(x).nbytes for x in items if torch.is_tensor(x))

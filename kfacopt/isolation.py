@@ -1,7 +1,9 @@
 """Runs a user's code without leaving a trace in torch's random streams or a model's buffers."""
 
+import random
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +37,37 @@ def own_stream(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
         {d: torch.Generator(d).manual_seed(seed).get_state() for d in {_CPU, *devices}}
     ):
         yield
+
+
+def host_random_states() -> object:
+    """Those of Python and of NumPy, to compare."""
+    numpy = sys.modules.get("numpy.random")
+    _, words, *place = (None, None) if numpy is None else numpy.get_state()
+    return random.getstate(), None if words is None else words.tobytes(), place
+
+
+@contextmanager
+def host_streams_seeded(is_high: bool = True) -> Iterator[None]:
+    """Seed Python's and NumPy's generators so that each first draws near 1, or near 0."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(2 if is_high else 31)
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            stack.callback(numpy.set_state, numpy.get_state())
+            numpy.seed(4 if is_high else 9)
+        yield
+
+
+@contextmanager
+def attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Put back whatever is assigned to the modules' plain attributes."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for now, old in before:
+            now.clear()
+            now.update(old)
 
 
 @contextmanager

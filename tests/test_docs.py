@@ -88,10 +88,11 @@ def test_the_diagnosed_example(stripes, tmp_path, monkeypatch, capsys):
     assert (tmp_path / "report.png").stat().st_size > 10_000
 
 
-def test_the_torchrun_example():
+@pytest.mark.parametrize("layout", ["--shard", "--tensor"])
+def test_the_torchrun_example(layout):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    command += ["--local-addr", "127.0.0.1", "examples/distributed.py"]
+    command += ["--local-addr", "127.0.0.1", "examples/distributed.py", layout]
     text = subprocess.check_output(command, cwd=ROOT, text=True, timeout=200)
     first, second = re.findall(r"held-out loss (\S+)", text)
     assert first == second

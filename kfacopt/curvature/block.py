@@ -50,6 +50,11 @@ class CurvatureBlock:
     """Whether it measures per-sample gradients."""
     takes_statistics: ClassVar[bool] = True
 
+    owner: int | None = None
+    """The rank that holds its tensors, unless all do."""
+    is_held = True
+    """Whether this rank does. Every rank has the rest of its state."""
+
     def __init__(
         self,
         block: Block,
@@ -109,7 +114,15 @@ class CurvatureBlock:
         """How many of its groups meet rows of their own."""
         return self.groups if self.layer.is_stack else 1
 
+    @property
+    def has_history(self) -> bool:
+        return any(self.state.get(key) for key in ("offered", "collections", "mean_rows"))
+
     def state_shapes(self) -> Shapes:
+        """Those of the tensors that this rank holds."""
+        return self.whole_shapes() if self.is_held else {}
+
+    def whole_shapes(self) -> Shapes:
         extras = {key: x for key, x in self._extras.items() if isinstance(x, tuple)}
         return self.curvature_shapes() | extras
 
@@ -149,7 +162,7 @@ class CurvatureBlock:
     def is_current(self) -> bool:
         """False once the layer has been resized, or its state emptied."""
         shape = self.groups, self.outputs, self.inputs
-        return "momentum" in self.state and self.layer.shape == shape
+        return "adam_steps" in self.state and self.layer.shape == shape
 
     def suits(self, damping: float) -> bool:
         """Whether the last decomposition serves this damping."""
@@ -191,6 +204,10 @@ class CurvatureBlock:
             if eigens is not None:
                 block.set_decomposition(eigens)
         return [block for block, eigens in zip(dampings, found, strict=True) if eigens is None]
+
+    def note_renewed(self, damping: float) -> None:
+        """`renew` has succeeded, here or on its owner."""
+        self.state.update(ready=True, stale=False)
 
     def set_decomposition(self, eigens: Sequence[Eigen]) -> None:
         """Store the eigenvalues and eigenvectors of `factors()`."""

@@ -1,6 +1,6 @@
 """The sums that a block's curvature is estimated from, for every caller that needs AA and BB."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -120,6 +120,15 @@ def sum_over_ranks(estimators: Collection[Estimator], ranks: Ranks, *others: Ten
         estimator.allocate()
     sums = [*others, *(x for estimator in estimators for x in estimator.sums)]
     ranks.all_reduce_sum(sums, {x for estimator in estimators for x in estimator.symmetric})
+
+
+def sum_to_owners(estimators: Mapping[Estimator, int], ranks: Ranks) -> None:
+    """Only the rank given for each estimator gets its sums."""
+    owned: dict[int, list[Tensor]] = {}
+    for estimator, owner in estimators.items():
+        estimator.allocate()
+        owned.setdefault(owner, []).extend(estimator.sums)
+    ranks.sum_to_owners(owned, {x for estimator in estimators for x in estimator.symmetric})
 
 
 def oriented_pairs(block: Block, chunks: Sequence[Chunk]) -> list[Pair]:

@@ -71,14 +71,17 @@ class RootBlock(CurvatureBlock):
 
         roots = [x for (x,) in shared_out(damped, solve, lambda x: [torch.empty_like(x)], ranks)]
         failed: list[CurvatureBlock] = []
-        for (block, damping), *own in zip(dampings.items(), roots[::2], roots[1::2], strict=True):
+        for block, *own in zip(dampings, roots[::2], roots[1::2], strict=True):
             if any(may_fail(root) and not root.sum().isfinite() for root in own):
                 failed.append(block)
                 continue
             for name, root in zip(block.structures, own, strict=True):
                 block.state[f"{name}_root"].copy_(root)
-            block.state.update(block._made_with(damping))
         return failed
+
+    def note_renewed(self, damping: float) -> None:
+        super().note_renewed(damping)
+        self.state.update(self._made_with(damping))
 
     def _damped(self, damping: float) -> Iterator[Tensor]:
         """Each side's factor, shrunk and damped.

@@ -3,14 +3,14 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from kfacopt.distributed.ranks import ProcessGroup, Ranks, fingerprint
-from kfacopt.distributed.sharding import is_sharded
+from kfacopt.distributed.sharding import is_sharded, tensor_peers
 
 PATIENCE = 5.0
 """Seconds to wait for ranks that may hold the same gradients, and would just have averaged them."""
@@ -22,6 +22,8 @@ class Placement:
     """The group that the user gave, else the first that DDP or FSDP2 shows, else as in `settle`."""
 
     _is_known = _is_alone = False
+    _peers: Sequence[int] = ()
+    """Under tensor parallelism, the ranks of the group that see this one's batch."""
 
     def __init__(self, group: ProcessGroup | None, model: nn.Module | None) -> None:
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
@@ -37,6 +39,16 @@ class Placement:
     def ranks(self) -> Ranks:
         """Looked up at each use, as the process group may be made later."""
         return Ranks(self._group, self._is_alone)
+
+    @property
+    def data_rank(self) -> int:
+        """The first of the ranks that see this one's batch. It alone counts that batch."""
+        return self._peers[0] if self._peers else self.ranks.rank
+
+    @property
+    def data_size(self) -> int:
+        """How many different batches the ranks see."""
+        return self.ranks.size // (len(self._peers) or 1)
 
     @property
     def is_open(self) -> bool:
@@ -85,7 +97,8 @@ class Placement:
 
     def note_shards(self, parameters: Iterable[Any]) -> None:
         """Take the ranks that the parameters are sharded over, if they are."""
-        mesh = next((p.device_mesh for p in parameters if is_sharded(p)), None)
+        meshes = (p.device_mesh for p in parameters if is_sharded(p))
+        mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
         if mesh is not None:
             self.take_as_known()
         if self._group is not None or mesh is None or mesh.size() == self.ranks.size:
@@ -96,6 +109,17 @@ class Placement:
                 "out. Pass process_group= with all the ranks of that mesh."
             )
         self._group = mesh.get_group()
+
+    def note_tensor_parallelism(
+        self, models: Sequence[nn.Module], parameters: Iterable[Any]
+    ) -> None:
+        peers = tensor_peers(models, parameters)
+        if (places := self.ranks.places_of(peers) if peers else ()) is None:
+            raise ValueError(
+                f"Ranks {peers} split this model's layers, but are not all in process_group. Pass "
+                "all the ranks that train the model, along every axis of its mesh."
+            )
+        self._peers = places
 
 
 def _count_holders(value: int, size: int) -> int:

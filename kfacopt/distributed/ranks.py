@@ -3,6 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -38,16 +39,30 @@ class Ranks:
         Of those in the set `symmetric`, `[..., d, d]`, one triangle travels. Each bucket is on its
         way while the next is packed.
         """
+        self._sum({None: tensors}, symmetric)
+
+    def sum_to_owners(
+        self, owned: Mapping[int, Sequence[Tensor]], symmetric: Collection[Tensor] = ()
+    ) -> None:
+        """`all_reduce_sum`, where only rank r gets the sums of `owned[r]`."""
+        self._sum(owned, symmetric)
+
+    def _sum(self, owned: Mapping[Any, Sequence[Tensor]], symmetric: Collection[Tensor]) -> None:
         if self.size == 1:
             return
 
-        def start(bucket: list[Tensor]) -> _Transfer:
+        def start(owner: int | None, bucket: list[Tensor]) -> _Transfer:
             parts = [_triangle(x) if x in symmetric else x.flatten() for x in bucket]
             flat = torch.cat(parts)
-            work = dist.all_reduce(flat, group=self._group, async_op=True)
-            return work, bucket, flat.split([len(part) for part in parts])
+            if owner is None:
+                work = dist.all_reduce(flat, group=self._group, async_op=True)
+            else:
+                work = dist.reduce(flat, self._global(owner), group=self._group, async_op=True)
+            results = flat.split([len(part) for part in parts])
+            return (work, bucket, results) if owner in (None, self.rank) else (work, [], ())
 
-        for tensor, total in _arrivals(map(start, _buckets(tensors))):
+        transfers = (start(r, bucket) for r, own in owned.items() for bucket in _buckets(own))
+        for tensor, total in _arrivals(transfers):
             if tensor in symmetric:
                 _fill_from_triangle(tensor, total)
             else:
@@ -59,20 +74,60 @@ class Ranks:
             return
 
         def start(owner: int, bucket: list[Tensor]) -> _Transfer:
-            source = owner if self._group is None else dist.get_global_rank(self._group, owner)
             flat = torch.cat([tensor.flatten() for tensor in bucket])
-            work = dist.broadcast(flat, source, self._group, async_op=True)
+            work = dist.broadcast(flat, self._global(owner), self._group, async_op=True)
             return work, bucket, flat.split([tensor.numel() for tensor in bucket])
 
         transfers = (start(r, bucket) for r, own in enumerate(owned) for bucket in _buckets(own))
         for tensor, part in _arrivals(transfers):
             tensor.copy_(part.view_as(tensor))
 
+    def all_gather(self, row: Tensor) -> Tensor:
+        """`[ranks, *shape]`."""
+        table = row.new_zeros(self.size, *row.shape)
+        table[self.rank] = row
+        self.all_reduce_sum([table])
+        return table
+
+    def all_to_all(self, flat: Tensor, sent: list[int], wanted: list[int]) -> tuple[Any, Tensor]:
+        """Start it, with so many entries to and from each rank. Returns the work and the result."""
+        received = flat.new_empty(sum(wanted))
+        work = dist.all_to_all_single(received, flat, wanted, sent, self._group, async_op=True)
+        return work, received
+
     def largest(self, value: int, device: torch.device) -> int:
         """The largest of the ranks' values."""
-        values = torch.tensor([value * (r == self.rank) for r in range(self.size)], device=device)
-        self.all_reduce_sum([values])
-        return int(values.max())
+        return int(self.all_gather(torch.tensor(value, device=device)).max())
+
+    def spread(self, whole: Tensor) -> Tensor:
+        """A DTensor that is cut along the longest axis of what all hold. Nothing is sent."""
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor, Shard
+
+        group: Any = self._group or dist.group.WORLD
+        mesh = DeviceMesh.from_group(group, whole.device.type)
+        axis = max(range(whole.dim()), key=whole.size)
+        return DTensor.from_local(whole, mesh).redistribute(placements=[Shard(axis)])
+
+    def places_of(self, global_ranks: Iterable[int]) -> list[int] | None:
+        """Their ranks in this group, if all are in it."""
+        members = [self._global(rank) for rank in range(self.size)]
+        own = list(global_ranks)
+        return list(map(members.index, own)) if set(own) <= set(members) else None
+
+    @contextmanager
+    def failing_together(self, device: torch.device) -> Iterator[None]:
+        """If a ValueError ends the block on any rank, one does on all."""
+        try:
+            yield
+        except ValueError:
+            self.largest(self.rank + 1, device)
+            raise
+        if failed := self.largest(0, device):
+            raise ValueError(f"Rank {failed - 1} has refused this, and its error says why.")
+
+    def _global(self, rank: int) -> int:
+        return rank if self._group is None else dist.get_global_rank(self._group, rank)
 
     def agree(self, facts: Mapping[str, object], seed: int, device: torch.device) -> int:
         """Raise on every rank unless all hold the same facts. Return the first rank's seed.
@@ -81,10 +136,9 @@ class Ranks:
         """
         if self.size == 1:
             return seed
-        table = torch.zeros(self.size, 2, dtype=torch.long, device=device)
-        table[self.rank] = torch.tensor([digest(facts), seed])
-        self.all_reduce_sum([table])
-        digests, seeds = table.T.tolist()
+        digests, seeds = self.all_gather(
+            torch.tensor([digest(facts), seed], device=device)
+        ).T.tolist()
         if len(set(digests)) == 1:
             return int(seeds[0])
         everyone: list[Any] = [None] * self.size

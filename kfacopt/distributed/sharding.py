@@ -1,12 +1,34 @@
-"""Parameters that are split over ranks: FSDP2's are supported, other kinds refused."""
+"""Parameters that are split over ranks: DTensors are supported, other kinds refused."""
 
 import gc
+import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 _INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard)."
+
+
+class Chunk(NamedTuple):
+    """The part of a tensor that one rank holds."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def index(self) -> tuple[slice, ...]:  # type: ignore[override]
+        return tuple(slice(x, x + size) for x, size in zip(self.offsets, self.sizes, strict=True))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+
+def chunk_of(tensor: Any) -> Chunk:
+    """This rank's, as a DTensor tells it to `torch.distributed.checkpoint`."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return Chunk(tuple(chunk.offsets), tuple(chunk.sizes))
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -26,15 +48,48 @@ def local_part(tensor: Any) -> Tensor:
     return result
 
 
-def local_shard(tensor: Tensor, parameter: Any) -> Tensor:
-    """This rank's part of a tensor that every rank holds whole. Nothing is sent."""
+def sharded_like(part: Tensor, parameter: Any) -> Tensor:
+    """The DTensor of which this is the rank's part, as it is laid out for the parameter."""
+    layout = parameter.device_mesh, parameter.placements
+    stride = part.new_empty(parameter.shape, device="meta").stride()
+    result: Tensor = type(parameter.data).from_local(
+        part, *layout, shape=parameter.shape, stride=stride
+    )
+    return result
+
+
+def local_shard(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """This rank's part of a tensor that every rank holds whole, as a DTensor. Nothing is sent."""
     if not is_sharded(parameter) or is_sharded(tensor):
         return tensor
-    from torch.distributed.tensor import DTensor
+    return sharded_like(tensor[chunk_of(parameter).index].clone(), parameter)
 
-    return DTensor.from_local(tensor, parameter.device_mesh).redistribute(
-        placements=parameter.placements
+
+def laid_out_as(tensor: Tensor, other: Any) -> Tensor:
+    """A whole tensor, or a DTensor of any layout, in the other's layout. It may be a collective."""
+    if not is_sharded(tensor):
+        return local_shard(tensor, other)
+    own: Any = tensor
+    return (
+        own if own.placements == other.placements else own.redistribute(placements=other.placements)
     )
+
+
+def tensor_peers(models: Sequence[nn.Module], parameters: Iterable[Any]) -> list[int]:
+    """The global ranks that split this rank's layers, and so see the same batch. It may be none.
+
+    Under FSDP2, a parameter's mesh has its axes of data up to the first that is not replicated.
+    """
+    modules = (module for model in models for module in model.modules())
+    wrapped = {p for module in modules if _is_a(module, "FSDPModule") for p in module.parameters()}
+    known, peers = {p for model in models for p in model.parameters()}, set[int]()
+    for p in (p for p in parameters if is_sharded(p) and p in known):
+        splits = [not placement.is_replicate() for placement in p.placements]
+        data_axes = splits.index(True) + 1 if p in wrapped else 0
+        mesh = p.device_mesh
+        if data_axes < mesh.ndim:
+            peers.update(mesh.mesh[tuple(mesh.get_coordinate()[:data_axes])].flatten().tolist())
+    return sorted(peers)
 
 
 def reshard(models: Sequence[nn.Module]) -> None:
@@ -58,28 +113,22 @@ def root_of(parameters: Sequence[Tensor]) -> nn.Module | None:
 
 
 def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -> None:
-    """Raise if a parameter is not its layer's whole matrix, or an FSDP2 shard of it."""
+    """Raise if a parameter is not its layer's whole matrix, or a DTensor of it."""
     modules = [module for model in models for module in model.modules()]
     if any(_is_a(module, "FullyShardedDataParallel") for module in modules):
         raise ValueError(f"FSDP1 flattens the layers' parameters, and is not supported. {_INSTEAD}")
     names = {p: name for model in models for name, p in model.named_parameters()}
-    under_fsdp2 = {p for m in modules if _is_a(m, "FSDPModule") for p in m.parameters()}
     for parameter in parameters:
         name = repr(names[parameter]) if parameter in names else "a parameter"
         if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
             raise ValueError(f"FSDP1 has flattened {name}, and is not supported. {_INSTEAD}")
         if hasattr(parameter, "ds_id"):
             raise ValueError(f"DeepSpeed has partitioned {name}, and is not supported. {_INSTEAD}")
-        if is_sharded(parameter):
-            if parameter.to_local().device.type not in (parameter.device_mesh.device_type, "meta"):
-                raise ValueError(
-                    f"CPU offloading of {name} is not supported. Leave it out of fully_shard."
-                )
-            splits = sum(not placement.is_replicate() for placement in parameter.placements)
-            if splits > 1 or (parameter in names and parameter not in under_fsdp2):
-                raise ValueError(
-                    f"Tensor parallelism, which splits {name}, is not supported. {_INSTEAD}"
-                )
+        devices = (parameter.device_mesh.device_type, "meta") if is_sharded(parameter) else None
+        if devices and parameter.to_local().device.type not in devices:
+            raise ValueError(
+                f"CPU offloading of {name} is not supported. Leave it out of fully_shard."
+            )
 
 
 def refuse_replacements(

@@ -206,6 +206,15 @@ def is_mapped(value: object) -> bool:
     return isinstance(value, Tensor) and torch._C._functorch.is_batchedtensor(value)
 
 
+def unmapped(tensor: Tensor) -> Tensor:
+    """All examples' values, if it is from within `torch.vmap`."""
+    return torch._C._functorch.get_unwrapped(tensor) if is_mapped(tensor) else tensor
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def is_saved(model: nn.Module, name: str) -> bool:
     """Whether `state_dict()` has the parameter or buffer of this name."""
     path, _, own = name.rpartition(".")

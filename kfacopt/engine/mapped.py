@@ -5,6 +5,7 @@ gives A and B for the common products, and for any other use of a parameter, its
 that each example has to itself.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -15,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kfacopt.engine import internals
 from kfacopt.engine.tap import Tap
+from kfacopt.isolation import host_random_states
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call
 from kfacopt.layers.convolution import Convolution, Geometry
@@ -24,6 +27,7 @@ from kfacopt.layers.linear import Linear, TransposedLinear
 
 _VIEWS = "T", "mT", "H", "mH", "real"
 """The attributes of a tensor that its gradient passes through."""
+_DRAWS = re.compile("rand|bernoulli|multinomial|uniform_|normal_?$|exponential_|poisson$")
 
 
 class DivergedError(Exception):
@@ -46,7 +50,9 @@ def mapped_gradients(
         layers: Under its weight, a known layer, whose bias is then a column of its calls.
         receive: Is given each call as the backward pass reaches it. Row n is example n.
     """
-    count = len(tensors[0])
+    if any(map(internals.has_gradient_hooks, parameters)):
+        raise RuntimeError("A parameter has a hook on its gradient.")
+    count, host_states = len(tensors[0]), host_random_states()
     copies = {p: p.detach().expand(count, *p.shape).requires_grad_() for p in parameters}
     anchor = torch.zeros((), requires_grad=True)
 
@@ -58,6 +64,8 @@ def mapped_gradients(
         warnings.filterwarnings("ignore", "There is a performance drop")
         mapped = torch.vmap(one, randomness="different")
         losses = mapped(list(copies.values()), torch.arange(count), *tensors)
+    if host_random_states() != host_states:
+        raise RuntimeError("Python's or NumPy's random numbers would be the same for all examples.")
     wanted = [*copies.values(), *copies, anchor]
     grads = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)
     if any(grad is not None for grad in grads[len(copies) : -1]):
@@ -100,6 +108,7 @@ class _PerExample(TorchFunctionMode):
         receive: Callable[[Call], None],
     ) -> None:
         super().__init__()
+        self._has_drawn = False
         self._copies = {id(parameter): own for parameter, own in copies.items()}
         self._place, self._layers, self._anchor, self._receive = place, layers, anchor, receive
 
@@ -110,10 +119,14 @@ class _PerExample(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs, getter = kwargs or {}, getattr(func, "__name__", "") == "__get__"
-        if getter and getattr(getattr(func, "__self__", None), "__name__", "") not in _VIEWS:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None  # type: ignore[attr-defined]
+        if attribute == "requires_grad":  # vmap says False, and code may then leave out a hook
+            return internals.unmapped(args[0]).requires_grad
+        if attribute is not None and attribute not in _VIEWS:
             return func(*args, **kwargs)
-        rule = None if getter else _RULES.get(func)
+        self._has_drawn |= bool(_DRAWS.match(name))
+        rule = None if attribute else _RULES.get(func)
         if rule is not None and (result := rule(self, *args, **kwargs)) is not None:
             return result
         if not torch.is_grad_enabled():
@@ -191,11 +204,25 @@ class _PerExample(TorchFunctionMode):
         return self._plus(self._product(layer, convolve, x), layer, bias, axes)
 
     def _embedding(self, ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-        if options["scale_grad_by_freq"] or (layer := self._layer(Embedding, weight)) is None:
-            return None
+        if options["scale_grad_by_freq"]:
+            raise RuntimeError("vmap would count ids over all the examples.")
         padding = options["padding_idx"]
+        if (layer := self._layer(Embedding, weight)) is None:
+            # For a table of each example's own, vmap knows only the first one's padding_idx.
+            y = F.embedding(
+                ids, weight, max_norm=options["max_norm"], norm_type=options["norm_type"]
+            )
+            return (
+                y
+                if padding is None
+                else y.where((ids != padding % len(weight))[..., None], y.detach())
+            )
         layer.padding_idx = None if padding is None else padding % len(weight)
         return self._product(layer, partial(F.embedding, **options), ids)
+
+    def _embedding_bag(self, *args: Any, **options: Any) -> None:
+        if options["scale_grad_by_freq"] or options["padding_idx"] is not None:
+            raise RuntimeError("vmap would not keep each example's ids apart.")
 
     def _attention(self, *args: Any, **options: Any) -> Tensor | None:
         """torch's fused kernels have no rule for `vmap`, but take a batch of any size."""
@@ -217,6 +244,8 @@ class _PerExample(TorchFunctionMode):
 
     def _truth(self, condition: Tensor) -> bool:
         """`vmap` allows no branch on a value, though all examples may take the same one."""
+        if self._has_drawn and internals.is_mapped(condition):
+            raise RuntimeError("To draw again for examples that diverge would change the odds.")
         taken = []
 
         def read(conditions: Tensor) -> Tensor:
@@ -234,6 +263,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.addmm: _PerExample._addmm,
     **{f: partial(_PerExample._convolution, function=f) for f in (F.conv1d, F.conv2d, F.conv3d)},
     F.embedding: _PerExample._embedding,
+    F.embedding_bag: _PerExample._embedding_bag,
     F.scaled_dot_product_attention: _PerExample._attention,
     Tensor.__bool__: _PerExample._truth,
 }

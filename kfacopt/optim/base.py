@@ -90,6 +90,7 @@ class CurvatureOptimizer(Optimizer):
         layer_types: LayerTypes | None = None,
         grad_scaler: GradScaler | None = None,
         process_group: ProcessGroup | None = None,
+        shard: bool | None = None,
     ) -> None:
         """Under the defaults, the training loop needs no other change.
 
@@ -147,6 +148,9 @@ class CurvatureOptimizer(Optimizer):
                 needs it.
             process_group: The ranks that train this model. By default those of DDP or FSDP2.
                 Without either: all if they hold the same gradients, and otherwise this one alone.
+            shard: Whether each layer's curvature and update belong to one rank. It never changes
+                the result. By default they do if the parameters are sharded and the update is
+                orthogonal.
         """
         if isinstance(params, nn.Module):
             model, params = params if model is None else model, params.parameters()
@@ -172,7 +176,9 @@ class CurvatureOptimizer(Optimizer):
         settings = Settings.of(self._arguments, DEFAULT_UPDATE if update is None else update)
         rule = settings.rule(self._block)
         self._objective = Objective(chosen, rule.true_scale, loss, class_dim, output, grad_scaler)
-        self._plan = Plan(model, rule, layer_types or {}, skip, process_group)
+        self._plan = Plan(model, rule, layer_types or {}, skip, process_group, shard)
+        if shard and settings.adapts_damping:
+            raise ValueError('damping="auto" needs all curvature on every rank. Leave out shard=.')
         self._closed = True  # no hooks until every argument has passed
         self._momenta: dict[int, float] = {}
         """Each group's momentum, as it was last seen."""
@@ -234,6 +240,7 @@ class CurvatureOptimizer(Optimizer):
                 self._end_search()
         finally:
             self._prepare(changed)
+        self._lend_bases()
         problems, plan.backlog.problems = plan.backlog.problems, []
         for problem in problems:
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
@@ -259,14 +266,25 @@ class CurvatureOptimizer(Optimizer):
         self._prepare()
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and primitives alone, which load with `weights_only=True`."""
+        """Tensors and primitives alone, which load with `weights_only=True`.
+
+        With `shard`, it holds this rank's part. If the parameters are sharded too, all ranks must
+        call it together.
+        """
         self._sync_to_read()
         self._plan.allocate_ahead(self.state)
         self._plan.backlog.settle()
         saved = super().state_dict()
         for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets
             group["settings"] = dict(group["settings"])
-        return saved | {"state": {k: checkpoint.unshared(x) for k, x in saved["state"].items()}}
+        plan, states = self._plan, saved["state"]
+        parameters = (p for group in self.param_groups for p in group["params"])
+        spreads = any(map(is_sharded, plan.trainable))
+        for key, parameter in enumerate(parameters):
+            if key in states:
+                own = plan.owners.to_save(parameter, states[key], plan.placement.ranks, spreads)
+                states[key] = checkpoint.unshared(own)
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from `state_dict()`, or from AdamW's. If it is refused, nothing changes.
@@ -279,12 +297,10 @@ class CurvatureOptimizer(Optimizer):
         checkpoint.check_settings(saved, settings)
         rule = saved.rule(self._block)
         objective = self._objective.under(saved.curvature, rule.true_scale)
-        states = checkpoint.by_parameter(state_dict, self.param_groups)
         new_rule = None if saved.update == self._settings.update else rule
-        run = state_dict["param_groups"][0]
-        on_adamw = checkpoint.left_to_adamw(states, run)
-        blocks = plan.blocks_under(rule, states, on_adamw)
-        states = checkpoint.read(states, run, blocks, plan.survey.names, new_rule)
+        states, on_adamw = checkpoint.states_for(
+            plan, self.state, state_dict, self.param_groups, rule, new_rule
+        )
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
@@ -295,6 +311,7 @@ class CurvatureOptimizer(Optimizer):
         self._agreed_on = None
         self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
         self._prepare()
+        self._lend_bases()
 
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
@@ -353,7 +370,15 @@ class CurvatureOptimizer(Optimizer):
             if reviews and plan.review_efforts():
                 plan.sync_parameters(self.param_groups, self.state)
         with full_precision(devices, allow_tf32=plan.rule.is_coarse):
-            plan.update.apply(plan.rule)
+            plan.update.apply(plan.rule, plan.exchange())
+        plan.owners.recall(self.state, plan.placement.ranks)
+
+    def _lend_bases(self) -> None:
+        """Ahead of a step that collects, while all ranks are here."""
+        if self._collector is not None and self._plan.owners.held:
+            with torch.no_grad():
+                blocks = filter(self._collector.measures, self._plan.blocks.values())
+                self._plan.owners.lend(blocks, self._plan.placement.ranks)
 
     def _sync_options(self) -> None:
         for index, group in enumerate(self.param_groups):
@@ -383,6 +408,7 @@ class CurvatureOptimizer(Optimizer):
         if self._agreed_on == (plan.changes, ranks.size):
             return
         facts = {**self._run["settings"], "step": self._run["step"], "loss": self._objective.name}
+        facts["shard"] = plan.shards_under(plan.rule)
         for index, group in enumerate(self.param_groups):
             options = ("lr", "momentum", "weight_decay", "damping")
             facts |= {f"{key} of group {index}": float(group[key]) for key in options}
@@ -390,7 +416,10 @@ class CurvatureOptimizer(Optimizer):
             facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
         for index, parameter in enumerate(plan.trainable):
             block = plan.blocks.get(parameter)
-            facts[f"parameter {index}"] = list(parameter.shape), block and block.describe()
+            facts[f"parameter {index}"] = (
+                list(parameter.shape),
+                block and (block.describe(), block.owner),
+            )
         if ranks.size > 1 and not self._run["step"]:
             weights = (parameter for parameter in plan.trainable if not is_sharded(parameter))
             facts["the fingerprint of the weights"] = fingerprint(weights)

@@ -9,17 +9,18 @@ Format 2 adds the orthogonal update. The other updates still write format 1, key
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
-from kfacopt.distributed.sharding import local_shard
+from kfacopt.distributed.ranks import Ranks
+from kfacopt.distributed.sharding import is_sharded, local_shard
 from kfacopt.optim.damage import damage_in
 from kfacopt.optim.foreign import from_adamw, is_adamws
 from kfacopt.optim.groups import SHARED, Group, check_group, sync_momentum
-from kfacopt.optim.plan import describe_layout, layout
+from kfacopt.optim.plan import Plan, describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.rule import UpdateRule
@@ -110,15 +111,39 @@ def unshared(state: State) -> State:
     return {key: value.clone() if is_view(value) else value for key, value in state.items()}
 
 
-def by_parameter(saved: Mapping[str, Any], groups: Sequence[dict[str, Any]]) -> dict[Tensor, State]:
-    """Each parameter's saved state as it is, or an empty one. Raises if any is damaged."""
-    states = {}
+def states_for(
+    plan: Plan,
+    present: MutableMapping[Any, State],
+    saved: Mapping[str, Any],
+    groups: Sequence[Group],
+    rule: UpdateRule,
+    new_rule: UpdateRule | None,
+) -> tuple[dict[Tensor, State], frozenset[Tensor]]:
+    """This rank's part of each parameter's saved state, and `left_to_adamw`.
+
+    If blocks have owners, all ranks must call it, and a refusal by one is a refusal by all.
+    """
+    plan.allocate_ahead(present)
+    ranks, run, states, options = plan.placement.ranks, saved["param_groups"][0], {}, {}
     for theirs, ours in zip(saved["param_groups"], groups, strict=True):
         for key, parameter in zip(theirs["params"], ours["params"], strict=True):
-            states[parameter] = state = saved["state"].get(key, {})
-            if state and (fault := damage_in(state, theirs)):
+            states[parameter], options[parameter] = saved["state"].get(key, {}), (key, theirs)
+    meshes = (x.device_mesh for own in states.values() for x in own.values() if is_sharded(x))
+    if (size := max((mesh.size() for mesh in meshes), default=1)) > ranks.size:
+        raise _partial(f"was saved as one of {size} ranks' parts")
+    plan.owners.to_load(states, ranks, keeps_owners=new_rule is None)
+    together = ranks if plan.owners.held else Ranks(is_alone=True)
+    with together.failing_together(next(iter(states)).device):
+        for parameter, state in states.items():
+            key, group = options[parameter]
+            foreign = plan.owners.foreign(parameter, state, ranks) if new_rule is None else set()
+            if state and "momentum" not in foreign | state.keys():
+                raise _partial(f"has no momentum for parameter {key!r}")
+            if state and (fault := damage_in(state, group)):
                 raise _damaged(f"parameter {key!r} has {fault}")
-    return states
+        on_adamw = left_to_adamw(states, run)
+        blocks = plan.blocks_under(rule, states, on_adamw)
+        return read(states, run, blocks, plan.survey.names, new_rule), on_adamw
 
 
 def left_to_adamw(saved: Mapping[Tensor, State], run: Group) -> frozenset[Tensor]:
@@ -171,7 +196,7 @@ def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, na
             raise _refusal(f"parameter {name!r} was in a layer with {was}, not {now}")
         if misfit := block.misfit():
             raise _refusal(f"parameter {name!r} has {misfit}")
-    if state["adam_steps"] and "second_moment" not in state:
+    if state["adam_steps"] and "momentum" in state and "second_moment" not in state:
         warnings.warn(
             f"Parameter {name!r} was taking AdamW steps for want of statistics. The checkpointer "
             "loaded only state that a new optimizer has, so its moments start again. Name its "
@@ -192,6 +217,14 @@ def _refusal(cause: str) -> ValueError:
     return ValueError(
         f"Cannot load the checkpoint: {cause}. It is damaged, from another model, or from this one "
         "with other parameters frozen or grouped."
+    )
+
+
+def _partial(cause: str) -> ValueError:
+    return ValueError(
+        f"Cannot load the checkpoint: it {cause}. It is damaged, or one rank's part of a sharded "
+        "run. Load that on the same rank of as many, with the model given, or save and load with "
+        "torch.distributed.checkpoint."
     )
 
 

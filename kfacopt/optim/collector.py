@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from kfacopt.curvature.losses import MismatchError
 from kfacopt.curvature.padding import ignored_positions, padding_of
 from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.devices import traits
+from kfacopt.distributed.sharding import gather_full, is_sharded, laid_out_as
 from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward, Head, Picked
 from kfacopt.engine.outputs import tensors_in
@@ -88,7 +90,7 @@ class Collector:
         self.empty_batches: Tensor | float = 0
         self._divisor: Tensor | float = 0
         self._samples: Counter[nn.Module | None] = Counter()
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self._generators: dict[tuple[torch.device, bool], torch.Generator] = {}
 
     @property
     def outdated(self) -> bool:
@@ -98,7 +100,13 @@ class Collector:
     @property
     def count(self) -> Tensor | float:
         """What a mean over this step's data divides by."""
+        if not self._counts_its_batch:
+            return 0
         return self._divisor if self._objective.loss else max(self._samples.values(), default=0)
+
+    @property
+    def _counts_its_batch(self) -> bool:
+        return self._plan.placement.data_rank == self._plan.placement.ranks.rank
 
     def measures(self, block: CurvatureBlock) -> bool:
         """Whether its statistics are taken. If not, its rows are only counted."""
@@ -154,6 +162,10 @@ class Collector:
     def logits_reached(
         self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
+        if is_sharded(logits):
+            whole = gather_full(logits), gather_full(grad)
+            self.logits_reached(head, *whole, lambda x: send(laid_out_as(x, logits)))
+            return
         heads, forward = self._objective.heads, head.forward
         loss = heads[head.key] if heads else self._objective.loss
         assert loss is not None
@@ -175,7 +187,7 @@ class Collector:
         forward.ignored = None if heads else hessian.ignored
         if self.sends:
             # Even for an empty batch: FSDP and SyncBatchNorm need all ranks to make every pass.
-            count, generator = None if exact else 1, self._generator(logits.device)
+            count, generator = None if exact else 1, self._generator(logits.device, of_vectors=True)
             for vector in curvature_vectors(hessian.logits, count, generator, dtype=grad.dtype):
                 vector = hessian.root(vector).view(logits.shape)
                 send(_as_long_as(vector, grad) if heads else vector)
@@ -196,6 +208,13 @@ class Collector:
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]
         if (block := self._block_of(key)) is None or self.outdated or self._is_idling:
+            return
+        if any(is_sharded(x) for call in calls for x in (call.grad, *call.captured)):
+            calls = [
+                replace(c, captured=list(map(gather_full, c.captured)), grad=gather_full(c.grad))
+                for c in calls
+            ]
+        if not self._counts_its_batch:
             return
         move_state(block.state, key)
         if not any(call.grad.numel() for call in calls):
@@ -243,6 +262,7 @@ class Collector:
     def estimator(self, block: CurvatureBlock) -> Estimator:
         if block.parameter not in self._estimators:
             has_basis = block.state["ready"] or not block.structures
+            has_basis &= block.owner is None or self._plan.owners.has_lent or not block.structures
             has_squares = block.has_scales and has_basis and not self.awaits_basis(block)
             basis = block.eigenbasis() if has_squares else None
             estimator = Estimator(block.block, block.structures, self._reduces, basis)
@@ -266,13 +286,21 @@ class Collector:
         is_sampled = self._plan.rule.is_coarse and not isinstance(layer, Embedding)
         return _ROWS_PER_PATCH * most if is_sampled else None
 
-    def _generator(self, device: torch.device) -> torch.Generator:
+    def _generator(self, device: torch.device, of_vectors: bool = False) -> torch.Generator:
+        """Ranks that split a layer must send the same vectors, though only one picks rows."""
         source = torch.device("cpu") if device.type == "meta" else device
-        if source not in self._generators:
+        placement = self._plan.placement
+        key = source, of_vectors and placement.data_size < placement.ranks.size
+        if key not in self._generators:
             # A tuple of integers hashes alike in every process.
-            keys = self._seed, self._step, self._plan.placement.ranks.rank, len(self._generators)
-            self._generators[source] = torch.Generator(source).manual_seed(hash(keys) % 2**63)
-        return self._generators[source]
+            keys = (
+                self._seed,
+                self._step,
+                placement.data_rank,
+                -1 if key[1] else len(self._generators),
+            )
+            self._generators[key] = torch.Generator(source).manual_seed(hash(keys) % 2**63)
+        return self._generators[key]
 
 
 def _as_long_as(vector: Tensor, grad: Tensor) -> Tensor:

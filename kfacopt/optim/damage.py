@@ -44,7 +44,7 @@ _TENSORS: dict[str, tuple[float, float]] = {
 
 def damage_in(state: State, group: Mapping[str, Any]) -> str | None:
     """The first fault, in words. Entries that others have added are let by."""
-    needed = {"momentum", "adam_steps", *(["layout"] if "offered" in state else [])}
+    needed = {"adam_steps", *(["layout"] if "offered" in state else [])}
     if missing := needed - state.keys():
         return f"no {min(missing)}"
     for key, value in state.items():

@@ -10,6 +10,7 @@ from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.distributed import sharding
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import ProcessGroup
+from kfacopt.distributed.transfer import routes
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import (
     Block,
@@ -24,10 +25,12 @@ from kfacopt.layers.discovery import (
 from kfacopt.layers.found import is_vector
 from kfacopt.layers.roles import roles
 from kfacopt.optim.backlog import Backlog
+from kfacopt.optim.owners import Owners
 from kfacopt.optim.update import Update
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.effort import Effort
+from kfacopt.preconditioners.exchange import Exchange
 from kfacopt.preconditioners.rule import UpdateRule
 
 BY_DESIGN = "by design: curvature gains nothing for a norm, a lone bias or any other vector"
@@ -43,6 +46,7 @@ class Plan:
     """
 
     _changed_early = _looked_outdated = False
+    _exchange: Exchange | None = None
     on_adamw: frozenset[Tensor] = frozenset()
     """Parameters that took AdamW steps in a loaded checkpoint, and are not to be sought."""
 
@@ -53,7 +57,9 @@ class Plan:
         layer_types: LayerTypes,
         skip: Selection,
         process_group: ProcessGroup | None,
+        shard: bool | None,
     ) -> None:
+        self.owners = Owners(shard)
         self.models = [] if model is None else [unwrap(model)]
         self.placement = Placement(process_group, model)
         self.rule, self.layer_types = rule, checked_types(layer_types)
@@ -80,11 +86,15 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is given its rule, and then makes the rest again in `rebuild`."""
-        remade = "rule", "blocks", "efforts", "update", "backlog", "_unsurveyed"
+        remade = "rule", "blocks", "efforts", "update", "backlog", "_unsurveyed", "_exchange"
         return {key: value for key, value in vars(self).items() if key not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_parameters": [], **state}, backlog=Backlog(), _unsurveyed=None)
+        vars(self).update(
+            {"_parameters": [], "owners": Owners(None), **state},
+            backlog=Backlog(),
+            _unsurveyed=None,
+        )
 
     @property
     def layers(self) -> Iterator[Layer]:
@@ -132,6 +142,8 @@ class Plan:
             self._change_to(list(parameters), trainable, fresh, state)
             for group in groups if len(fresh) == len(trainable) > 0 else ():
                 group["step"] = 0  # so that the intervals start short again
+        elif self.owners.shard and self.owners.size != self.placement.ranks.size:
+            self.rebuild(state)  # the group has been made, or found, since
         self._parameters = list(parameters)
         for parameter in trainable:
             move_state(state[parameter], parameter)
@@ -234,11 +246,12 @@ class Plan:
         )
         if self.in_lockstep:
             self.placement.take_as_known()
+        self.placement.note_tensor_parallelism(self.models, self.trainable)
         for parameter in self.trainable:
-            if "momentum" not in state[parameter]:
-                momentum = torch.zeros_like(parameter, dtype=working_dtype(parameter))
-                state[parameter].update(momentum=momentum, adam_steps=0)
-        self.blocks, self._places = self._blocks_of(self.survey, self.rule, state), None
+            state[parameter].setdefault("adam_steps", 0)
+        self.blocks = self._blocks_of(self.survey, self.rule, state)
+        self._places = self._exchange = None
+        self._choose_owners(state)
         for block in self.survey.blocks:
             if block.layer.parameters[0] not in self.blocks:
                 self.survey.reasons |= dict.fromkeys(block.layer.parameters, BY_DESIGN)
@@ -246,9 +259,17 @@ class Plan:
             if self.rule.finds_weights and is_vector(self.survey.names[parameter], parameter):
                 self.survey.reasons[parameter] = BY_DESIGN
         for parameter in self.trainable:
+            own = state[parameter]
+            foreign = self.owners.foreign(parameter, own, self.placement.ranks)
             may_need = parameter in self.blocks and adamw.needs_room(self.blocks[parameter])
-            if self.rule.grafted or parameter in self.survey.reasons or may_need:
-                adamw.allocate(state[parameter])
+            if (
+                may_need
+                or parameter in self.survey.reasons
+                or (self.rule.grafted and "momentum" not in foreign)
+            ):
+                adamw.allocate(own, parameter)
+            elif "momentum" not in own and "momentum" not in foreign:
+                own["momentum"] = torch.zeros_like(parameter, dtype=working_dtype(parameter))
         for first, curvature in self.blocks.items():
             for other in curvature.layer.parameters[1:]:
                 _drop_block(state[other])
@@ -261,12 +282,48 @@ class Plan:
                 own.update(curvature.new_state(), layout=layout(curvature.block))
         self.efforts = {block: self.rule.effort(block) for block in self.blocks.values()}
 
+    def shards_under(self, rule: UpdateRule) -> bool:
+        return self.owners.applies(rule.shards, self.trainable, self.placement.ranks)
+
+    def exchange(self) -> Exchange:
+        """The first call after a change may be a collective."""
+        ranks = self.placement.ranks
+        if self._exchange is None or self._exchange.ranks.size != ranks.size:
+            blocks = [block for block in self.blocks.values() if block.owner is not None]
+            owners = {
+                p: b.owner or 0
+                for b in blocks
+                for p in b.layer.parameters
+                if sharding.is_sharded(p)
+            }
+            found = routes(list(owners), list(owners.values()), ranks) if owners else []
+            if not all(route.is_whole for route in found):
+                raise ValueError(
+                    "The ranks of process_group do not hold all of each parameter between them. "
+                    "Pass all the ranks that train the model, or shard=False."
+                )
+            self._exchange = Exchange(ranks, dict(zip(owners, found, strict=True)), bool(blocks))
+        return self._exchange
+
+    def _choose_owners(self, state: Mapping[Any, State]) -> None:
+        owners, ranks, blocks = self.owners, self.placement.ranks, list(self.blocks.values())
+        in_blocks = {p for block in blocks for p in block.layer.parameters}
+        # One that is frozen, or whose module has yet to be found again, keeps its owner.
+        left = set(self.trainable) - in_blocks - self.unplaced
+        owners.held = {p: x for p, x in owners.held.items() if p in state and p not in left}
+        # If it may take AdamW steps, every rank has to keep its moments, unless they are sharded.
+        blocks = [b for b in blocks if sharding.is_sharded(b.parameter) or not adamw.needs_room(b)]
+        owners.choose(blocks, ranks, self.shards_under(self.rule), self.rule.grafted)
+        owners.recall(state, ranks)
+
     def blocks_under(
         self, rule: UpdateRule, state: Mapping[Any, State], on_adamw: frozenset[Tensor]
     ) -> dict[Tensor, CurvatureBlock]:
         """The blocks that a rule would keep curvature for. Nothing is allocated or changed."""
         found = self._survey(self.models, set(self.trainable), rule, on_adamw)
-        return self._blocks_of(found, rule, state)
+        blocks = self._blocks_of(found, rule, state)
+        self.owners.mark(blocks.values() if rule == self.rule else (), self.placement.ranks)
+        return blocks
 
     def _blocks_of(
         self, found: Survey, rule: UpdateRule, state: Mapping[Any, State]
@@ -306,14 +363,15 @@ def describe_layout(code: int) -> str:
 
 def move_state(state: State, parameter: Tensor) -> None:
     """Bring a parameter's state to its device and working precision."""
-    momentum, dtype = state["momentum"], working_dtype(parameter)
-    if momentum.device != parameter.device or momentum.dtype != dtype:
+    first, dtype = state.get("momentum"), working_dtype(parameter)
+    if first is not None and (first.device != parameter.device or first.dtype != dtype):
         tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
         state.update({key: value.to(parameter.device, dtype) for key, value in tensors.items()})
 
 
 def _fits(state: State, parameter: Tensor) -> bool:
-    return "momentum" in state and state["momentum"].shape == parameter.shape
+    """Only its block's owner need have its momentum."""
+    return "adam_steps" in state and state.get("momentum", parameter).shape == parameter.shape
 
 
 def _drop_block(state: State) -> None:

@@ -1,12 +1,13 @@
 """Brings the curvature up to date within `step()`: running averages, then roots or eigenbases."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.curvature.estimator import Estimator, sum_over_ranks
+from kfacopt.curvature.estimator import Estimator, sum_over_ranks, sum_to_owners
+from kfacopt.distributed.ranks import Ranks
 from kfacopt.optim.backlog import NOT_FINITE, Findings
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.objective import Objective
@@ -36,6 +37,7 @@ class Refresh:
         self._blocks, self._ranks = list(plan.blocks.values()), plan.placement.ranks
         self._damping = {b: bucket.damping for bucket in plan.update.buckets for b in bucket.blocks}
         self._settings, self._rule, self._backlog = settings, plan.rule, plan.backlog
+        self._owners, self._data_size = plan.owners, plan.placement.data_size
         self._scale: Tensor | float = 1.0
         self._weights: dict[CurvatureBlock, Tensor] = {}
 
@@ -112,7 +114,8 @@ class Refresh:
             none = tally.new_zeros((), dtype=torch.long)
             padding = [collector.padding.get(b.parameter, none).to(none.device) for b in blocks]
             tally[1:, 2].sub_(torch.stack(padding))
-        sum_over_ranks(estimators.values(), self._ranks, tally)
+        totals = self._totals(estimators, tally)
+        self._sum(estimators, tally, totals)
         (count, empty, incomplete, forwards, _), (used, seen, rows, stray, fused) = (
             tally[0],
             tally[1:].T,
@@ -121,22 +124,31 @@ class Refresh:
 
         known = [(block.state["collections"], block in estimators) for block in blocks]
         counts, has_sums = self._on_device(known).T
-        totals = (
-            _total(estimators[b]).to(count.device) if b in estimators else count for b in blocks
-        )
-        is_finite, is_offered = torch.stack(list(totals)).isfinite(), seen & (has_sums > 0)
+        is_finite, is_offered = totals.isfinite(), seen & (has_sums > 0)
         averaged, broken = is_offered & is_finite, is_offered & ~is_finite
         if self._backlog.averaged is not None:
             counts = counts + self._backlog.averaged.to(counts)
         weights = self._settings.weight(counts) * averaged
-        self._scale = objective.scale(count, self._ranks.size)
+        self._scale = objective.scale(count, self._data_size)
         for block, weight in zip(blocks, weights.unbind(), strict=True):
-            if block in estimators:
+            if block in estimators and block.is_held:
                 self._weights[block] = weight
                 self._update(block, estimators[block])
         shared = (x.expand_as(seen) for x in (empty + incomplete > 0, forwards))
         findings = Findings(used, seen, rows, stray, fused, averaged, broken, *shared)
         self._backlog.add(blocks, self._rule, findings)
+
+    def _totals(self, estimators: Mapping[CurvatureBlock, Estimator], like: Tensor) -> Tensor:
+        """A number for each block, which is finite if its sums are."""
+        none = like.new_zeros(())
+        own = (_total(estimators[b]).to(none) if b in estimators else none for b in self._blocks)
+        return torch.stack(list(own))
+
+    def _sum(self, estimators: Mapping[CurvatureBlock, Estimator], *others: Tensor) -> None:
+        """Over the ranks. All get the others, and each block's holders its sums."""
+        sum_over_ranks([x for b, x in estimators.items() if b.owner is None], self._ranks, *others)
+        owned = {x: block.owner for block, x in estimators.items() if block.owner is not None}
+        sum_to_owners(owned, self._ranks)
 
     def _update(self, block: CurvatureBlock, estimator: Estimator) -> None:
         like = block.state["momentum"]
@@ -151,21 +163,30 @@ class Refresh:
         return on_host.to(like.device, non_blocking=True)
 
     def _decompose(self, due: Sequence[CurvatureBlock]) -> None:
-        failed = due[0].renew({block: self._damping[block] for block in due}, self._ranks)
+        shared = {block: self._damping[block] for block in due if block.owner is None}
+        failed = due[0].renew(shared, self._ranks)
+        if owned := [block for block in due if block.owner is not None]:
+            own = {block: self._damping[block] for block in owned if block.is_held}
+            failed_here = due[0].renew(own, Ranks(is_alone=True))
+            marks = self._on_device([[block in failed_here for block in owned]])[0]
+            self._ranks.all_reduce_sum([marks])
+            failed += [block for block, mark in zip(owned, marks.tolist(), strict=True) if mark]
         for block in set(due).difference(failed):
-            block.state.update(ready=True, stale=False)
+            block.note_renewed(self._damping[block])
         self._backlog.report(_FAILED, failed)
 
     def _measure_in_new_basis(self, collector: Collector, blocks: Sequence[CurvatureBlock]) -> None:
+        self._owners.lend(blocks, self._ranks)
+        blocks = [block for block in blocks if block.owner is None or block.state["ready"]]
         late = {b: Estimator(b.block, {}, basis=b.eigenbasis()) for b in blocks}
         for block, estimator in late.items():
             for joined in collector.deferred.get(block.parameter, ()):
                 estimator.add_output_grads(joined)
-        sum_over_ranks(late.values(), self._ranks)
-        device = blocks[0].parameter.device
-        finite = torch.stack([_total(x).isfinite().to(device) for x in late.values()]).tolist()
-        for (block, estimator), is_finite in zip(late.items(), finite, strict=True):
-            if is_finite:
+        self._sum(late, totals := self._totals(late, self._on_device([[0]])))
+        is_finite = dict(zip(self._blocks, totals.isfinite().tolist(), strict=True))
+        finite = [is_finite[block] for block in late]
+        for block, estimator in late.items():
+            if is_finite[block] and block.is_held:
                 self._update(block, estimator)
         self._backlog.report(NOT_FINITE, (b for b, ok in zip(late, finite, strict=True) if not ok))
 

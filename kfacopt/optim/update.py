@@ -13,6 +13,7 @@ from kfacopt.grouping import alike
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Column
 from kfacopt.preconditioners.effort import Effort
+from kfacopt.preconditioners.exchange import Exchange
 from kfacopt.preconditioners.rule import UpdateRule
 
 
@@ -30,12 +31,14 @@ class Update:
         numbers = {parameter: number for number, parameter in enumerate(groups)}
 
         def place(p: Tensor) -> Hashable:
-            # A sharded parameter goes alone, so that a rank gathers one layer at most.
-            return id(p) if is_sharded(p) else (id(groups[p]), p.dtype, p.device)
+            return id(groups[p]), p.dtype, p.device, is_sharded(p)
 
         def kind(block: CurvatureBlock) -> Hashable:
             parameters = ((p.shape, place(p)) for p in block.layer.parameters)
+            # With no owner, a sharded block goes alone, so that a rank gathers one layer at most.
+            is_alone = block.owner is None and is_sharded(block.parameter)
             return (
+                id(block) if is_alone else block.owner,
                 type(block.layer),
                 block.state["layout"],
                 block.layer.units,
@@ -59,7 +62,7 @@ class Update:
         self.buckets = list(map(bucket, alike(efforts, kind, _largest_tensor)))
         self._columns = list(map(column, alike(trainable, place, Tensor.numel)))
 
-    def apply(self, rule: UpdateRule) -> None:
+    def apply(self, rule: UpdateRule, exchange: Exchange) -> None:
         """One step for every parameter that has a gradient: AdamW's, if it has no curvature."""
         selected = {bucket: columns for bucket in self.buckets if (columns := bucket.select())}
         covered: set[Tensor] = set()
@@ -68,7 +71,9 @@ class Update:
                 covered.update(column.parameters)
                 for state in () if rule.grafted else column.states:
                     adamw.release(state, adamw.needs_room(bucket.curvature))
-        rule.step(list(selected))
+        rule.step(list(selected), exchange)
+        if exchange.has_owners:
+            exchange.share_weights(list(selected))
         for whole in self._columns:
             if (column := whole.with_gradients(p not in covered for p in whole.parameters)).places:
                 column.descend(adamw.directions(column))
@@ -76,5 +81,5 @@ class Update:
 
 def _largest_tensor(block: CurvatureBlock) -> int:
     """Its number of entries. A thin layer's factors outgrow its weight."""
-    entries = max(map(math.prod, (block.parameter.shape, *block.state_shapes().values())))
+    entries = max(map(math.prod, (block.parameter.shape, *block.whole_shapes().values())))
     return entries * traits(block.parameter.device).bucket_weight

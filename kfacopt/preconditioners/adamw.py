@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.bucket import Column
 
 BETA2 = 0.999
@@ -12,10 +13,10 @@ BETA2 = 0.999
 EPSILON = 1e-16
 
 
-def allocate(state: State) -> None:
+def allocate(state: State, parameter: Tensor) -> None:
     if "second_moment" not in state:
-        state["momentum"].zero_()
-        state.update(second_moment=torch.zeros_like(state["momentum"]), adam_steps=0)
+        first, second = (torch.zeros_like(parameter, dtype=working_dtype(parameter)) for _ in "12")
+        state.update(momentum=first, second_moment=second, adam_steps=0)
 
 
 def release(state: State, keeps_room: bool) -> None:
@@ -33,13 +34,14 @@ def needs_room(block: CurvatureBlock) -> bool:
 
 def directions(column: Column, beta2: float = BETA2) -> list[Tensor]:
     """Update Adam's moments and return `m̂ / (√v̂ + ε)`. The group's `betas` and `eps` come first."""
-    for state in column.states:
-        allocate(state)
+    for state, parameter in zip(column.states, column.parameters, strict=True):
+        allocate(state, parameter)
         state["adam_steps"] += 1
     beta1, steps = column.group["momentum"], [state["adam_steps"] for state in column.states]
     beta2 = float(column.group["betas"][1]) if "betas" in column.group else beta2
     is_complex = column.parameters[0].is_complex()
-    lists = column.momenta(), [s["second_moment"] for s in column.states], column.gradients()
+    squares = column.local([state["second_moment"] for state in column.states])
+    lists = column.momenta(), squares, column.gradients()
     first, second, g = ([torch.view_as_real(x) if is_complex else x for x in xs] for xs in lists)
     torch._foreach_lerp_(first, g, 1 - beta1)
     torch._foreach_mul_(second, beta2)

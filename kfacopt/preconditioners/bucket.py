@@ -10,14 +10,24 @@ from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.curvature.factor import Kronecker
-from kfacopt.distributed.sharding import gather_full, local_shard
+from kfacopt.distributed.sharding import (
+    chunk_of,
+    gather_full,
+    is_sharded,
+    laid_out_as,
+    local_part,
+    sharded_like,
+)
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rounding import round_into
 
 
 class Column(NamedTuple):
-    """Parameters of one group, dtype and device, each with its state."""
+    """Parameters of one group, dtype and device, each with its state.
+
+    Of sharded parameters, its methods give and take this rank's parts.
+    """
 
     parameters: list[Tensor]
     states: list[State]
@@ -35,18 +45,22 @@ class Column(NamedTuple):
 
     def gradients(self) -> list[Tensor]:
         """Those of what is minimised."""
-        grads = [gradient(parameter) for parameter in self.parameters]
+        grads = self.local([gradient(parameter) for parameter in self.parameters])
         return list(torch._foreach_neg(grads)) if self.group.get("maximize") else grads
 
     def momenta(self) -> list[Tensor]:
-        return [state["momentum"] for state in self.states]
+        return self.local([state["momentum"] for state in self.states])
+
+    def local(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(local_part, tensors)) if is_sharded(self.parameters[0]) else tensors
 
     def descend(
         self, directions: Sequence[Tensor], size: float = 1.0, scales: Sequence[Tensor] = ()
     ) -> None:
         """Apply decoupled weight decay, then subtract `lr · size · directions · scales`."""
         lr, decay = self.group["lr"], self.group["weight_decay"]
-        weights, dtype = self.parameters, working_dtype(self.parameters[0])
+        weights = targets = self.local(self.parameters)
+        dtype = working_dtype(weights[0])
         if is_narrow := weights[0].is_floating_point() and weights[0].dtype != dtype:
             weights = [parameter.to(dtype) for parameter in weights]
         if decay:
@@ -55,7 +69,7 @@ class Column(NamedTuple):
             torch._foreach_addcmul_(weights, list(directions), list(scales), -float(lr) * size)
         else:
             torch._foreach_sub_(weights, list(directions), alpha=lr * size)
-        for index, parameter in enumerate(self.parameters if is_narrow else ()):
+        for index, parameter in enumerate(targets if is_narrow else ()):
             keys = self.group["seed"], self.group["step"], self.numbers[index]
             round_into(parameter, weights[index], hash(keys) % 2**63)
 
@@ -82,6 +96,8 @@ class Bucket:
             whole = self.curvature.state[key] = torch.cat([block.state[key] for block in blocks])
             for block, view in zip(blocks, whole.chunk(len(blocks)), strict=True):
                 block.state[key] = view
+        self.norms: Tensor | None = None
+        """`gradient_norms`, where the ranks have summed them from their shards."""
         self._selected: dict[int, Column] = {}
         self._roots: tuple[object, Kronecker] | None = None
 
@@ -108,9 +124,19 @@ class Bucket:
         self._selected = {n: column for n, column in enumerate(columns) if column.places}
         return self.selected
 
-    def gather(self, source: Callable[[Column], Sequence[Tensor]]) -> Tensor:
-        """The matrices of the tensors that `source` gives in the parameters' shapes."""
-        stacks = {n: self._stacked(column, source(column)) for n, column in self._selected.items()}
+    def gather(
+        self, source: Callable[[Column], Sequence[Tensor]], are_whole: bool = False
+    ) -> Tensor:
+        """The matrices of the tensors that `source` gives for the parameters.
+
+        Unless they `are_whole`, those of sharded parameters are gathered from all ranks.
+        """
+        stacks = {}
+        for n, column in self._selected.items():
+            tensors = source(column)
+            if is_sharded(column.parameters[0]) and not are_whole:
+                tensors = list(map(gather_full, map(sharded_like, tensors, column.parameters)))
+            stacks[n] = self._stacked(column, tensors)
         like, count = next(iter(stacks.values())), len(self.blocks)
         parts = [
             stacks[n] if n in stacks else like.new_zeros(count, *column.parameters[0].shape)
@@ -118,14 +144,20 @@ class Bucket:
         ]
         return self.layer.pack(parts).flatten(0, 1)
 
-    def scatter(self, matrices: Tensor) -> Iterator[tuple[Column, list[Tensor]]]:
+    def scatter(
+        self, matrices: Tensor, are_whole: bool = False
+    ) -> Iterator[tuple[Column, list[Tensor]]]:
         """The inverse of `gather`: each column that takes the step, with its parts."""
         stacks = self.unpack(matrices)
         for n, column in self._selected.items():
             # A GPU takes a list in one kernel only if it is laid out as the parameters are.
             rows = (stacks[n].contiguous() if len(self.blocks) > 1 else stacks[n]).unbind()
-            parts = (rows[i] for i in column.places)
-            yield column, list(map(local_shard, parts, column.parameters))
+            parts = [rows[i] for i in column.places]
+            if is_sharded(column.parameters[0]) and not are_whole:
+                parts = [
+                    x[chunk_of(p).index] for x, p in zip(parts, column.parameters, strict=True)
+                ]
+            yield column, parts
 
     def unpack(self, matrices: Tensor) -> list[Tensor]:
         """`[K, *shape]` for each column."""
@@ -133,12 +165,16 @@ class Bucket:
 
     def gradient_norms(self) -> Tensor:
         """Of each block, as `[K]` on the device. Of stacks, each expert's, as `[K·G]`."""
-        if self.layer.is_stack:
-            (column,) = self._selected.values()
-            own = [torch.linalg.vector_norm(grad, dim=(1, 2)) for grad in column.gradients()]
-            return self._stacked(column, own).flatten()
-        columns = self._selected.values()
-        norms = (self._stacked(c, torch._foreach_norm(c.gradients())) for c in columns)
+        if self.norms is not None:
+            return self.norms
+        norms, axes = [], (1, 2) if self.layer.is_stack else None
+        for column in self._selected.values():
+            grads = [gradient(parameter) for parameter in column.parameters]
+            if axes or is_sharded(grads[0]):
+                own = [gather_full(torch.linalg.vector_norm(grad, dim=axes)) for grad in grads]
+            else:
+                own = list(torch._foreach_norm(grads))
+            norms.append(self._stacked(column, own).flatten())
         return reduce(torch.hypot, norms)
 
     def roots(self) -> Kronecker:
@@ -156,7 +192,7 @@ class Bucket:
 
     def _stacked(self, column: Column, tensors: Sequence[Tensor]) -> Tensor:
         at = column.places
-        parts = dict(zip(at, map(gather_full, tensors), strict=True))
+        parts = dict(zip(at, tensors, strict=True))
         if len(self.blocks) == 1:
             return parts[0].unsqueeze(0)
         absent = parts[at[0]] if len(at) == len(self.blocks) else torch.zeros_like(parts[at[0]])
@@ -168,4 +204,5 @@ def gradient(parameter: Tensor) -> Tensor:
     grad, dtype = parameter.grad, working_dtype(parameter)
     assert grad is not None
     grad = grad.to_dense() if grad.is_sparse else grad
+    grad = laid_out_as(grad, parameter) if is_sharded(grad) else grad
     return grad if grad.dtype == dtype else grad.to(dtype)

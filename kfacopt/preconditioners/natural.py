@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.exchange import Exchange
 from kfacopt.preconditioners.rule import UpdateRule
 
 
@@ -19,18 +20,19 @@ class Natural(UpdateRule):
 
     true_scale = True
 
-    def step(self, buckets: Sequence[Bucket]) -> None:
-        found: list[tuple[Column, list[Tensor]]] = []
-        terms = []
-        for bucket in buckets:
-            grad = bucket.gather(Column.gradients)
+    def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
+        terms: list[Tensor] = []
+
+        def solve(bucket: Bucket, grad: Tensor) -> Tensor:
             step = _solve(bucket.curvature, grad, bucket.damping)
-            found += bucket.scatter(step)
             if self.kl_clip is not None:
                 products = zip(bucket.columns, bucket.unpack(step * grad), strict=True)
-                terms += [column.group["lr"] ** 2 * part.sum() for column, part in products]
-        if self.kl_clip is not None and terms:
-            total = torch.stack([term.to(terms[0].device) for term in terms]).sum()
+                terms.extend(column.group["lr"] ** 2 * part.sum() for column, part in products)
+            return step
+
+        found = [(c, list(x)) for _, c, x in exchange.steps(buckets, [Column.gradients], solve)]
+        if self.kl_clip is not None and buckets:
+            total = exchange.total(terms, buckets[0].curvature.parameter)
             factor = (self.kl_clip / total.clamp_min(self.kl_clip)).sqrt()
             for _, steps in found:
                 torch._foreach_mul_(steps, factor.to(steps[0].device))

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from kfacopt.curvature.scales import DiagonalBlock
 from kfacopt.curvature.scaling import to_unit_mean
-from kfacopt.distributed.sharding import is_sharded
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.exchange import Exchange, Source
 from kfacopt.preconditioners.rule import UpdateRule
 
 STEP_RMS = 0.4
@@ -45,30 +45,35 @@ class Normalized(UpdateRule):
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
         return self.exponent, self.exponent
 
-    def step(self, buckets: Sequence[Bucket]) -> None:
-        for bucket in buckets:
-            self._step(bucket)
+    def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
+        adams_step = partial(adamw.directions, beta2=GRAFT_BETA2)
+        sources: list[Source] = [adams_step] if self.grafted else []
+        sources.append(self._with_momentum)
+        for bucket, column, steps in exchange.steps(buckets, sources, self._direction):
+            column.descend(steps, self._size(bucket))
 
-    def _step(self, bucket: Bucket) -> None:
+    def _size(self, bucket: Bucket) -> float:
+        entries = math.prod(bucket.layer.shape) / bucket.layer.units
+        return 1.0 if self.grafted else STEP_RMS * math.sqrt(entries)
+
+    def _direction(self, bucket: Bucket, *matrices: Tensor) -> Tensor:
+        """From Adam's step, if it is grafted, and the momentum."""
         count, units, role = len(bucket.blocks), bucket.layer.units, bucket.curvature.role
         length = partial(torch.linalg.vector_norm, dim=(2, 3, 4), keepdim=True)
 
         def by_unit(matrices: Tensor) -> Tensor:
             return matrices.unflatten(0, (count, units, -1))
 
-        adams_step = partial(adamw.directions, beta2=GRAFT_BETA2)
-        graft = length(by_unit(bucket.gather(adams_step))) if self.grafted else None
-        direction = divided(bucket, bucket.gather(self._with_momentum))
+        graft = length(by_unit(matrices[0])) if self.grafted else None
+        direction = divided(bucket, matrices[-1])
         parts = by_unit(direction)
         scale = inverse(length(parts))
         # Momentum alone, however faded, would be stretched to a full step.
         scale *= (bucket.gradient_norms() != 0).view(-1, 1, 1, 1, 1)
         parts *= scale if graft is None else scale * graft
-        size = 1.0 if self.grafted else STEP_RMS * math.sqrt(math.prod(parts.shape[2:]))
         if role in (Role.EMBEDDING, Role.TABLE) and not self.grafted:
-            cap_tokens(direction, size)
-        for column, steps in bucket.scatter(direction):
-            column.descend(steps, size)
+            cap_tokens(direction, self._size(bucket))
+        return direction
 
     def _with_momentum(self, column: Column) -> Sequence[Tensor]:
         return nesterov(column, column.group["momentum"], is_updated=self.grafted)
@@ -79,8 +84,6 @@ def nesterov(column: Column, momentum: float, is_updated: bool = False) -> Seque
     grads, averages = column.gradients(), column.momenta()
     if not is_updated:
         torch._foreach_lerp_(averages, grads, 1 - momentum)
-    if is_sharded(grads[0]):  # older versions of torch lack the list form for these
-        return [grads[0].lerp(averages[0], momentum)]
     return torch._foreach_lerp(grads, averages, momentum)
 
 

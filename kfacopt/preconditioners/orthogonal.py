@@ -18,6 +18,7 @@ from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import pace, tables
 from kfacopt.preconditioners.bucket import Bucket, Column
 from kfacopt.preconditioners.effort import SMALL_MODEL, Effort, choose_effort
+from kfacopt.preconditioners.exchange import Exchange
 from kfacopt.preconditioners.normalized import cap_tokens, damped_scales, divided, inverse, nesterov
 from kfacopt.preconditioners.polar import bands, inverse_root, polar, scaled_inverse_root
 from kfacopt.preconditioners.rule import UpdateRule
@@ -39,7 +40,7 @@ class Orthogonal(UpdateRule):
 
     head_exponent: float
 
-    is_coarse = finds_weights = True
+    is_coarse = finds_weights = shards = True
 
     def blocks(
         self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
@@ -93,17 +94,17 @@ class Orthogonal(UpdateRule):
         is_idle = block.layer.is_bare and not is_fused
         block.state["visibility"] = int(Visibility.UNMULTIPLIED if is_idle else Visibility.OPAQUE)
 
-    def step(self, buckets: Sequence[Bucket]) -> None:
-        for bucket in buckets:
-            effort = bucket.effort
-            if bucket.curvature.role in _TABLES and not effort.whitens:
-                for column in bucket.selected:
-                    tables.step(column)
-                continue
-            momentum = bucket.gather(_momentum)
-            sized = _banded_step if effort.height and not effort.whitens else _whole_step
-            for column, steps in bucket.scatter(sized(bucket, momentum)):
-                column.descend(steps)
+    def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
+        plain = [b for b in buckets if b.curvature.role in _TABLES and not b.effort.whitens]
+        tables.step(plain, exchange)
+        others = [bucket for bucket in buckets if bucket not in plain]
+        for _, column, steps in exchange.steps(others, [_momentum], _sized_step):
+            column.descend(steps)
+
+
+def _sized_step(bucket: Bucket, momentum: Tensor) -> Tensor:
+    is_banded = bucket.effort.height and not bucket.effort.whitens
+    return _banded_step(bucket, momentum) if is_banded else _whole_step(bucket, momentum)
 
 
 def _momentum(column: Column) -> Sequence[Tensor]:

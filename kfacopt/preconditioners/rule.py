@@ -13,6 +13,7 @@ from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket
 from kfacopt.preconditioners.effort import Effort
+from kfacopt.preconditioners.exchange import Exchange
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class UpdateRule(ABC):
     """Whether it needs the curvature of the very loss in `.grad`: its scale, and nothing stale."""
     is_coarse: ClassVar[bool] = False
     """Whether it does as well with TF32's products, and with a sample of a large batch's rows."""
+    shards: ClassVar[bool] = False
+    """Whether its curvature is sharded by default, where the parameters are."""
     finds_weights: ClassVar[bool] = False
     """Whether it covers the matrices that only their operations show, or no logits lead to."""
 
@@ -76,5 +79,5 @@ class UpdateRule(ABC):
         return ()
 
     @abstractmethod
-    def step(self, buckets: Sequence[Bucket]) -> None:
+    def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
         """Move the parameters that the buckets have selected. This never waits for the device."""

@@ -1,13 +1,15 @@
 """A step for an embedding that has no curvature, from one running mean for each of its rows."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kfacopt.curvature.block import State
-from kfacopt.distributed.sharding import gather_full, local_shard
-from kfacopt.preconditioners.bucket import Column
+from kfacopt.distributed.sharding import is_sharded
+from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.exchange import Exchange
 
 MEMORY = 100
 """That of the running mean, in steps."""
@@ -18,21 +20,36 @@ def new_state(rows: int) -> State:
     return {"row_squares": (rows,), "row_steps": 0}
 
 
-def step(column: Column) -> None:
+def step(buckets: Sequence[Bucket], exchange: Exchange) -> None:
     """Subtract `lr · g / (v · mean v)^¼` from each row, for its gradient g.
 
     v is the running mean of g's mean square. RMSprop would divide by `√v`. Half-way between that
     and one divisor for all, rare rows overfit less. There is no momentum, which would only spread a
     rare row's one gradient over later steps. No row moves further than RMSprop's could.
     """
-    gradients = column.gradients()
-    scales = map(_scales, map(gather_full, gradients), column.states)
-    column.descend(gradients, scales=list(map(local_shard, scales, column.parameters)))
+    sharded = [bucket for bucket in buckets if is_sharded(bucket.curvature.parameter)]
+    for bucket in buckets:
+        for column in bucket.selected:
+            for state in column.states:
+                state["row_steps"] += 1
+            # In place where it can be, as a table is large and its step is little work.
+            if bucket.curvature.is_held and bucket not in sharded:
+                gradients = column.gradients()
+                column.descend(gradients, scales=list(map(_scales, gradients, column.states)))
+    for _, column, steps in exchange.steps(sharded, [Column.gradients], _scaled):
+        column.descend(steps)
+
+
+def _scaled(bucket: Bucket, gradients: Tensor) -> Tensor:
+    steps = gradients.clone()
+    for column in bucket.selected:
+        for place, state in zip(column.places, column.states, strict=True):
+            steps[place].T.mul_(_scales(gradients[place].T, state))
+    return steps
 
 
 def _scales(gradient: Tensor, state: State) -> Tensor:
     squares, features = state["row_squares"], gradient.shape[1]
-    state["row_steps"] += 1
     # A product with a vector is quicker than a sum along so short an axis.
     new = gradient.square().mv(gradient.new_full((features,), 1 / features))
     roots = squares.lerp_(new, 1 / min(state["row_steps"], MEMORY)).sqrt()

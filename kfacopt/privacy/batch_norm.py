@@ -15,16 +15,28 @@ def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
     running statistics are dropped; to keep a pretrained model's, use eval mode instead.
 
     Args:
-        groups: The most in any norm. Each group has at least two channels, as one of a single value
-            would give only its shift.
+        groups: The most in the norm of an image. A `BatchNorm1d` gets one, since a channel may be a
+            single number there.
     """
-    if isinstance(model, BATCH_NORMS):
-        old: Any = model
-        count = math.gcd(groups, old.num_features // 2) if old.num_features % 2 == 0 else 1
-        new = nn.GroupNorm(count, old.num_features, old.eps, old.affine).train(old.training)
-        new.weight, new.bias = old.weight, old.bias
-        return new
-    for name, child in model.named_children():
-        if (replaced := replace_batch_norm(child, groups)) is not child:
-            setattr(model, name, replaced)
-    return model
+    for name, part in model.named_modules():
+        usual = (kind.forward for kind in BATCH_NORMS)
+        if isinstance(part, BATCH_NORMS) and type(part).forward not in usual:
+            raise ValueError(
+                f"{name!r} ({type(part).__name__}) has a forward of its own, which would be lost. "
+                "Replace it yourself first."
+            )
+    return _replaced(model, groups)
+
+
+def _replaced(module: Any, groups: int) -> nn.Module:
+    if isinstance(module, BATCH_NORMS):
+        has_space = isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d)
+        count = math.gcd(groups, module.num_features) if has_space else 1
+        new = nn.GroupNorm(count, module.num_features, module.eps, module.affine)
+        new.weight, new.bias = module.weight, module.bias
+        return new.train(module.training)
+    for name, child in module.named_children():
+        if (replaced := _replaced(child, groups)) is not child:
+            setattr(module, name, replaced)
+    result: nn.Module = module
+    return result

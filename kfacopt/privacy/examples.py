@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 from kfacopt.engine.mapped import DivergedError, mapped_gradients
-from kfacopt.inputs import leaves_of, map_leaves, with_leaves
+from kfacopt.inputs import leaves_of, map_leaves, parts_of, with_leaves
 from kfacopt.samples.alone import Gradients, explicit, stacked
 from kfacopt.samples.batch import Batch, Gathering
 from kfacopt.samples.recorder import Recorder
@@ -81,14 +81,13 @@ class Examples:
         return result
 
 
-def _kind(single: Any, place: int) -> Hashable:
-    def of_leaf(x: Any) -> object:
-        if isinstance(x, Tensor):
-            return (x.shape, x.dtype, x.device) if x.layout == torch.strided else place
-        return x if isinstance(x, int | float | str | None) else place
-
-    keys = list(single) if hasattr(single, "keys") else None
-    return repr((type(single), keys, *map(of_leaf, leaves_of(single))))
+def _kind(value: Any, place: int) -> Hashable:
+    """Equal only where nothing but the tensors' values differs."""
+    if (parts := parts_of(value)) is not None:
+        return type(value), *((key, _kind(part, place)) for key, part in parts.items())
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return value.shape, value.dtype, value.device
+    return repr(value) if isinstance(value, int | float | str | None) else place
 
 
 def _stack(places: Sequence[int], singles: Sequence[Any]) -> Stack:

@@ -103,12 +103,13 @@ class Guard(Recorder):
             )
         marked = list(alone.marked_outputs(self._mark, losses))
         own = list(alone.nodes_before(losses, {edge[:2] for edge, _, _ in marked}))
-        if (stray := alone.parameter_among(own, self.names)) is not None:
-            raise self.stray_error(stray)
-        if problem := self._pairs.problem(own, len(losses)):
+        bypassed = alone.parameter_among(own, self.names)
+        if bypassed is None and (problem := self._pairs.problem(own, len(losses))):
             _refuse(problem)
         forwards = {forward for _, forward, _ in marked} | {x for _, x in graph.taps.values()}
         found = None if self._goes_alone or graph.strays else self._factored(losses, graph, whole)
+        if found is None and bypassed is not None:
+            raise self.stray_error(next(iter(graph.strays), bypassed))
         if found is None:
             yield from self._alone(losses, marked, forwards)
         else:

@@ -10,10 +10,9 @@ import torch
 
 from kfacopt.distributed.ranks import digest
 from kfacopt.inputs import leaves_of, parts_of, with_parts
-from kfacopt.isolation import own_stream
+from kfacopt.isolation import host_streams_seeded, own_stream
 from kfacopt.privacy.entropy import secret_generator
 from kfacopt.privacy.examples import Examples
-from kfacopt.samples.steady import host_streams_seeded
 
 
 @dataclass

@@ -79,8 +79,8 @@ def probe(
                 if (rows & ~chosen).any():
                     return Verdict(
                         f"At {name or 'the model'!r}, one sample's gradient reaches another's row: "
-                        "its first axis is not the sample, or something after it mixes the "
-                        f"samples. {_ADVICE}"
+                        "its first axis is not the sample, though it is as long, or something "
+                        f"after it mixes the samples. {_ADVICE}"
                     )
                 alive[name] = alive.get(name, False) or bool(rows.any())
         silent |= {name for name, reached in alive.items() if not reached}

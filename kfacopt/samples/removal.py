@@ -18,7 +18,7 @@ from kfacopt.engine.seen import outputs_seen
 from kfacopt.inputs import leaves_of
 from kfacopt.precision import full_precision, working_dtype
 from kfacopt.samples import subsets
-from kfacopt.samples.steady import Steady, undisturbed
+from kfacopt.samples.steady import Steady
 
 _FAILURES = RuntimeError, ValueError, LookupError, AssertionError, TypeError
 _UNCUT = "no input of its forward has one row for each of the {} samples"
@@ -85,7 +85,7 @@ class Rerun:
         """
         order = torch.randperm(samples, generator=torch.Generator().manual_seed(seed), device="cpu")
         is_ragged = any(isinstance(part, nn.EmbeddingBag) for part in self.module.modules())
-        findings = []
+        findings, failures = [], []
         with engine.paused():
             for axis in axes or sample_axes(self.module):
                 finding = Finding(doubt=_UNCUT.format(samples))
@@ -94,7 +94,8 @@ class Rerun:
                         finding = self._compare(cut, order, parameters)
                         break
                     except _FAILURES as error:
-                        finding = Finding(doubt=_FAILS.format(str(error).partition("\n")[0]))
+                        failures.append(str(error).partition("\n")[0])
+                        finding = Finding(doubt=_FAILS.format(failures[0]))
                 if not (finding.mixing or finding.doubt):
                     return finding
                 findings.append(finding)
@@ -103,22 +104,34 @@ class Rerun:
     def _compare(self, cut: subsets.Cut, order: Tensor, parameters: Collection[Tensor]) -> Finding:
         if not parameters and (finding := self._glance(cut, order)) is not None:
             return finding
+        finding = self._compare_under(steady := Steady(is_high=True), cut, order, parameters)
+        if steady.has_drawn and not (finding.mixing or finding.doubt):
+            other = self._compare_under(Steady(is_high=False), cut, order, parameters)
+            finding = other if other.mixing else finding
+        if steady.has_drawn and finding.mixing:
+            return Finding(f"{finding.mixing} Or its random numbers depend on the batch's size.")
+        return finding
+
+    def _compare_under(
+        self, steady: Steady, cut: subsets.Cut, order: Tensor, parameters: Collection[Tensor]
+    ) -> Finding:
         # Each comes twice, as many a forward squeezes a batch of one. Its size must be a new one.
         copies = 3 if len(order) == 2 else 2
-        indices = [order[n].repeat(copies) for n in (0, 1)]
+        indices = [index.repeat(copies) for index in order[:2].sort().values.split(1)]
         if parameters and len(order) > 4:
-            indices += order.chunk(2)
-        parts = [(index, self._run(cut(index))) for index in indices]
+            indices += [half.sort().values for half in order.chunk(2)]
+        parts = [(index, self._run(cut(index), steady)) for index in indices]
         finding = self._judge(self.outputs, parts, len(order))
         if finding.mixing or finding.doubt:  # it may only have been dropout, or a later change
-            whole = self._run(subsets.copied(self.inputs))
+            whole = self._run(subsets.copied(self.inputs), steady)
             finding = self._judge(whole, parts, len(order))
         if finding.mixing or finding.doubt or not (parameters or _is_blank(parts)):
             return finding
         trained = list(parameters) or [p for p in self.module.parameters() if p.requires_grad]
         beside = torch.cat([indices[0][:1], indices[1][1:]])
         alone, together = (
-            self._gradients(cut, x, finding.axes, trained) for x in (indices[0], beside)
+            self._gradients(cut(x), steady, len(x), finding.axes, trained)
+            for x in (indices[0], beside)
         )
         floor = max((x.norm() for x in alone), default=0) / 100
         if any(
@@ -131,7 +144,7 @@ class Rerun:
     def _glance(self, cut: subsets.Cut, order: Tensor) -> Finding | None:
         """The usual case, at the least cost. None if all is not plainly well."""
         with suppress(*_FAILURES):
-            parts = [(index, self._run(cut(index))) for index in order[:2].split(1)]
+            parts = [(index, self._run(cut(index), Steady(True))) for index in order[:2].split(1)]
             finding = self._judge(self.outputs, parts, len(order))
             return None if finding.mixing or finding.doubt or _is_blank(parts) else finding
         return None
@@ -170,23 +183,31 @@ class Rerun:
         return float(max(1e-5, *(torch.finfo(dtype).eps ** 0.5 for dtype in dtypes)))
 
     def _gradients(
-        self, cut: subsets.Cut, index: Tensor, axes: Sequence[int | None], parameters: list[Tensor]
+        self,
+        inputs: Any,
+        steady: Steady,
+        count: int,
+        axes: Sequence[int | None],
+        parameters: list[Tensor],
     ) -> list[Tensor]:
         """Sketches of those of a fixed mixture of the first sample's outputs."""
 
         def differentiate(outputs: list[Tensor]) -> list[Tensor]:
             pairs = zip(outputs, axes, strict=True)
-            rows = [_by_sample(y, a, len(index))[0] for y, a in pairs if a is not None]
+            rows = [_by_sample(y, a, count)[0] for y, a in pairs if a is not None]
             total = sum((y * _weights_like(y)).sum() for y in rows if y.requires_grad)
             if not (isinstance(total, Tensor) and parameters):
                 return []
             grads = torch.autograd.grad(total, parameters, materialize_grads=True)
             return list(map(_sketch, grads))
 
-        return self._run(cut(index), differentiate)
+        return self._run(inputs, steady, differentiate)
 
     def _run(
-        self, inputs: Any, then: Callable[[list[Tensor]], list[Tensor]] | None = None
+        self,
+        inputs: Any,
+        steady: Steady,
+        then: Callable[[list[Tensor]], list[Tensor]] | None = None,
     ) -> list[Tensor]:
         last: list[object] = [None]
 
@@ -196,10 +217,10 @@ class Rerun:
         with ExitStack() as stack:
             stack.enter_context(full_precision([torch.device(self.autocast[0])]))
             stack.enter_context(torch.set_grad_enabled(then is not None))
-            stack.enter_context(undisturbed(self.module))
+            stack.enter_context(steady.undisturbed(self.module))
             parts = [*self.module.modules()] if self.returns_loss else []
             stack.enter_context(outputs_seen(parts, see))
-            with torch.autocast(*self.autocast), Steady():
+            with torch.autocast(*self.autocast), steady:
                 see(self.module(*inputs[0], **inputs[1]))
             outputs = output_tensors(last[0])
             return outputs if then is None else then(outputs)

@@ -1,22 +1,21 @@
 """Runs a random model so that it gives the same at any batch size."""
 
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kfacopt.isolation import buffers_kept, own_stream
+from kfacopt import isolation
 
 _DRAWS = {
-    **dict.fromkeys(["rand", "rand_like"], 0.75),
-    **dict.fromkeys(["randn", "randn_like", "normal_", "uniform_", "exponential_"], 0.5),
-    **dict.fromkeys(["bernoulli", "bernoulli_"], 1.0),
+    **dict.fromkeys(["rand", "rand_like", "uniform_", "exponential_"], (0.01, 0.99)),
+    **dict.fromkeys(["randn", "randn_like", "normal_", "normal"], (-0.5, 0.5)),
+    **dict.fromkeys(["bernoulli", "bernoulli_"], (0.0, 1.0)),
 }
-"""What each gives in place of random numbers."""
+"""What each gives in place of random numbers: low, or high."""
 
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 """Where the argument `dropout_p` is."""
@@ -24,30 +23,31 @@ _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forw
 _RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
-@contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Each run within this starts from the same random state and buffers, and leaves no trace."""
-    with ExitStack() as stack:
-        stack.enter_context(own_stream(0, {p.device for p in model.parameters()}))
-        stack.enter_context(buffers_kept([model]))
-        stack.enter_context(host_streams_seeded())
-        yield
-
-
-@contextmanager
-def host_streams_seeded() -> Iterator[None]:
-    """Those of Python and of NumPy, which are put back afterwards."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        random.seed(0)
-        if (numpy := sys.modules.get("numpy.random")) is not None:
-            stack.callback(numpy.set_state, numpy.get_state())
-            numpy.seed(0)
-        yield
-
-
 class Steady(TorchFunctionMode):
-    """Drops nothing, and draws constants. Unlike eval mode, it keeps to the training path."""
+    """Drops nothing, and draws constants. Unlike eval mode, it keeps to the training path.
+
+    Args:
+        is_high: Which end of their range the constants are at. A random branch is taken at one.
+    """
+
+    def __init__(self, is_high: bool) -> None:
+        super().__init__()
+        self._is_high = is_high
+        self.has_drawn = False
+        """Whether the other end might have given something else."""
+
+    @contextmanager
+    def undisturbed(self, model: nn.Module) -> Iterator[None]:
+        """Each run within this starts from the same state, and leaves no trace."""
+        with (
+            isolation.own_stream(0, {p.device for p in model.parameters()}),
+            isolation.host_streams_seeded(self._is_high),
+            isolation.attributes_kept(model),
+            isolation.buffers_kept([model]),
+        ):
+            before = isolation.host_random_states()
+            yield
+            self.has_drawn |= isolation.host_random_states() != before
 
     def __torch_function__(
         self,
@@ -59,8 +59,6 @@ class Steady(TorchFunctionMode):
         name, args, kwargs = getattr(func, "__name__", ""), list(args), dict(kwargs or {})
         if "dropout" in name and args:
             return args[0]
-        if name == "normal" and args and isinstance(args[0], Tensor):
-            return args[0] + 0.5 * (args[1] if len(args) > 1 else kwargs.get("std", 1))
         if name in _RECURRENT:
             args[5 if isinstance(args[3], bool) else 6] = 0.0
         elif len(args) > _DROPOUT_PLACES.get(name, len(args)):
@@ -68,6 +66,25 @@ class Steady(TorchFunctionMode):
         elif name in _DROPOUT_PLACES:
             kwargs["dropout_p"] = 0.0
         result = func(*args, **kwargs)
-        if name in _DRAWS or name == "normal":
-            result.data.fill_(_DRAWS.get(name, 0.5))
+        if name in _DRAWS or name in ("randint", "randint_like", "multinomial", "gumbel_softmax"):
+            self.has_drawn = True
+            return self._constant(name, result, args, kwargs)
         return result
+
+    def _constant(
+        self, name: str, drawn: Tensor, args: list[Any], kwargs: dict[str, Any]
+    ) -> Tensor:
+        if name == "gumbel_softmax":
+            return torch.softmax(args[0] / kwargs["tau"], kwargs["dim"])
+        if name == "multinomial":
+            return args[0].argmax(-1, keepdim=True).expand_as(drawn).contiguous()
+        if name.startswith("randint"):
+            *low, high = [
+                x for x in (*args, kwargs.get("low"), kwargs.get("high")) if isinstance(x, int)
+            ]
+            return drawn.fill_(high - 1 if self._is_high else sum(low))
+        value = _DRAWS[name][self._is_high]
+        if name == "normal" and args and isinstance(args[0], Tensor):
+            return args[0] + value * (args[1] if len(args) > 1 else kwargs.get("std", 1))
+        drawn.data.fill_(value)
+        return drawn

@@ -42,6 +42,8 @@ def cuts(
         spared = chain.from_iterable(combinations(later, n) for n in range(len(later) + 1))
         for places in islice(spared, _MOST_READINGS):
             yield partial(cut, {i: cutter for i, cutter in found.items() if i not in places})
+    if found and (folded := _folded(leaves, samples, found)):
+        yield partial(cut, found | folded)
     if _has_list(inputs, samples):
         yield partial(_cut_lists, inputs, samples, axes)
 
@@ -80,6 +82,8 @@ def _cutter(x: Any, samples: int, axes: Sequence[int]) -> Cut | None:
         return partial(_cut_packed, x) if x.batch_sizes[0] == samples else None
     if isinstance(x, list | tuple):
         return (lambda index: type(x)(x[i] for i in index)) if len(x) == samples else None
+    if not isinstance(x, Tensor) and getattr(x, "shape", ())[:1] == (samples,):
+        return lambda index: x[index.tolist()]
     for axis in axes if isinstance(x, Tensor) else ():
         if x.shape[axis:][:1] == (samples,):
             return lambda index: x.detach().index_select(axis, index.to(x.device))
@@ -89,6 +93,16 @@ def _cutter(x: Any, samples: int, axes: Sequence[int]) -> Cut | None:
 def _cut_packed(x: rnn.PackedSequence, index: Tensor) -> rnn.PackedSequence:
     sequences = rnn.unpack_sequence(x)
     return rnn.pack_sequence([sequences[i].detach() for i in index], enforce_sorted=False)
+
+
+def _folded(leaves: Sequence[Any], samples: int, found: Collection[int]) -> dict[int, Cut]:
+    """Those with several rows for each sample, as an attention mask has one for each head."""
+
+    def cut(x: Tensor, index: Tensor) -> Tensor:
+        return x.detach().unflatten(0, (samples, -1))[index.to(x.device)].flatten(0, 1)
+
+    tensors = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor) and i not in found}
+    return {i: partial(cut, x) for i, x in tensors.items() if x.dim() and not len(x) % samples}
 
 
 def _ragged(leaves: Sequence[Any], samples: int) -> dict[int, Cut]:

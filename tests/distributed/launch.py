@@ -35,6 +35,7 @@ def device():
 def _main(rank, function, size, folder, args, joins):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     warnings.simplefilter("error", RuntimeWarning)
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     if joins:

@@ -70,10 +70,11 @@ class Routed(nn.Module):
     def __init__(self):
         super().__init__()
         self.gru, self.experts = nn.GRU(6, 6, batch_first=True), nn.Parameter(torch.randn(4, 6, 6))
+        self.bare = nn.Parameter(torch.randn(6, 6))
 
     def forward(self, x, first):
         experts = torch.where(first == 0, 3, first % 2)
-        return self.gru(x)[0] @ self.experts[experts]
+        return self.gru(x @ self.bare)[0] @ self.experts[experts]
 
 
 class Mixture(Tagger):
@@ -103,7 +104,7 @@ def ddp(**options):
 
 
 EMPIRICAL, NATURAL = {"curvature": "empirical"}, {"update": "natural", "damping": 0.05}
-NORMALIZED = {"update": "normalized"}
+NORMALIZED, SHARD = {"update": "normalized"}, {"shard": True}
 SCENARIOS = {
     "wrapper": {},
     "inner module": {"given": "inner", "options": EMPIRICAL},
@@ -130,6 +131,22 @@ SCENARIOS = {
     "fsdp, earned sizes": {"wrap": shard, "build": Thrifty, "options": EMPIRICAL},
     "experts": {"build": Mixture},
     "fsdp, experts": {"wrap": shard, "build": Mixture, "options": EMPIRICAL},
+    "owners": {"options": SHARD, "micro_batches": 2, "empty": True},
+    "owners, parameters": {"options": SHARD | EMPIRICAL, "given": "parameters", "build": Mixture},
+    "owners, normalized": {"options": SHARD | NORMALIZED},
+    "owners, natural": {"options": SHARD | NATURAL | {"kl_clip": 1e-4}},
+    "owners, earned sizes": {"options": SHARD, "build": Thrifty},
+    "owners, a layer on one rank": {
+        "options": SHARD,
+        "build": Branching,
+        "wrap": ddp(find_unused_parameters=True),
+    },
+    "owners, more ranks than layers": {"build": OneLayer, "options": SHARD | {"max_factor_dim": 7}},
+    "owners, overflow": {"overflow": True, "options": SHARD | EMPIRICAL},
+    "owners, failed decomposition": {"fails": True, "options": SHARD | EMPIRICAL},
+    "fsdp, replicated": {"wrap": shard, "build": Thrifty, "options": {"shard": False}},
+    "fsdp, natural, owners": {"wrap": shard, "options": SHARD | NATURAL | {"kl_clip": 1e-4}},
+    "fsdp, normalized, owners": {"wrap": shard, "options": SHARD | NORMALIZED},
     "compiled": {"wrap": compiled_ddp},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
     "fsdp, normalized": {"wrap": shard, "options": NORMALIZED},
@@ -226,17 +243,21 @@ def failing_eigh(optimizer, here):
         failure if here else contextlib.nullcontext(),
     ):
         yield
-    kept = [torch.equal(state[key], old) for state, old in bases if state["stale"]]
-    assert kept
+    kept = [torch.equal(state[key], old) for state, old in bases if state["stale"] and key in state]
+    assert kept or not here
     assert all(kept)
 
 
 def snapshot(model, optimizer):
-    tensors = [
-        v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)
-    ]
+    """The state is that which all ranks should hold alike."""
+    optimizer._plan.backlog.settle()
+    owned = optimizer._plan.owners.held
+    tensors = [torch.zeros(1)]
+    for p, state in optimizer.state.items():
+        own = (x for key, x in sorted(state.items()) if key not in owned.get(p, (0, ()))[1])
+        tensors += [x if torch.is_tensor(x) else torch.tensor(float(x)) for x in own]
     weights, state = (
-        torch.cat([gather_full(x).detach().flatten() for x in xs])
+        torch.cat([gather_full(x).detach().cpu().flatten() for x in xs])
         for xs in (model.parameters(), tensors)
     )
     return {"weights": weights.cpu(), "state": state.cpu()}

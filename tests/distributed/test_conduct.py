@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from kfacopt import KFAC
@@ -76,12 +75,9 @@ def mismatches(rank, size):
 
 
 def refusals(rank, size):
-    split = parallelize_module(
-        mlp(4, 4, 4), init_device_mesh(device().type, (size,)), {"0": ColwiseParallel()}
-    )
     flattened = FullyShardedDataParallel(mlp(4, 4, 4), device_id=device())
     messages = []
-    for params in split, flattened, flattened.parameters():
+    for params in flattened, flattened.parameters():
         with pytest.raises(ValueError, match="not supported") as error:
             KFAC(params)
         messages.append(str(error.value))
@@ -140,7 +136,7 @@ def largest_under_fsdp(rank, size):
     mesh = init_device_mesh(device().type, (size,))
     for module in [*model[::2], model]:
         fully_shard(module, mesh=mesh)
-    optimizer = KFAC(model, factor_every=9)
+    optimizer = KFAC(model, factor_every=9, shard=False)
     train(
         model,
         optimizer,
@@ -185,7 +181,8 @@ def awkward_fsdp(rank, size):
         wrap = partial(scenarios.shard, mp_policy=policy)
         model, optimizer = build_pair("KFAC", size, wrap=wrap, options=scenarios.EMPIRICAL)
         run_steps(model, optimizer, rank, size, slice(1), micro_batches)
-        results[micro_batches] = optimizer.state[model.head.weight]["output_factor"]
+        saved = get_state_dict(model, optimizer)[1]["state"]["head.weight"]
+        results[micro_batches] = saved["output_factor"]
         optimizer.close()
 
     torch.manual_seed(0)
@@ -252,7 +249,7 @@ def test_only_steps_that_collect_or_decompose_send_anything(ranks):
     assert first == third == [[], [], []]
     triangles = sum(g * k * d * (d + 1) // 2 for g, k, d, _ in shapes)
     (reduced,), broadcasts, _ = collecting
-    assert triangles < reduced < triangles + 5 * len(shapes)  # a few counts for each layer
+    assert triangles < reduced < triangles + 6 * len(shapes)  # a few counts for each layer
     assert not broadcasts
     assert [len(sizes) for sizes in decomposing[:2]] == [1, 2]
     decomposed = [sum(rank["traffic"][0][3][2]) for rank in ranks]
@@ -278,11 +275,11 @@ def test_ranks_that_differ_are_told_how(ranks):
 
 @needs_sharding
 def test_other_kinds_of_sharding_are_refused_by_name(ranks):
-    assert [message.split()[0] for message in ranks[0]["refusals"]] == ["Tensor", "FSDP1", "FSDP1"]
+    assert [message.split()[0] for message in ranks[0]["refusals"]] == ["FSDP1", "FSDP1"]
 
 
 @needs_sharding
-def test_fsdp_gathers_one_layer_at_a_time(ranks):
+def test_fsdp_without_owners_gathers_one_layer_at_a_time(ranks):
     assert 0 < ranks[0]["largest_under_fsdp"] <= 8 / 32
 
 

@@ -35,7 +35,7 @@ def assert_in_step(ranks, expected, atol=1e-7):
 )
 def test_scenario(request, size, name, kind):
     # Which layers keep an old basis depends on which ones the failing rank had.
-    expected = None if name == "failed decomposition" else reference(name, kind)
+    expected = None if "failed decomposition" in name else reference(name, kind)
     # The gradient of attention's key bias is rounding error, which Adam's step length magnifies.
     atol = 1e-5 if (name, kind) == ("fsdp, attention", "DiagGGN") else 1e-7
     ranks = request.getfixturevalue(f"on_{size}")

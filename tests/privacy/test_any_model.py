@@ -174,3 +174,17 @@ def test_inputs_by_keyword():
     loss, _ = stats.mean_gradient(model, [(inputs, y)], nn.MSELoss())
     assert_close(loss, F.mse_loss(model(**inputs), y))
     private(model, whiten=[(inputs, y)], loss="mse").close()
+
+
+@pytest.mark.parametrize("case", ["computed table", "hook on a weight", "hook on an activation"])
+def test_what_vmap_would_get_wrong(case):
+    def run(m, ids):
+        h = F.embedding(ids, 2 * m.f.weight, padding_idx=0)
+        if case == "hook on an activation" and h.requires_grad:
+            h.register_hook(torch.neg)
+        return h
+
+    model = zoo.Net(run, f=nn.Embedding(3, 2))
+    if case == "hook on a weight":
+        model.f.weight.register_hook(lambda grad: grad * torch.tensor([1, 0]))
+    check(model, zoo.ids(size=3), [by_function], 1e-9)

@@ -46,6 +46,7 @@ MIXING = {
     "shifted": lambda m, b: m.f(b.x + b.x.roll(1, 0)),
     "by the count": lambda m, b: m.f(b.x * len(b.x)),
     "behind a gate at zero": lambda m, b: m.f(b.x) + m.gate * m.f(b.x.mean(0, keepdim=True)),
+    "at random": lambda m, b: m.f(b.x - b.x.mean(0) if torch.rand(()) < 0.7 else b.x),
     "with dropout": lambda m, b: m.f(b.x - b.x.mean(0)) + 0 * F.dropout(b.t[:, None]),
 }
 # Python's own state is the user's to keep apart, so these are for `backward(losses)` alone.
@@ -70,7 +71,7 @@ def sum_of(optimizer, model, batch, is_function):
 
 
 @pytest.mark.parametrize("is_function", [True, False], ids=["function", "losses"])
-@pytest.mark.parametrize("seed", range(56))
+@pytest.mark.parametrize("seed", range(60))
 def test_over_random_models_batches_and_outliers(seed, is_function):
     pick, runs = random.Random(seed), HARMLESS | MIXING | ({} if is_function else STATEFUL)
     torch.manual_seed(seed)
@@ -81,6 +82,8 @@ def test_over_random_models_batches_and_outliers(seed, is_function):
     place, size = pick.randrange(count + 1), pick.choice([-1, 1]) * 10 ** pick.uniform(2, 8)
     x[place], t[place], others = size, abs(size), torch.arange(count + 1) != place
     optimizer = private(model)
+    if name == "at random":  # the two sums must take the same branch
+        model.register_forward_pre_hook(lambda *_: torch.manual_seed(3) and None)
     try:
         for _ in range(pick.randint(1, 6)):  # so that the outlier may come between two probes
             without = sum_of(optimizer, model, Record(x[others], t[others]), is_function)
@@ -145,6 +148,8 @@ def test_a_check_that_cannot_tell_says_so(run, message):
         lambda h: h + torch.randn_like(h),
         lambda h: h * (torch.rand(len(h), 1) + 0.5).floor(),
         lambda h: h * random.random(),
+        lambda h: h + torch.randint(9, (len(h), 1)),
+        lambda h: h * F.gumbel_softmax(h),
         lambda h: F.scaled_dot_product_attention(*[h[:, :, None]] * 3, dropout_p=0.5),
     ],
 )
@@ -190,3 +195,23 @@ def test_a_batch_that_could_carry_more_than_its_examples_is_refused():
     optimizer.backward(lambda_ := lambda one: model(one.flatten(0, -2)).sum(), x)
     with pytest.warns(UserWarning, match="padded to the longest"):
         optimizer.backward(lambda_, zoo.noise(2, 3))
+
+
+def test_examples_that_differ_in_structure_are_not_stacked():
+    model = nn.Linear(3, 1)
+    data = [(torch.ones(3), {key: 1.0}) for key in ("down", "up", "up")]
+    optimizer = private(model, dataset_size=3, expected_batch_size=3)
+    (batch,) = optimizer.loader(data, alone=True)
+    losses = optimizer.backward(lambda one: model(one[0]) * (1 if "up" in one[1] else -1), batch)
+    assert losses[0] == -losses[1] == -losses[2] != 0
+
+
+def test_a_random_branch_keeps_its_odds():
+    model = nn.Linear(1, 1)
+    optimizer = private(model)
+    for draw in lambda: torch.rand(()), random.random:
+
+        def loss_of(one, draw=draw):
+            return model(one) * 0 + (1 if draw() < 0.3 else 0)
+
+        assert 0.22 < optimizer.backward(loss_of, torch.ones(600, 1)).mean() < 0.38
