@@ -17,8 +17,8 @@ from benchmarks import data, models, workloads
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.training import Run
 from kfacopt import KFAC
-from kfacopt.curvature.eigen import decompose
-from kfacopt.curvature.sharing import assign, cost
+from kfacopt.estimation.eigen import decompose
+from kfacopt.estimation.sharing import assign, cost
 from kfacopt.optim.defaults import ORTHOGONAL
 from kfacopt.optim.schedule import SPREAD, decomposition_delay
 

@@ -19,7 +19,7 @@ from benchmarks import large, models, search, workloads
 from benchmarks.contestants import BASELINE, CONTESTANTS
 from benchmarks.large import ROUND, Case
 from benchmarks.training import Run, clock
-from kfacopt.curvature.powers import by_products
+from kfacopt.estimation.powers import by_products
 from kfacopt.optim.schedule import SPREAD
 
 Rows = Iterator[Callable[[], list[str]]]

@@ -65,6 +65,22 @@ def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
     return total
 
 
+def bilinear(matrices: Tensor, b: Rows, a: Rows) -> Tensor:
+    """`Σₜ bₜᵀ M aₜ`, `[Q, N]`, for each M of `[Q, G, O, I]`, without forming a gradient."""
+    if isinstance(b, OneHot):
+        rows = matrices[:, 0, b.ids[:, 0]]
+        return (rows * (dense(a) * b.values.unsqueeze(-1))[:, 0]).sum((2, 3))
+    if isinstance(a, OneHot):
+        return bilinear(matrices.mT, a, b)
+    # The longer side goes first, so that less is left.
+    if b.shape[3] > a.shape[3]:
+        return (
+            ((by_group(b) @ matrices) * by_group(a)).sum((1, 3)).unflatten(1, (len(b), -1)).sum(2)
+        )
+    halves = (matrices @ by_group(a).mT).mul_(by_group(b).mT)
+    return halves.sum((1, 2)).unflatten(1, (len(b), -1)).sum(2)
+
+
 def join(rows: Sequence[Tensor]) -> Tensor:
     """Several calls as one, along the positions."""
     return rows[0] if len(rows) == 1 else torch.cat(list(rows), dim=2)

@@ -22,10 +22,11 @@ ORDER = [
     "engine",
     "distributed",
     "samples",
-    "curvature",
+    "estimation",
     "preconditioners",
     "optim",
     "stats",
+    "curvature",
     "diagnostics",
     "privacy",
 ]
@@ -44,7 +45,7 @@ def imports(path):
 def test_a_file_keeps_to_its_place(path):
     part = path.relative_to(ROOT).parts[0].removesuffix(".py")
     allowed = set(ORDER[: ORDER.index(part) + 1]) - (
-        {"engine"} if part in ("curvature", "preconditioners") else set()
+        {"engine"} if part in ("estimation", "preconditioners") else set()
     )
     assert {name.split(".")[1] for name in imports(path) if name.startswith("kfacopt.")} <= allowed
 

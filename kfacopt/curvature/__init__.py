@@ -1,1 +1,7 @@
-"""From A and B to an estimate of the curvature. It knows no hook, schedule or update."""
+"""The curvature of a trained model as an operator, for Laplace approximations and influence."""
+
+from kfacopt.curvature.fitting import fit
+from kfacopt.curvature.operator import Operator
+from kfacopt.curvature.scores import influence
+
+__all__ = ["Operator", "fit", "influence"]

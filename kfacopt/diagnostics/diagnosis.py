@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from kfacopt import stats
 from kfacopt.arguments import check_count, check_number
-from kfacopt.curvature.losses import CrossEntropy, Loss, known_loss
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
 from kfacopt.diagnostics.moments import MAX_SIDE, MetricNorms, Moments
 from kfacopt.diagnostics.report import Report
 from kfacopt.diagnostics.rows import Rows
 from kfacopt.engine.outputs import logits_in
+from kfacopt.estimation.losses import CrossEntropy, Loss, known_loss
 from kfacopt.inputs import call_model
 from kfacopt.isolation import buffers_kept, own_stream
 from kfacopt.layers.base import Layer

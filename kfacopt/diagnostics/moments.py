@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kfacopt import contractions
 from kfacopt.contractions import by_group, join
-from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.padding import counted_rows, padding_of
-from kfacopt.curvature.structure import SIDES, Structure
+from kfacopt.estimation.estimator import Estimator
+from kfacopt.estimation.padding import counted_rows, padding_of
+from kfacopt.estimation.structure import SIDES, Structure
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, chunks
 from kfacopt.layers.discovery import Block

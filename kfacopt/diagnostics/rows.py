@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfacopt.curvature.vectors import random_signs
+from kfacopt.estimation.vectors import random_signs
 from kfacopt.precision import zeros
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, entry_bytes

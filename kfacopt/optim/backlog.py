@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, Visibility
+from kfacopt.estimation.block import CurvatureBlock, Visibility
 from kfacopt.layers.embedding import Embedding
 from kfacopt.preconditioners.rule import UpdateRule
 from kfacopt.tables import listed

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from kfacopt.curvature.block import CurvatureBlock
 from kfacopt.distributed.ranks import ProcessGroup, fingerprint
 from kfacopt.distributed.sharding import is_sharded
 from kfacopt.engine import internals
@@ -21,6 +20,7 @@ from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.uses import Uses
+from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.optim import checkpoint, groups, schedule, unpickling
 from kfacopt.optim.collector import Collector

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.distributed.sharding import is_sharded, local_shard
+from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.optim.damage import damage_in
 from kfacopt.optim.foreign import from_adamw, is_adamws
 from kfacopt.optim.groups import SHARED, Group, check_group, sync_momentum

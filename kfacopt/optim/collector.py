@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.losses import MismatchError
-from kfacopt.curvature.padding import ignored_positions, padding_of
-from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
 from kfacopt.devices import traits
 from kfacopt.distributed.sharding import gather_full, is_sharded, laid_out_as
 from kfacopt.engine import internals
 from kfacopt.engine.listener import Forward, Head, Picked
 from kfacopt.engine.outputs import tensors_in
 from kfacopt.engine.uses import Missed
+from kfacopt.estimation.block import CurvatureBlock
+from kfacopt.estimation.estimator import Estimator
+from kfacopt.estimation.losses import MismatchError
+from kfacopt.estimation.padding import ignored_positions, padding_of
+from kfacopt.estimation.vectors import check_exact_passes, curvature_vectors
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.embedding import Embedding

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import State, Visibility
 from kfacopt.distributed.sharding import local_part
+from kfacopt.estimation.block import State, Visibility
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.normalized import GRAFT_BETA2
 

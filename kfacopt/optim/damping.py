@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import State
 from kfacopt.distributed.sharding import gather_full
+from kfacopt.estimation.block import State
 from kfacopt.isolation import buffers_kept, random_states, streams_at
 from kfacopt.optim.plan import Plan
 from kfacopt.precision import full_precision, working_dtype

@@ -1,7 +1,7 @@
 """The three optimizers. They take the same arguments."""
 
-from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.curvature.scales import CorrectedBlock, DiagonalBlock
+from kfacopt.estimation.block import CurvatureBlock
+from kfacopt.estimation.scales import CorrectedBlock, DiagonalBlock
 from kfacopt.optim.base import CurvatureOptimizer
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from kfacopt.curvature.losses import KNOWN_LOSSES, Loss, describe
 from kfacopt.engine.outputs import logits_in, tensors_in
+from kfacopt.estimation.losses import KNOWN_LOSSES, Loss, describe
 
 OneLoss = str | Callable[..., Any] | None
 Losses = OneLoss | Sequence[OneLoss] | Mapping[str, OneLoss]

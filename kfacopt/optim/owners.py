@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, Shapes, State
 from kfacopt.distributed import sharding
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.block import CurvatureBlock, Shapes, State
 from kfacopt.layers.roles import Role
 from kfacopt.precision import zeros
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.distributed import sharding
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.distributed.transfer import routes
+from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import (
     Block,

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.curvature.estimator import Estimator, sum_over_ranks, sum_to_owners
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.block import CurvatureBlock
+from kfacopt.estimation.estimator import Estimator, sum_over_ranks, sum_to_owners
 from kfacopt.optim.backlog import NOT_FINITE, Findings
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.objective import Objective

@@ -1,6 +1,6 @@
 """Which steps collect statistics, and which decompose the factors of which blocks."""
 
-from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.layers.roles import Role
 from kfacopt.optim.settings import Settings
 

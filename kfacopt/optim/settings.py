@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from kfacopt.arguments import check_choice, check_count, check_number
-from kfacopt.curvature.block import CurvatureBlock
-from kfacopt.curvature.roots import RootBlock
+from kfacopt.estimation.block import CurvatureBlock
+from kfacopt.estimation.roots import RootBlock
 from kfacopt.optim.defaults import MAX_PATCHES, Defaults, defaults_for
 from kfacopt.preconditioners.natural import Natural
 from kfacopt.preconditioners.normalized import Normalized

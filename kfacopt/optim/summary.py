@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State, Visibility
 from kfacopt.engine.eager import Eagerly
+from kfacopt.estimation.block import CurvatureBlock, State, Visibility
 from kfacopt.layers.roles import Role
 from kfacopt.optim.plan import BY_DESIGN, Plan
 from kfacopt.preconditioners.effort import Effort

@@ -4,8 +4,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from kfacopt.curvature import losses
 from kfacopt.distributed.placement import Placement
+from kfacopt.estimation import losses
 
 
 class _Discarded:

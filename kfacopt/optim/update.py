@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
 from kfacopt.devices import traits
 from kfacopt.distributed.sharding import is_sharded
+from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.grouping import alike
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Column

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
+from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.bucket import Column
 

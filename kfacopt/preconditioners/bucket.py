@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
-from kfacopt.curvature.factor import Kronecker
 from kfacopt.distributed.sharding import (
     chunk_of,
     gather_full,
@@ -18,6 +16,8 @@ from kfacopt.distributed.sharding import (
     local_part,
     sharded_like,
 )
+from kfacopt.estimation.block import CurvatureBlock, State
+from kfacopt.estimation.factor import Kronecker
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rounding import round_into

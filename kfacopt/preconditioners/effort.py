@@ -9,8 +9,8 @@ resume changes a choice.
 import math
 from typing import NamedTuple
 
-from kfacopt.curvature.block import CurvatureBlock, Visibility
-from kfacopt.curvature.structure import choose_structures
+from kfacopt.estimation.block import CurvatureBlock, Visibility
+from kfacopt.estimation.structure import choose_structures
 from kfacopt.layers.roles import Role
 
 SMALL_MODEL = 2**20

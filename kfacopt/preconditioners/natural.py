@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock
+from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.preconditioners.bucket import Bucket, Column
 from kfacopt.preconditioners.exchange import Exchange
 from kfacopt.preconditioners.rule import UpdateRule

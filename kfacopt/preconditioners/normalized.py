@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.scales import DiagonalBlock
-from kfacopt.curvature.scaling import to_unit_mean
+from kfacopt.estimation.scales import DiagonalBlock
+from kfacopt.estimation.scaling import to_unit_mean
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import adamw

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from kfacopt.curvature.block import BareBlock, CurvatureBlock, State, Visibility
+from kfacopt.estimation.block import BareBlock, CurvatureBlock, State, Visibility
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import pace, tables

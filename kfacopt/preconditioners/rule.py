@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, State
-from kfacopt.curvature.structure import choose_structures
+from kfacopt.estimation.block import CurvatureBlock, State
+from kfacopt.estimation.structure import choose_structures
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket

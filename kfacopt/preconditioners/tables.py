@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import State
 from kfacopt.distributed.sharding import is_sharded
+from kfacopt.estimation.block import State
 from kfacopt.preconditioners.bucket import Bucket, Column
 from kfacopt.preconditioners.exchange import Exchange
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from kfacopt import contractions
 from kfacopt.arguments import check_count, check_number
 from kfacopt.contractions import Pair
-from kfacopt.curvature.eigen import decompose_blocks
-from kfacopt.curvature.estimator import Estimator, oriented_pairs, sum_over_ranks
-from kfacopt.curvature.factor import Factor, Kronecker
-from kfacopt.curvature.losses import CrossEntropy, known_loss
-from kfacopt.curvature.structure import choose_structures
-from kfacopt.curvature.vectors import curvature_vectors
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.engine.outputs import logits_in
+from kfacopt.estimation.eigen import decompose_blocks
+from kfacopt.estimation.estimator import Estimator, oriented_pairs, sum_over_ranks
+from kfacopt.estimation.factor import Factor, Kronecker
+from kfacopt.estimation.losses import CrossEntropy, known_loss
+from kfacopt.estimation.structure import choose_structures
+from kfacopt.estimation.vectors import curvature_vectors
 from kfacopt.inputs import call_model, map_leaves
 from kfacopt.isolation import own_stream
 from kfacopt.layers.call import Call, Chunk, chunks

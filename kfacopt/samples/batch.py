@@ -7,9 +7,10 @@ from functools import cached_property
 from torch import Tensor
 
 from kfacopt.engine.replay import Replayed
+from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call
 from kfacopt.layers.rows import dense, take
-from kfacopt.precision import full_precision, working_dtype
+from kfacopt.precision import full_precision, working_dtype, zeros
 from kfacopt.samples.factored import Factored
 
 
@@ -32,6 +33,18 @@ class Batch:
     """Which of the inputs' positions are masked."""
     formed: Sequence[tuple[Tensor, Factored]] = ()
     """The terms of further calls, which were let go of as they came."""
+    has_rows: bool = True
+    """Whether row n of every call is sample n. If not, `gradients` was found in another way."""
+
+    def rows(self, parameter: Tensor) -> Tensor:
+        """The parameter's gradients, `[N, *shape]`."""
+        if (gradients := self.gradients.get(parameter)) is None:
+            return zeros(parameter, self.samples, *parameter.shape)
+        return gradients.rows().view(self.samples, *parameter.shape)
+
+    def matrices(self, layer: Layer) -> Tensor:
+        """The layer's gradients, `[N, G, O, I]`."""
+        return layer.pack(list(map(self.rows, layer.parameters)))
 
     @cached_property
     def by_matrix(self) -> dict[Tensor, list[Call]]:

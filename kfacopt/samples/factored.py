@@ -93,12 +93,12 @@ class Factored:
         worthwhile = self._positions > 1 and is_quicker and self.size <= stored
         return Factored.explicit(self.rows()) if worthwhile else self
 
-    def parts(self, extra: int = 0) -> Iterator[tuple[slice, list[Pair]]]:
+    def parts(self, extra: int = 0, least: int = 1) -> Iterator[tuple[slice, list[Pair]]]:
         """Dense factors of a few samples, each of which needs `extra` more numbers to work on."""
         on_cpu = _device(self.pairs[0][0]).type == "cpu"
         budget = _PART_ELEMENTS if on_cpu else _ACCELERATOR_PART_ELEMENTS
         # A part that adds to a whole matrix should be no smaller than that matrix.
-        length = max(1, max(budget, self.size) // max(1, self._factor_size + extra))
+        length = max(least, max(budget, self.size) // max(1, self._factor_size + extra))
         for start in range(0, max(1, self.samples), length):
             part = slice(start, start + length)
             yield (
@@ -157,6 +157,28 @@ class Factored:
             into = square if into is None else into.add_(square)
         assert into is not None
         return into
+
+    def products(self, vectors: Tensor) -> Tensor:
+        """`[Q, N]`: the inner product of each of `[Q, P]` vectors with each gradient."""
+        count, (groups, rows, columns) = len(vectors), self.shape
+        looks_up = all(any(isinstance(x, OneHot) for x in pair) for pair in self.pairs)
+        if looks_up:
+            factored = count * self._factor_size * contractions.ENTRY_COST
+        else:
+            held = groups * min(rows, columns) * contractions.ENTRY_COST
+            factored = count * self._positions * (self.size + held)
+        if self.is_explicit or factored >= self.size * (
+            self._positions + count + contractions.ENTRY_COST
+        ):
+            # Each product reads all the vectors, so it takes as many gradients as vectors.
+            parts = self.parts(self.size, least=count)
+            return torch.cat(
+                [vectors @ contractions.sample_gradients(p).flatten(1).T for _, p in parts], 1
+            )
+        matrices = vectors.view(count, *self.shape)
+        extra = count * self._positions * groups * min(rows, columns)
+        terms = ([contractions.bilinear(matrices, *x) for x in p] for _, p in self.parts(extra, 64))
+        return torch.cat([sum(others, first) for first, *others in terms], dim=1)
 
     def weighted_sum(self, weights: Tensor, into: Tensor | None = None) -> Tensor:
         """`Σₙ weights[n] g[n]`, `[P]`, added to `into` if that is given."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.arguments import check_count
-from kfacopt.curvature.losses import known_loss
-from kfacopt.curvature.vectors import check_exact_passes, curvature_vectors
+from kfacopt.estimation.losses import known_loss
+from kfacopt.estimation.vectors import check_exact_passes, curvature_vectors
 from kfacopt.precision import full_precision
 from kfacopt.samples.alone import marked_outputs
 from kfacopt.samples.independence import batch_norm_problem
@@ -122,7 +122,7 @@ def _send(
                 exact
                 and shared[collection]
                 and reached
-                and all(call.samples != len(output) for _, call in reached)
+                and all(call.samples % len(output) for _, call in reached)
             ):
                 raise RuntimeError(
                     f"output has {len(output)} rows, and the layers have {reached[0][1].samples} "

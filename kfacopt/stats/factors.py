@@ -8,9 +8,9 @@ from typing import Literal
 from torch import Tensor
 
 from kfacopt.arguments import check_choice
-from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.padding import ignored_positions, padding_of
-from kfacopt.curvature.structure import VOCABULARY_SIZE, choose_structures
+from kfacopt.estimation.estimator import Estimator
+from kfacopt.estimation.padding import ignored_positions, padding_of
+from kfacopt.estimation.structure import VOCABULARY_SIZE, choose_structures
 from kfacopt.layers.call import chunks
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding

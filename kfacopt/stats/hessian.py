@@ -11,9 +11,9 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kfacopt.arguments import check_count
-from kfacopt.curvature.vectors import random_signs
 from kfacopt.engine.overwrites import on_copies
 from kfacopt.engine.replay import Replayed
+from kfacopt.estimation.vectors import random_signs
 from kfacopt.inputs import call_model
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk

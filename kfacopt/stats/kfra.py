@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from kfacopt.curvature.losses import known_loss
-from kfacopt.curvature.vectors import curvature_vectors
+from kfacopt.estimation.losses import known_loss
+from kfacopt.estimation.vectors import curvature_vectors
 from kfacopt.precision import full_precision, working_dtype
 
 

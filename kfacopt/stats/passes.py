@@ -50,7 +50,7 @@ class SamplePasses:
         """That of the latest pass. Its calls serve those statistics that need no samples."""
         rows, self._rows = self._rows, {}
         batch = Batch(calls, self._samples, masked=forward.masked, output_shape=forward.shape)
-        batch.gradients = dict(alone.explicit(rows))
+        batch.gradients, batch.has_rows = dict(alone.explicit(rows)), False
         return batch
 
     def _at_output(self, key: int, number: int, axis: int, grads: Sequence[Tensor | None]) -> Any:

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from kfacopt import KFAC
-from kfacopt.curvature.sharing import assign, cost
+from kfacopt.estimation.sharing import assign, cost
 from kfacopt.layers.normalization import SyncBatchNorm
 from tests.distributed import scenarios
 from tests.distributed.launch import device, join, launch

@@ -153,7 +153,7 @@ def with_a_bad_batch(rank):
     """Only the statistics are spoilt, as by an overflow in the extra pass."""
     model, optimizer = build("ddp", curvature="sampled")
     train("ddp", model, optimizer, slice(2))
-    spoilt = patch("kfacopt.curvature.vectors.random_signs", lambda like, _: like + torch.nan)
+    spoilt = patch("kfacopt.estimation.vectors.random_signs", lambda like, _: like + torch.nan)
     if rank == 1:
         spoilt.start()
     with pytest.warns(RuntimeWarning, match="not finite"):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kfacopt import contractions
-from kfacopt.curvature.eigen import decompose
-from kfacopt.curvature.powers import ROUNDINGS, by_products
+from kfacopt.estimation.eigen import decompose
+from kfacopt.estimation.powers import ROUNDINGS, by_products
 from kfacopt.layers.rows import OneHot, dense
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import KFAC
-from kfacopt.curvature.roots import shrinkage
+from kfacopt.estimation.roots import shrinkage
 from kfacopt.preconditioners import effort, orthogonal
 from kfacopt.privacy.wrapped import check_state
 from tests import oracles

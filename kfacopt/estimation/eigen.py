@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.scaling import to_unit_mean
-from kfacopt.curvature.sharing import shared_out
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.factor import Factor, Identity, Kronecker
+from kfacopt.estimation.scaling import to_unit_mean
+from kfacopt.estimation.sharing import shared_out
 from kfacopt.grouping import alike
 from kfacopt.layers.base import Layer
 
@@ -22,6 +23,18 @@ class Eigen(NamedTuple):
         """`Q (λ / mean λ + damping)⁻ᵖ Qᵀ`, for a side of the layer that has `size` features."""
         damped = to_unit_mean(self.values, size, layer) + damping
         return self.basis * damped.pow_(-exponent).unsqueeze(2) @ self.basis.mT
+
+
+def eigenbasis(eigens: Sequence[Eigen], inverse: bool = False) -> Kronecker:
+    """`Q_B ⊗ Q_A`, or its inverse."""
+    bases = (eigen.basis.mT if inverse else eigen.basis for eigen in eigens)
+    return Kronecker(*(Factor(q) if q.shape[2] > 1 else Identity(q.shape[1]) for q in bases))
+
+
+def eigenvalue_products(eigens: Sequence[Eigen]) -> Tensor:
+    """The eigenvalues of `BB ⊗ AA`, as `[G, O, I]`."""
+    bb, aa = (eigen.values.flatten(1) for eigen in eigens)
+    return bb.unsqueeze(2) * aa.unsqueeze(1)
 
 
 def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:

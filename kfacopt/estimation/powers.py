@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.eigen import decompose
 from kfacopt.devices import traits
+from kfacopt.estimation.eigen import decompose
 from kfacopt.grouping import alike
 
 ROUNDINGS = 512

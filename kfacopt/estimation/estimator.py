@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kfacopt.contractions import Pair, join, squared_gradient_sum
-from kfacopt.curvature.factor import Factor, Kronecker, of_group
-from kfacopt.curvature.padding import counted_rows
-from kfacopt.curvature.scaling import divide, trace
-from kfacopt.curvature.structure import Structures
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.factor import Factor, Kronecker, of_group
+from kfacopt.estimation.padding import counted_rows
+from kfacopt.estimation.scaling import divide, trace
+from kfacopt.estimation.structure import Structures
 from kfacopt.layers.call import Chunk
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding

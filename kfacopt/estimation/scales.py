@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, Shapes
-from kfacopt.curvature.eigen import Eigen
-from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.factor import Factor, Identity, Kronecker
-from kfacopt.curvature.scaling import to_unit_mean
+from kfacopt.estimation.block import CurvatureBlock, Shapes
+from kfacopt.estimation.eigen import Eigen
+from kfacopt.estimation.estimator import Estimator
+from kfacopt.estimation.factor import Factor, Identity, Kronecker
+from kfacopt.estimation.scaling import to_unit_mean
 
 _FLOOR = 0.01
 """This share of the mean bounds a ratio along directions that the factors had not yet met."""

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kfacopt.curvature.eigen import Eigen, decompose_blocks
-from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.factor import Factor, Identity, Kronecker
-from kfacopt.curvature.scaling import normalize, trace
-from kfacopt.curvature.structure import Structures
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.eigen import Eigen, decompose_blocks, eigenbasis, eigenvalue_products
+from kfacopt.estimation.estimator import Estimator
+from kfacopt.estimation.factor import Factor, Kronecker
+from kfacopt.estimation.scaling import normalize, trace
+from kfacopt.estimation.structure import Structures
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.found import as_sought
@@ -218,13 +218,11 @@ class CurvatureBlock:
 
     def eigenbasis(self, inverse: bool = False) -> Kronecker:
         """`Q_B ⊗ Q_A`, or its inverse."""
-        bases = (eigen.basis.mT if inverse else eigen.basis for eigen in self.eigens())
-        return Kronecker(*(Factor(q) if q.shape[2] > 1 else Identity(q.shape[1]) for q in bases))
+        return eigenbasis(self.eigens(), inverse)
 
     def spectrum(self) -> Tensor:
         """The curvature along each direction of the eigenbasis, `[G, O, I]`, padded."""
-        bb, aa = (eigen.values.flatten(1) for eigen in self.eigens())
-        return bb.unsqueeze(2) * aa.unsqueeze(1)
+        return eigenvalue_products(self.eigens())
 
     def scale_in_basis(self, matrix: Tensor, scales: Tensor) -> Tensor:
         """`Q_B (scales ⊙ Q_Bᵀ M Q_A) Q_Aᵀ`."""

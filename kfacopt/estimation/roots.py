@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from kfacopt.curvature.block import CurvatureBlock, Shapes, State
-from kfacopt.curvature.estimator import Estimator
-from kfacopt.curvature.factor import Factor, Kronecker
-from kfacopt.curvature.powers import ROUNDINGS, may_fail, powers
-from kfacopt.curvature.scaling import divide, normalize, trace
-from kfacopt.curvature.sharing import shared_out
 from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.block import CurvatureBlock, Shapes, State
+from kfacopt.estimation.estimator import Estimator
+from kfacopt.estimation.factor import Factor, Kronecker
+from kfacopt.estimation.powers import ROUNDINGS, may_fail, powers
+from kfacopt.estimation.scaling import divide, normalize, trace
+from kfacopt.estimation.sharing import shared_out
 
 _CAUTION = 2
 """How many rows count as one independent sample. A sequence's or an image's are much alike."""

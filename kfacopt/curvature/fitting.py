@@ -1,0 +1,208 @@
+"""Estimates the GGN over a whole data set, at true scale."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from kfacopt import stats
+from kfacopt.arguments import check_choice, check_count
+from kfacopt.curvature.data import Objective, Peeked, evaluating, outputs
+from kfacopt.curvature.operator import Block, Operator
+from kfacopt.distributed.placement import Placement
+from kfacopt.distributed.ranks import ProcessGroup, Ranks
+from kfacopt.estimation.eigen import Eigen, decompose_blocks, eigenbasis, eigenvalue_products
+from kfacopt.estimation.estimator import Estimator, sum_over_ranks
+from kfacopt.estimation.factor import Kronecker
+from kfacopt.estimation.structure import VOCABULARY_SIZE, choose_structures
+from kfacopt.layers import discovery
+from kfacopt.layers.call import chunks
+from kfacopt.layers.discovery import LayerTypes, Selection, unwrap
+from kfacopt.layers.embedding import Embedding
+from kfacopt.precision import full_precision, zeros
+from kfacopt.samples.batch import Batch
+from kfacopt.samples.recorder import Recorder
+from kfacopt.stats.collection import collection_of
+from kfacopt.stats.factors import KroneckerFactors
+from kfacopt.stats.statistic import GradientStatistic
+
+Estimators = Mapping[discovery.Block, Estimator]
+
+
+def fit(
+    model: nn.Module,
+    batches: Iterable[tuple[Any, Tensor]],
+    loss: str | nn.Module,
+    *,
+    structure: Literal["kfac", "ekfac", "diagonal"] = "ekfac",
+    samples: int | None = None,
+    only: Selection | None = None,
+    class_dim: int | None = None,
+    max_factor_dim: int = VOCABULARY_SIZE,
+    layer_types: LayerTypes | None = None,
+    process_group: ProcessGroup | None = None,
+    progress: bool = True,
+) -> Operator:
+    """An approximation of the GGN of the loss over all the batches, in eval mode.
+
+    A weight and its bias are one block. A parameter that has no Kronecker form is diagonal.
+
+    Args:
+        batches: This rank's `(inputs, targets)` pairs. EKFAC reads them twice.
+        loss: As `stats.backward_ggn` takes it. A mean is over the whole data set.
+        structure: K-FAC (Martens and Grosse, 2015), EKFAC (George et al., 2018), or the diagonal.
+        samples: Random passes for each batch. None is exact, with one for each of a sample's
+            outputs, up to 1,024.
+        only: Modules, parameters or their names, if not all trainable parameters are wanted.
+        class_dim: The axis of cross-entropy's classes. None is the one that fits the targets.
+        max_factor_dim: A longer side is split into diagonal blocks. One that is also longer than
+            8,192, as a vocabulary is, keeps its diagonal.
+        process_group: By default that of a DDP wrapper, or else all ranks.
+        progress: Whether the first rank shows it on the standard error, after some seconds.
+    """
+    check_choice("structure", structure, "kfac", "ekfac", "diagonal")
+    check_count("samples", samples, optional=True)
+    check_count("max_factor_dim", max_factor_dim)
+    if structure == "ekfac" and isinstance(batches, Iterator):
+        raise ValueError(
+            "EKFAC reads the batches twice, and these can be read only once. Pass a list or a "
+            'DataLoader, or use structure="kfac".'
+        )
+    objective, ranks = Objective.of(loss, class_dim), Placement(process_group, model).ranks
+    with stats.collect(model, only=only, layer_types=layer_types), evaluating(model):
+        recorder = collection_of(model)
+        reader = _Reader(recorder, objective, samples, ranks, progress and ranks.rank == 0)
+        batches = Peeked(batches)
+        kept = [] if structure == "diagonal" else reader.factored_blocks(batches.first)
+        covered = {p for block in kept for p in block.layer.parameters}
+        rest = _Squares({}, [p for p in recorder.names if p not in covered])
+        factors = {b: Estimator(b, choose_structures(b.layer, max_factor_dim)) for b in kept}
+        scale, count = reader.read(batches, "Factors", _Factors(factors), rest)
+        eigens = _decomposed(factors, ranks)
+        spectra = {b: eigenvalue_products(own) for b, own in eigens.items() if structure == "kfac"}
+        del factors
+        if structure == "ekfac" and kept:
+            scales = _Squares({b: eigenbasis(own) for b, own in eigens.items()}, [])
+            if (again := reader.read(batches, "Scales", scales)[1]) != count:
+                raise ValueError(
+                    f"batches gave {count:,} examples, and then {again:,}. EKFAC reads them twice, "
+                    'and needs the same ones. Pass a list, or use structure="kfac".'
+                )
+            spectra = {
+                block: x.squares for block, x in scales.estimators.items() if x.squares is not None
+            }
+    names = recorder.names
+    blocks = [Block.diagonal(names[p], x.mul_(scale)) for p, x in rest.diagonals.items()]
+    for block, spectrum in spectra.items():
+        own, bases = [names[p] for p in block.layer.parameters], [x.basis for x in eigens[block]]
+        blocks.append(Block.of(block.layer, own, bases, spectrum.mul_(scale)))
+    if broken := next((b for b in blocks if not b.spectrum.sum().isfinite()), None):
+        raise _not_finite(broken.names[0])
+    operator = Operator({name: p.shape for p, name in names.items()}, blocks, vars(objective))
+    operator.model = unwrap(model)
+    return operator
+
+
+class _Factors(KroneckerFactors):
+    """Sums into the estimators given."""
+
+    def __init__(self, estimators: Estimators) -> None:
+        super().__init__()
+        self.estimators = estimators
+
+    def _bind(self, recorder: Recorder) -> None:
+        self._blocks = list(self.estimators)
+        self._estimators = {block.layer.parameters[0]: x for block, x in self.estimators.items()}
+
+    def _bytes(self, batch: Batch) -> int:
+        return 0
+
+
+class _Squares(GradientStatistic):
+    """`Σ g²`: of blocks in these bases, and of other parameters as they are."""
+
+    def __init__(
+        self, bases: Mapping[discovery.Block, Kronecker], others: Iterable[Tensor]
+    ) -> None:
+        self._bases = bases
+        self.estimators = {block: Estimator(block, {}, basis=x) for block, x in bases.items()}
+        self.diagonals = {p: zeros(p, *p.shape) for p in others}
+
+    def _absorb(self, batch: Batch) -> None:
+        for p, total in self.diagonals.items():
+            if p in batch.gradients:
+                batch.gradients[p].squared_sum(total.view(-1))
+        for block, estimator in self.estimators.items():
+            if batch.has_rows:
+                for joined in chunks(batch.by_matrix.get(block.layer.parameters[0], ())):
+                    estimator.add_output_grads(joined)
+            elif estimator.squares is not None:
+                left, right = self._bases[block]
+                rows = right.multiply_rows(batch.matrices(block.layer))
+                estimator.squares += left.multiply_rows(rows.mT).mT.square().sum(0)  # type: ignore[union-attr]
+
+
+class _Reader:
+    def __init__(
+        self,
+        recorder: Recorder,
+        objective: Objective,
+        samples: int | None,
+        ranks: Ranks,
+        shows: bool,
+    ) -> None:
+        self._recorder, self._objective, self._samples = recorder, objective, samples
+        self._ranks, self._shows, self._like = ranks, shows, next(iter(recorder.names))
+
+    def factored_blocks(self, batches: Iterable[Any]) -> list[discovery.Block]:
+        """Those whose layers see every use, and each sample's own, as one batch shows."""
+        recorder, odd = self._recorder, set[Tensor]()
+        for logits, _ in outputs(recorder.model, batches, None):
+            odd.update(recorder.checked_graph([logits], allows_strays=True).strays)
+            for call in recorder.send([logits], [torch.ones_like(logits)], retain_graph=False):
+                if isinstance(call.layer, Embedding) and call.samples != len(logits):
+                    odd.update(call.layer.parameters)
+        blocks = recorder.whole_blocks
+        marks = self._like.new_tensor([not odd.isdisjoint(b.layer.parameters) for b in blocks])
+        self._ranks.all_reduce_sum([marks])
+        return [block for block, mark in zip(blocks, marks.tolist(), strict=True) if not mark]
+
+    def read(self, batches: Iterable[Any], label: str, *sums: Any) -> tuple[float, int]:
+        """Fill these sums, over all ranks. Returns what scales them, and the count of examples."""
+        model, objective, totals = self._recorder.model, self._objective, [0.0, 0.0]
+        wanted = [x for x in sums if x.estimators or getattr(x, "diagonals", None)]
+        with stats.collect(model, *wanted):
+            for logits, target in outputs(model, batches, label if self._shows else None):
+                objective.settle_axis(logits, target)
+                options = {
+                    "target": target,
+                    "class_dim": objective.class_dim,
+                    "samples": self._samples,
+                }
+                stats.backward_ggn(logits, objective.module("sum", logits), **options)  # type: ignore[arg-type]
+                totals[0] += float(objective.divisors(logits, target).sum())
+                totals[1] += len(logits)
+        both = torch.tensor(totals, dtype=torch.float64, device=self._like.device)
+        diagonals = [x for own in sums for x in getattr(own, "diagonals", {}).values()]
+        estimators = [x for own in sums for x in own.estimators.values()]
+        sum_over_ranks(estimators, self._ranks, both, *diagonals)
+        divisor, count = both.tolist()
+        if not divisor and label == "Factors":
+            raise ValueError("batches holds no example that the loss counts.")
+        return 1 / divisor if objective.is_mean and divisor else 1.0, int(count)
+
+
+def _decomposed(estimators: Estimators, ranks: Ranks) -> dict[discovery.Block, list[Eigen]]:
+    found = {}
+    with full_precision(block.layer.parameters[0].device for block in estimators):
+        results = decompose_blocks([x.factors() for x in estimators.values()], ranks)
+    for block, eigens in zip(estimators, results, strict=True):
+        if eigens is None:
+            raise _not_finite(block.layer.name)
+        found[block] = eigens
+    return found
+
+
+def _not_finite(name: str) -> ValueError:
+    return ValueError(f"The curvature of {name!r} is not finite. Check the inputs and the weights.")

@@ -1,0 +1,73 @@
+"""A back end for laplace-torch, which the `laplace` extra installs."""
+
+from typing import Any
+
+from laplace.curvature import GGNInterface
+from laplace.utils import Kron
+from torch import Tensor, nn
+
+from kfacopt import stats
+from kfacopt.estimation.losses import describe
+
+__all__ = ["GGN"]
+
+
+class GGN(GGNInterface):  # type: ignore[misc]
+    """Pass it as `Laplace(..., backend=GGN)`. With `stochastic=True` it samples the GGN.
+
+    Under the Kronecker structure, parameters outside linear layers and convolutions are diagonal.
+    """
+
+    def diag(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        loss, _ = self._collect(x, y, {(diagonal := stats.Diagonal()): self.params})
+        found = diagonal.result()
+        return loss, self.factor * nn.utils.parameters_to_vector(found[k] for k in self._names)
+
+    def kron(self, x: Any, y: Tensor, N: int, **kwargs: Any) -> tuple[Tensor, Kron]:
+        """A has to add up over batches, so it is weighted by this one's share of the N."""
+        factors = stats.KroneckerFactors(kwargs.get("kfac_approx", "expand"))
+        layers = self._plain_layers()
+        others = [p for p in self.params if p not in layers]
+        diagonal = stats.Diagonal()
+        loss, rows = self._collect(x, y, {factors: list(layers), diagonal: others})
+        rows = len(y) if kwargs.get("kfac_approx") == "reduce" else rows
+        pairs, entries = factors.result() if layers else {}, diagonal.result() if others else {}
+        found = []
+        for name, p in self._names.items():
+            if p not in layers:
+                found.append([entries[name].flatten()])
+                continue
+            aa, bb = pairs[layers[p]]
+            width = p[0].numel()
+            found.append([bb] if p.dim() == 1 else [bb, aa[:width, :width] * (rows / N)])
+        return loss, Kron(found) * self.factor
+
+    @property
+    def _names(self) -> dict[str, Tensor]:
+        wanted = set(self.params)
+        return {name: p for name, p in self.model.named_parameters() if p in wanted}
+
+    def _plain_layers(self) -> dict[Tensor, str]:
+        """The name of each parameter's layer, if it has one pair of dense factors to itself."""
+        kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+        owners: dict[Tensor, list[str | None]] = {p: [] for p in self.params}
+        for name, module in self.model.named_modules():
+            is_plain = type(module) in kinds and getattr(module, "groups", 1) == 1
+            for p in module.parameters(recurse=False):
+                owners.get(p, []).append(name if is_plain else None)
+        return {p: own[0] for p, own in owners.items() if len(own) == 1 and own[0] is not None}
+
+    def _collect(
+        self, x: Any, y: Tensor, wanted: dict[stats.Statistic, list[Tensor]]
+    ) -> tuple[Tensor, int]:
+        """The loss, and how many of the output's positions it counts."""
+        if describe(self.lossfunc) is None:
+            raise ValueError(f"kfacopt knows no Hessian for the likelihood {self.likelihood!r}.")
+        samples = self.num_samples if self.stochastic else None
+        for statistic, parameters in wanted.items():
+            if parameters:
+                with stats.collect(self.model, statistic, only=parameters):
+                    f = self.model(x)
+                    stats.backward_ggn(f, self.lossfunc, target=y, class_dim=-1, samples=samples)
+        ignored = 0 if y.is_floating_point() else int((y == self.lossfunc.ignore_index).sum())
+        return self.factor * self.likelihood.loss(f, y).detach(), f.shape[:-1].numel() - ignored

@@ -1,0 +1,1 @@
+"""From A and B to an estimate of the curvature. It knows no hook, schedule or update."""
