@@ -18,13 +18,13 @@ from examples.poisson import network, physics_loss, points, relative_error
 
 WORKLOAD: Any = SimpleNamespace(loss=None, options={})
 Outcome = tuple[float, float]
-"""The relative error, and the seconds taken."""
+"""The relative error, and the processor's seconds."""
 
 
 def first_order(name: str, steps: int, seed: int, lr: float) -> Outcome:
     """With new points at each step, and no weight decay."""
     torch.manual_seed(seed)
-    model, start = network(), time.perf_counter()
+    model, start = network(), time.process_time()
     optimizers = CONTESTANTS[name](model, WORKLOAD, lr, weight_decay=0.0).optimizers
     factor = partial(schedule, steps=steps)
     schedulers = [torch.optim.lr_scheduler.LambdaLR(own, factor) for own in optimizers]
@@ -34,13 +34,13 @@ def first_order(name: str, steps: int, seed: int, lr: float) -> Outcome:
         for scheduler in schedulers:
             scheduler.optimizer.step()
             scheduler.step()
-    return _error(model), time.perf_counter() - start
+    return _error(model), time.process_time() - start
 
 
 def lbfgs(dtype: torch.dtype, steps: int, seed: int, count: int) -> Outcome:
     """On fixed points, as its line search needs."""
     torch.manual_seed(seed)
-    model, start = network().to(dtype), time.perf_counter()
+    model, start = network().to(dtype), time.process_time()
     fixed = [x.to(dtype) for x in points(count)]
     never = {"tolerance_grad": 0, "tolerance_change": 0}
     optimizer = torch.optim.LBFGS(
@@ -53,7 +53,7 @@ def lbfgs(dtype: torch.dtype, steps: int, seed: int, count: int) -> Outcome:
         return loss
 
     optimizer.step(closure)
-    return _error(model.float()), time.perf_counter() - start
+    return _error(model.float()), time.process_time() - start
 
 
 def _error(model: torch.nn.Module) -> float:

@@ -53,7 +53,7 @@ def ours(
 def opacus(
     model: nn.Module, inner: torch.optim.Optimizer, rows: Rows, epsilon: float, epochs: int
 ) -> Iterator[None]:
-    """By its hooks, which for adapters are quicker than its ghost clipping."""
+    """By its hooks, which are its default."""
     wrapped, optimizer, loader = PrivacyEngine().make_private_with_epsilon(
         module=model,
         optimizer=inner,

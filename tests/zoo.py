@@ -200,6 +200,14 @@ UNFACTORED = {
         Net(lambda m, x: m.f(x.flatten(0, 1)).view(len(x), -1), f=nn.Linear(3, 2)),
         noise(2, 3),
     ),
+    "time first, as long as the batch": lambda: (
+        Net(lambda m, x: m.f(x.transpose(0, 1)).transpose(0, 1), f=nn.Linear(3, 2)),
+        noise(N, 3),
+    ),
+    "positions as a factor": lambda: (
+        Net(lambda m, x: x * m.f(torch.arange(N)), f=nn.Embedding(N, 3)),
+        noise(N, 3),
+    ),
     "functional head": lambda: (
         Net(lambda m, x: F.linear(m.f(x), m.f.weight), f=nn.Embedding(7, 3)),
         ids(),
@@ -243,17 +251,6 @@ INEXACT = {
             Net(lambda m, x: m.g((h := m.f(x)) - h.mean(0)), f=nn.Linear(3, 3), g=nn.Linear(3, 2)),
             noise(3),
         ),
-        "At 'f', one sample's gradient reaches another",
-    ),
-    "time first, as long as the batch": (
-        lambda: (
-            Net(lambda m, x: m.f(x.transpose(0, 1)).transpose(0, 1), f=nn.Linear(3, 2)),
-            noise(N, 3),
-        ),
-        "At 'f', one sample's gradient reaches another",
-    ),
-    "positions as a factor": (
-        lambda: (Net(lambda m, x: x * m.f(torch.arange(N)), f=nn.Embedding(N, 3)), noise(N, 3)),
         "At 'f', one sample's gradient reaches another",
     ),
     "mixed with the batch reversed": (

@@ -1,9 +1,11 @@
 """Reads `(inputs, targets)` pairs through a model and a loss."""
 
+import inspect
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 from operator import length_hint
 from typing import Any
@@ -12,68 +14,77 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.engine.outputs import logits_in
-from kfacopt.estimation.losses import LOSSES, CrossEntropy, known_loss
+from kfacopt.estimation.losses import LOSSES, CrossEntropy, NegativeLogLikelihood, known_loss
 from kfacopt.inputs import call_model, map_leaves
+from kfacopt.precision import working_dtype
 
 _QUIET_SECONDS = 5.0
+_OPTIONS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(["weight", "pos_weight"], Tensor.detach),
+    **dict.fromkeys(["label_smoothing", "delta", "beta"], float),
+    "ignore_index": int,
+}
 
 
+@dataclass
 class Objective:
-    """A known loss, in a form that can be saved.
+    """A known loss over a data set, in a form that can be saved."""
 
-    Args:
-        options: Those of its module, but for the reduction.
-    """
-
-    def __init__(
-        self, name: str, options: dict[str, Any], is_mean: bool, class_dim: int | None
-    ) -> None:
-        self.name, self.options, self.is_mean, self.class_dim = name, options, is_mean, class_dim
+    name: str
+    options: dict[str, Any]
+    """Those of its module, but for the reduction."""
+    is_mean: bool
+    class_dim: int | None
+    unit: float = 1.0
+    """What a mean divides by, for each example of the data set."""
 
     @classmethod
     def of(cls, loss: object, class_dim: int | None) -> "Objective":
-        module = known_loss(loss, class_dim).module  # NLLLoss has become cross-entropy
+        module = (described := known_loss(loss, class_dim)).module
         name = next(name for name, (kind, _, _) in LOSSES.items() if isinstance(module, kind))
-        keys = "weight", "pos_weight", "ignore_index", "label_smoothing", "delta", "beta"
-        options = {key: getattr(module, key) for key in keys if hasattr(module, key)}
+        name = "nll" if isinstance(described, NegativeLogLikelihood) else name
+        takes = inspect.signature(LOSSES[name][0]).parameters
+        given = {key: getattr(module, key, None) for key in _OPTIONS if key in takes}
+        # A NumPy number would not load with weights_only.
+        options = {key: x if x is None else _OPTIONS[key](x) for key, x in given.items()}
         return cls(name, options, module.reduction == "mean", class_dim)
 
     def module(self, reduction: str, like: Tensor) -> nn.Module:
         options = {k: x.to(like) if isinstance(x, Tensor) else x for k, x in self.options.items()}
         return LOSSES[self.name][0](reduction=reduction, **options)
 
-    def settle_axis(self, logits: Tensor, target: Tensor) -> None:
-        """The first batch decides it for all."""
-        if self.class_dim is None and self.name == "cross_entropy":
+    def checked(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The target, as the loss takes it. The first batch decides the classes' axis for all."""
+        if self.name not in ("cross_entropy", "nll"):
+            if logits.shape != target.shape:  # the loss would broadcast them
+                raise ValueError(
+                    f"The targets have shape {list(target.shape)}, and the model's output "
+                    f"{list(logits.shape)}. Give them the same."
+                )
+            self.class_dim = None
+            return target.to(working_dtype(logits))
+        target = target.to(working_dtype(logits)) if target.is_floating_point() else target.long()
+        if self.class_dim is None:
             described = CrossEntropy(None, None, literal=True)
             described.settle_axis(logits, target)
             self.class_dim = described.class_dim
+        return target
 
-    def divisors(self, logits: Tensor, target: Tensor) -> Tensor:
-        """`[N]`: what each example adds to the number that a mean divides by."""
-        if self.class_dim is None or self.name != "cross_entropy":
-            return logits.new_full([len(logits)], logits[0].numel(), dtype=torch.float64)
+    def divisor(self, logits: Tensor, target: Tensor) -> float:
+        """What a mean over this batch divides by."""
         if target.is_floating_point():
-            return logits.new_full(
-                [len(logits)],
-                logits[0].numel() // logits.shape[self.class_dim],
-                dtype=torch.float64,
-            )
-        counted, weight = target != self.options["ignore_index"], self.options["weight"]
-        terms = counted if weight is None else weight.to(target.device)[target * counted] * counted
-        return terms.reshape(len(logits), -1).sum(1).double()
+            return logits.numel() // (1 if self.class_dim is None else logits.shape[self.class_dim])
+        labels, weight = target[target != self.options["ignore_index"]], self.options["weight"]
+        return len(labels) if weight is None else float(weight.to(labels.device)[labels].sum())
 
     def each(self, logits: Tensor, target: Tensor) -> Tensor:
-        """`[N]`: the loss of each example, as it would be in a batch of its own."""
-        self.settle_axis(logits, target)
-        x, y = logits.to(torch.promote_types(logits.dtype, torch.float32)), target
-        if self.name == "cross_entropy" and self.class_dim is not None:
+        """`[N]`: the examples' losses, whose sum or mean over the data set is the loss."""
+        x, y = logits.to(working_dtype(logits)), self.checked(logits, target)
+        if self.class_dim is not None:
             x = x.movedim(self.class_dim, 1)
             y = y.movedim(self.class_dim, 1) if y.is_floating_point() else y
-        terms = self.module("none", x)(x, y.to(x.dtype) if y.is_floating_point() else y)
-        totals: Tensor = terms.reshape(len(x), -1).sum(1)
-        divisors = self.divisors(logits, target).to(totals) if self.is_mean else totals.new_ones(())
-        return totals / divisors.where(divisors > 0, 1)
+        terms: Tensor = self.module("none", x)(x, y)
+        return terms.reshape(len(x), -1).sum(1) / self.unit
 
 
 class Peeked:
@@ -103,6 +114,8 @@ def _checked(batch: Any) -> list[Any]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """In eval mode, with gradients."""
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError("Curvature needs gradients. Call this outside torch.inference_mode().")
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)

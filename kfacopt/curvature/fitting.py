@@ -79,6 +79,7 @@ def fit(
         rest = _Squares({}, [p for p in recorder.names if p not in covered])
         factors = {b: Estimator(b, choose_structures(b.layer, max_factor_dim)) for b in kept}
         scale, count = reader.read(batches, "Factors", _Factors(factors), rest)
+        objective.unit = 1 / (scale * count) if objective.is_mean else 1.0
         eigens = _decomposed(factors, ranks)
         spectra = {b: eigenvalue_products(own) for b, own in eigens.items() if structure == "kfac"}
         del factors
@@ -158,10 +159,13 @@ class _Reader:
     def factored_blocks(self, batches: Iterable[Any]) -> list[discovery.Block]:
         """Those whose layers see every use, and each sample's own, as one batch shows."""
         recorder, odd = self._recorder, set[Tensor]()
-        for logits, _ in outputs(recorder.model, batches, None):
+        for logits in (x for x, _ in outputs(recorder.model, batches, None) if x.requires_grad):
             odd.update(recorder.checked_graph([logits], allows_strays=True).strays)
             for call in recorder.send([logits], [torch.ones_like(logits)], retain_graph=False):
-                if isinstance(call.layer, Embedding) and call.samples != len(logits):
+                is_broadcast = call.samples == 1 and call.group is None
+                if call.samples != len(logits) and (
+                    is_broadcast or isinstance(call.layer, Embedding)
+                ):
                     odd.update(call.layer.parameters)
         blocks = recorder.whole_blocks
         marks = self._like.new_tensor([not odd.isdisjoint(b.layer.parameters) for b in blocks])
@@ -174,14 +178,16 @@ class _Reader:
         wanted = [x for x in sums if x.estimators or getattr(x, "diagonals", None)]
         with stats.collect(model, *wanted):
             for logits, target in outputs(model, batches, label if self._shows else None):
-                objective.settle_axis(logits, target)
-                options = {
-                    "target": target,
-                    "class_dim": objective.class_dim,
-                    "samples": self._samples,
-                }
-                stats.backward_ggn(logits, objective.module("sum", logits), **options)  # type: ignore[arg-type]
-                totals[0] += float(objective.divisors(logits, target).sum())
+                target = objective.checked(logits, target)
+                if logits.requires_grad:  # it may have passed by all that trains
+                    stats.backward_ggn(
+                        logits,
+                        objective.module("sum", logits),
+                        target=target,
+                        class_dim=objective.class_dim,
+                        samples=self._samples,
+                    )
+                totals[0] += objective.divisor(logits, target)
                 totals[1] += len(logits)
         both = torch.tensor(totals, dtype=torch.float64, device=self._like.device)
         diagonals = [x for own in sums for x in getattr(own, "diagonals", {}).values()]

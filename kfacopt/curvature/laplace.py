@@ -1,5 +1,6 @@
 """A back end for laplace-torch, which the `laplace` extra installs."""
 
+import math
 from typing import Any
 
 from laplace.curvature import GGNInterface
@@ -15,19 +16,25 @@ __all__ = ["GGN"]
 class GGN(GGNInterface):  # type: ignore[misc]
     """Pass it as `Laplace(..., backend=GGN)`. With `stochastic=True` it samples the GGN.
 
-    Under the Kronecker structure, parameters outside linear layers and convolutions are diagonal.
+    Under the Kronecker structure, a vector outside linear layers and convolutions is diagonal.
     """
 
     def diag(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
         loss, _ = self._collect(x, y, {(diagonal := stats.Diagonal()): self.params})
         found = diagonal.result()
-        return loss, self.factor * nn.utils.parameters_to_vector(found[k] for k in self._names)
+        whole = self.factor * nn.utils.parameters_to_vector(found[k] for k in self._names)
+        return loss, whole if self.subnetwork_indices is None else whole[self.subnetwork_indices]
 
     def kron(self, x: Any, y: Tensor, N: int, **kwargs: Any) -> tuple[Tensor, Kron]:
         """A has to add up over batches, so it is weighted by this one's share of the N."""
         factors = stats.KroneckerFactors(kwargs.get("kfac_approx", "expand"))
         layers = self._plain_layers()
         others = [p for p in self.params if p not in layers]
+        if odd := [name for name, p in self._names.items() if p not in layers and p.dim() != 1]:
+            raise ValueError(
+                f"laplace-torch's Kronecker structure has no place for {odd[0]!r}. Freeze it, or "
+                'use hessian_structure="diag".'
+            )
         diagonal = stats.Diagonal()
         loss, rows = self._collect(x, y, {factors: list(layers), diagonal: others})
         rows = len(y) if kwargs.get("kfac_approx") == "reduce" else rows
@@ -35,10 +42,10 @@ class GGN(GGNInterface):  # type: ignore[misc]
         found = []
         for name, p in self._names.items():
             if p not in layers:
-                found.append([entries[name].flatten()])
+                found.append([entries[name].diag_embed()])
                 continue
-            aa, bb = pairs[layers[p]]
             width = p[0].numel()
+            aa, bb = pairs.get(layers[p]) or (p.new_zeros(n, n) for n in (width, len(p)))
             found.append([bb] if p.dim() == 1 else [bb, aa[:width, :width] * (rows / N)])
         return loss, Kron(found) * self.factor
 
@@ -69,5 +76,5 @@ class GGN(GGNInterface):  # type: ignore[misc]
                 with stats.collect(self.model, statistic, only=parameters):
                     f = self.model(x)
                     stats.backward_ggn(f, self.lossfunc, target=y, class_dim=-1, samples=samples)
-        ignored = 0 if y.is_floating_point() else int((y == self.lossfunc.ignore_index).sum())
+        ignored = int((y == getattr(self.lossfunc, "ignore_index", math.nan)).sum())
         return self.factor * self.likelihood.loss(f, y).detach(), f.shape[:-1].numel() - ignored

@@ -12,6 +12,7 @@ from kfacopt.arguments import check_count, check_number
 from kfacopt.estimation.factor import Factor, Identity
 from kfacopt.layers.base import Layer
 from kfacopt.layers.linear import Linear
+from kfacopt.precision import full_precision
 
 FORMAT_VERSION = 1
 
@@ -145,6 +146,8 @@ class Operator:
     def logdet(self, damping: float = 0.0) -> Tensor:
         """`log det(G + damping·I)`."""
         check_number("damping", damping)
+        if not damping:
+            self._check_regular()
         return self._total(lambda values: (values + damping).log().sum())
 
     def sample(
@@ -190,9 +193,11 @@ class Operator:
 
     def _apply(self, function: Callable[[Tensor], Tensor], v: Any) -> Any:
         columns, found = self._columns(v), dict[str, Tensor]()
+        records = torch.is_grad_enabled()
         for block in self._blocks:
             parts = [columns[name].to(block.spectrum) for name in block.names]
-            found.update(zip(block.names, block.apply(function, parts), strict=True))
+            with full_precision([block.spectrum.device]), torch.set_grad_enabled(records):
+                found.update(zip(block.names, block.apply(function, parts), strict=True))
         if isinstance(v, Mapping):
             return {key: found[key].movedim(0, -1).reshape(x.shape) for key, x in v.items()}
         rows = [

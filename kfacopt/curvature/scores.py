@@ -1,6 +1,7 @@
 """Influence functions (Koh and Liang, 2017), with EKFAC as in Grosse et al. (2023)."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +28,10 @@ def influence(
     max_bytes: float = MAX_BYTES,
     progress: bool = True,
 ) -> Tensor:
-    """`[queries, examples]` of `∇ℓ_qᵀ (G + damping·I)⁻¹ ∇ℓ_n`, where ℓ is one example's own loss.
+    """`[queries, examples]` of `∇ℓ_qᵀ (G + damping·I)⁻¹ ∇ℓ_n`, for the examples' losses ℓ.
 
-    A positive score says that without the example, the query's loss would be higher.
+    Each ℓ is that example's term of the loss that G was fitted to, so that their sum or mean is
+    that loss. A positive score says that without the example, the query's loss would be higher.
 
     Args:
         train_batches: `(inputs, targets)` pairs, like the queries. Scores keep their order.
@@ -38,6 +40,7 @@ def influence(
             set is read once for each such part.
     """
     check_number("damping", damping)
+    check_number("max_bytes", max_bytes, positive=True)
     if (model := G.model if model is None else unwrap(model)) is None:
         raise ValueError("A loaded operator does not hold its model. Pass model=.")
     named, objective = dict(model.named_parameters()), Objective(**G._loss)
@@ -49,12 +52,17 @@ def influence(
 
     def read(
         batches: Iterable[Any], label: str | None, of_batch: Callable[[Batch], Any]
-    ) -> Iterator[Any]:
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """What the function gives for each batch, with its losses."""
         assert model is not None
         for logits, target in outputs(model, batches, label if progress else None):
             reader.of_batch, reader.results = of_batch, []
-            stats.backward_loss(objective.each(logits, target).sum())
-            yield from reader.results
+            if not (losses := objective.each(logits, target)).isfinite().all():
+                raise ValueError("An example's loss is not finite. Check the inputs and weights.")
+            if losses.requires_grad:
+                stats.backward_loss(losses.sum())
+            (result,) = reader.results or [of_batch(Batch([], len(losses)))]  # it reached none
+            yield result, losses.detach()
 
     def solved(batch: Batch) -> dict[str, Tensor]:
         rows = {name: batch.rows(p).movedim(0, -1) for name, p in parameters.items()}
@@ -71,21 +79,27 @@ def influence(
                 total += batch.gradients[p].products(queries[name]).to(total)
         return total
 
-    reader, found = _Reader(), []
+    def in_rows(queries: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Their scores, and the examples' losses, which tell their order."""
+        first = next(iter(queries.values()))
+        none = zeros(first, len(first), 0), zeros(first, 0)
+        columns, losses = zip(
+            none, *read(train_batches, "Influence", partial(scored, queries)), strict=True
+        )
+        return torch.cat(columns, dim=1), torch.cat([x.to(first) for x in losses])
+
+    reader, found, order = _Reader(), [], None
     with stats.collect(model, reader, only=G.names, layer_types=layer_types), evaluating(model):
-        for queries in _in_parts(read(query_batches, None, solved), most):
-            columns = list(read(train_batches, "Influence", lambda x, q=queries: scored(q, x)))  # type: ignore[misc]
-            found.append(
-                torch.cat(columns, dim=1)
-                if columns
-                else zeros(named[G.names[0]], len(next(iter(queries.values()))), 0)
-            )
-            if found[-1].shape[1] != found[0].shape[1]:
+        solutions = (x for x, _ in read(query_batches, None, solved))
+        for scores, losses in map(in_rows, _in_parts(solutions, most)):
+            order = losses if order is None else order
+            if losses.shape != order.shape or not losses.allclose(order, rtol=1e-3, atol=1e-6):
                 raise ValueError(
                     "The queries' gradients exceed max_bytes, so train_batches is read several "
-                    "times, but it gave other examples the second time. Pass a list or a "
-                    "DataLoader, raise max_bytes, or use fewer queries."
+                    "times, but it gave other examples, or in another order. Pass a list or a "
+                    "DataLoader with shuffle=False, raise max_bytes, or use fewer queries."
                 )
+            found.append(scores)
     if not found:
         raise ValueError("query_batches holds no example.")
     return torch.cat(found)

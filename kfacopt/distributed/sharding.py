@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 _INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard)."
@@ -34,6 +35,12 @@ def chunk_of(tensor: Any) -> Chunk:
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor, found without the slow import of that class."""
     return hasattr(tensor, "placements")
+
+
+def is_another_ranks(tensor: Any) -> bool:
+    """Whether a DTensor was made elsewhere: its mesh keeps the place where it was pickled."""
+    mesh = tensor.device_mesh
+    return int(mesh.mesh[tuple(mesh.get_coordinate())]) != dist.get_rank()
 
 
 def gather_full(tensor: Any) -> Tensor:
@@ -83,7 +90,13 @@ def tensor_peers(models: Sequence[nn.Module], parameters: Iterable[Any]) -> list
     modules = (module for model in models for module in model.modules())
     wrapped = {p for module in modules if _is_a(module, "FSDPModule") for p in module.parameters()}
     known, peers = {p for model in models for p in model.parameters()}, set[int]()
-    for p in (p for p in parameters if is_sharded(p) and p in known):
+    split = [p for p in parameters if is_sharded(p) and p in known]
+    if root_of([p for p in split if p not in wrapped]) is not None:
+        raise ValueError(
+            "The model is only a part of what fully_shard wrapped. Pass the part's parameters, "
+            "with the whole as model=."
+        )
+    for p in split:
         splits = [not placement.is_replicate() for placement in p.placements]
         data_axes = splits.index(True) + 1 if p in wrapped else 0
         mesh = p.device_mesh

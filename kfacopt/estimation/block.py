@@ -153,7 +153,8 @@ class CurvatureBlock:
     def misfit(self) -> str | None:
         """What the state lacks or has in another shape, in words."""
         shapes = self.state_shapes()
-        if missing := {*self.first_values(), *shapes} - self.state.keys():
+        present = {key for key, value in self.state.items() if value is not None}
+        if missing := {*self.first_values(), *shapes} - present:
             return f"no {min(missing)}"
         wrong = (key for key, shape in shapes.items() if self.state[key].shape != shape)
         key = next(wrong, None)

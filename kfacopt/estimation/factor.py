@@ -1,12 +1,16 @@
 """The matrix along one side of a layer: a Kronecker factor, its eigenbasis or its root."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from kfacopt.contractions import by_group
+from kfacopt.devices import traits
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
+
+_PANEL = 96
 
 
 def of_group(x: Tensor, group: int | None) -> Tensor:
@@ -44,7 +48,16 @@ class Factor:
 
     def _add_dense_rows(self, rows: Tensor, weight: float) -> None:
         x = by_group(rows).unflatten(2, self.data.shape[1:3]).transpose(1, 2).flatten(0, 1)
-        self._blocks.baddbmm_(x.mT, x, alpha=weight)
+        (_, count, width), total = x.shape, self._blocks
+        if traits(x.device).queues or min(count, width) < 2 * _PANEL:
+            total.baddbmm_(x.mT, x, alpha=weight)
+            return
+        # The sum is symmetric, so only the panels of one triangle are multiplied.
+        edges = [*range(0, width - _PANEL + 1, _PANEL), width]
+        for start, end in pairwise(edges):
+            panel = x[..., start:end].mT.bmm(x[..., start:])
+            total[:, start:end, start:].add_(panel, alpha=weight)
+            total[:, end:, start:end].add_(panel[..., end - start :].mT, alpha=weight)
 
     def multiply(self, x: Tensor) -> Tensor:
         """`x F`, for x of `[G, R, size]`."""

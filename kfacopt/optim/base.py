@@ -227,7 +227,9 @@ class CurvatureOptimizer(Optimizer):
             return loss
 
         grads = (gradient(p) for p in plan.trainable if p.grad is not None)
-        plan.backlog.problems += filter(None, [plan.placement.settle(grads)])
+        if goes_alone := plan.placement.settle(grads):
+            plan.backlog.problems.append(goes_alone)
+            plan.sync_parameters(self.param_groups, self.state)  # it owns every block now
         self._agree()
         try:
             self._update(settings)
@@ -292,11 +294,12 @@ class CurvatureOptimizer(Optimizer):
         If no `update` was named, the checkpoint's is taken, as though it had been named.
         """
         self._sync()
-        plan, (state_dict, saved) = self._plan, checkpoint.checked(state_dict, self.param_groups)
-        settings = Settings.of(self._arguments, self._arguments["update"] or saved.update)
-        checkpoint.check_settings(saved, settings)
-        rule = saved.rule(self._block)
-        objective = self._objective.under(saved.curvature, rule.true_scale)
+        with checkpoint.together(plan := self._plan):
+            state_dict, saved = checkpoint.checked(state_dict, self.param_groups)
+            settings = Settings.of(self._arguments, self._arguments["update"] or saved.update)
+            checkpoint.check_settings(saved, settings)
+            rule = saved.rule(self._block)
+            objective = self._objective.under(saved.curvature, rule.true_scale)
         new_rule = None if saved.update == self._settings.update else rule
         states, on_adamw = checkpoint.states_for(
             plan, self.state, state_dict, self.param_groups, rule, new_rule
@@ -335,6 +338,7 @@ class CurvatureOptimizer(Optimizer):
         if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
             if "_arguments" not in state:
                 unpickling.upgrade(vars(self))
+            self._plan.owners.check_rank(self._plan.placement.ranks)
             self._plan.rule = self._settings.rule(self._block)
             self._plan.rebuild(self.state)
             self._prepare()

@@ -10,12 +10,12 @@ Format 2 adds the orthogonal update. The other updates still write format 1, key
 
 import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor
 
-from kfacopt.distributed.ranks import Ranks
-from kfacopt.distributed.sharding import is_sharded, local_shard
+from kfacopt.distributed.sharding import is_another_ranks, is_sharded, local_shard
 from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.optim.damage import damage_in
 from kfacopt.optim.foreign import from_adamw, is_adamws
@@ -128,22 +128,36 @@ def states_for(
     for theirs, ours in zip(saved["param_groups"], groups, strict=True):
         for key, parameter in zip(theirs["params"], ours["params"], strict=True):
             states[parameter], options[parameter] = saved["state"].get(key, {}), (key, theirs)
-    meshes = (x.device_mesh for own in states.values() for x in own.values() if is_sharded(x))
-    if (size := max((mesh.size() for mesh in meshes), default=1)) > ranks.size:
-        raise _partial(f"was saved as one of {size} ranks' parts")
-    plan.owners.to_load(states, ranks, keeps_owners=new_rule is None)
-    together = ranks if plan.owners.held else Ranks(is_alone=True)
-    with together.failing_together(next(iter(states)).device):
-        for parameter, state in states.items():
-            key, group = options[parameter]
-            foreign = plan.owners.foreign(parameter, state, ranks) if new_rule is None else set()
-            if state and "momentum" not in foreign | state.keys():
-                raise _partial(f"has no momentum for parameter {key!r}")
-            if state and (fault := damage_in(state, group)):
-                raise _damaged(f"parameter {key!r} has {fault}")
-        on_adamw = left_to_adamw(states, run)
-        blocks = plan.blocks_under(rule, states, on_adamw)
-        return read(states, run, blocks, plan.survey.names, new_rule), on_adamw
+    owners, held = plan.owners, plan.owners.held
+    with together(plan):
+        parts = [x for own in states.values() for x in own.values() if is_sharded(x)]
+        size = max((x.device_mesh.size() for x in parts), default=1)
+        if size > ranks.size or (held and any(map(is_another_ranks, parts))):
+            raise _partial(f"was saved as one of {size} ranks' parts")
+    with ExitStack() as undo:
+        undo.callback(setattr, owners, "held", held)
+        owners.follow(states, ranks)
+        owners.to_load(states, ranks, keeps_owners=new_rule is None)
+        with together(plan):
+            for parameter, state in states.items():
+                key, group = options[parameter]
+                foreign = owners.foreign(parameter, state, ranks) if new_rule is None else set()
+                if state and "momentum" not in foreign | state.keys():
+                    raise _partial(f"has no momentum for parameter {key!r}")
+                if state and (fault := damage_in(state, group)):
+                    raise _damaged(f"parameter {key!r} has {fault}")
+            on_adamw = left_to_adamw(states, run)
+            blocks = plan.blocks_under(rule, states, on_adamw)
+            found = read(states, run, blocks, plan.survey.names, new_rule)
+        undo.pop_all()
+    return found, on_adamw
+
+
+def together(plan: Plan) -> AbstractContextManager[None]:
+    """Where blocks have owners, one rank's ValueError in this is every rank's."""
+    if not (plan.trainable and plan.shards_under(plan.rule)):
+        return nullcontext()
+    return plan.placement.ranks.failing_together(plan.trainable[0].device)
 
 
 def left_to_adamw(saved: Mapping[Tensor, State], run: Group) -> frozenset[Tensor]:

@@ -77,8 +77,8 @@ class Owners:
     def __init__(self, shard: bool | None) -> None:
         if not isinstance(shard, bool | None):
             raise ValueError(f"shard must be True, False or None, not {shard!r}.")
-        self.shard, self.size = shard, 1
-        """`size` is that of the group which they were chosen for."""
+        self.shard, self.size, self.rank = shard, 1, 0
+        """`size` and `rank` are those in the group which they were chosen for."""
         self.held: dict[Tensor, tuple[int, Shapes]] = {}
         """For each parameter of a block, its owner and the tensors that only that one holds."""
         self.has_lent = False
@@ -93,7 +93,7 @@ class Owners:
         self, blocks: Sequence[CurvatureBlock], ranks: Ranks, applies: bool, grafted: bool
     ) -> None:
         if not applies or ranks.size != self.size:
-            self.held, self.size = {}, ranks.size
+            self.held, self.size, self.rank = {}, ranks.size, ranks.rank
         fixed = {
             b: self.held[b.parameter][0]
             for b in blocks
@@ -102,7 +102,7 @@ class Owners:
         for block, owner in assign(blocks, ranks.size, fixed).items() if applies else ():
             self.held |= {
                 p: (owner, shapes)
-                for p, shapes in owned_shapes(block, _MOMENTS[: 1 + grafted]).items()
+                for p, shapes in owned_shapes(block, () if grafted else _MOMENTS[:1]).items()
             }
         self.mark(blocks, ranks)
 
@@ -130,11 +130,16 @@ class Owners:
         self.has_lent = True
 
     def recall(self, state: Mapping[Any, State], ranks: Ranks) -> None:
-        """Drop all that is another rank's."""
+        """Drop all that is another rank's.
+
+        A sharded parameter keeps the keys, as torch reads a flattened checkpoint by them.
+        """
         for parameter in self.held:
             own = state.get(parameter, {})
             for key in self.foreign(parameter, own, ranks):
                 own.pop(key, None)
+                if own and sharding.is_sharded(parameter):
+                    own[key] = None
         self.has_lent = False
 
     def to_save(self, parameter: Tensor, state: State, ranks: Ranks, spreads: bool) -> State:
@@ -154,6 +159,26 @@ class Owners:
         for key, whole in zip(keys, wholes, strict=True):
             own[key] = ranks.spread(whole) if whole.numel() >= _LEAST_SPLIT else whole
         return own
+
+    def follow(self, states: Mapping[Tensor, State], ranks: Ranks) -> None:
+        """A collective. What one rank alone has loaded is that rank's: a thaw changes owners."""
+        held = {p: self.held[p][1] for p in states if p in self.held}
+        if held:
+            has = [bool(_owned_keys(x, states[p]) & states[p].keys()) for p, x in held.items()]
+            claims = ranks.all_gather(torch.tensor(has, device=next(iter(held)).device).long())
+            self.held = self.held | {
+                p: (own.index(1), held[p])
+                for p, own in zip(held, claims.T.tolist(), strict=True)
+                if sum(own) == 1
+            }
+
+    def check_rank(self, ranks: Ranks) -> None:
+        """For a copy that may have been made elsewhere."""
+        if self.held and (self.rank, self.size) != (ranks.rank, ranks.size):
+            raise ValueError(
+                f"This optimizer was pickled by rank {self.rank} of {self.size}, and holds only "
+                "that rank's part. Save it with torch.distributed.checkpoint."
+            )
 
     def to_load(
         self, states: MutableMapping[Tensor, State], ranks: Ranks, keeps_owners: bool

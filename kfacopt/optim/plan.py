@@ -241,12 +241,15 @@ class Plan:
         self.survey = self._survey(self.models, set(self.trainable), self.rule, self.on_adamw)
         self.unplaced = set(self.trainable) - self.survey.names.keys() - self.bare
         self._unsurveyed = None
-        self.in_lockstep = any(map(sharding.is_sharded, self.trainable)) or any(
+        # A frozen layer that is split takes part in backward passes too.
+        every = [*self.trainable, *(p for model in self.models for p in model.parameters())]
+        self.placement.note_shards(every)
+        self.in_lockstep = any(map(sharding.is_sharded, every)) or any(
             isinstance(module, nn.SyncBatchNorm) for m in self.models for module in m.modules()
         )
         if self.in_lockstep:
             self.placement.take_as_known()
-        self.placement.note_tensor_parallelism(self.models, self.trainable)
+        self.placement.note_tensor_parallelism(self.models, every)
         for parameter in self.trainable:
             state[parameter].setdefault("adam_steps", 0)
         self.blocks = self._blocks_of(self.survey, self.rule, state)
@@ -262,11 +265,7 @@ class Plan:
             own = state[parameter]
             foreign = self.owners.foreign(parameter, own, self.placement.ranks)
             may_need = parameter in self.blocks and adamw.needs_room(self.blocks[parameter])
-            if (
-                may_need
-                or parameter in self.survey.reasons
-                or (self.rule.grafted and "momentum" not in foreign)
-            ):
+            if may_need or parameter in self.survey.reasons or self.rule.grafted:
                 adamw.allocate(own, parameter)
             elif "momentum" not in own and "momentum" not in foreign:
                 own["momentum"] = torch.zeros_like(parameter, dtype=working_dtype(parameter))
@@ -275,11 +274,13 @@ class Plan:
                 _drop_block(state[other])
             own = state[first]
             is_alike = own.get("layout") == layout(curvature.block) and curvature.fits_role()
-            if is_alike and curvature.misfit():  # as when it was loaded before its layer was known
+            # As when it was loaded before its layer was known. One with no history loses nothing.
+            if is_alike and curvature.misfit() and curvature.has_history:
                 self.backlog.report(_MISFIT, [curvature])
             if not is_alike or curvature.misfit():
                 _drop_block(own)
                 own.update(curvature.new_state(), layout=layout(curvature.block))
+        self.owners.recall(state, self.placement.ranks)
         self.efforts = {block: self.rule.effort(block) for block in self.blocks.values()}
 
     def shards_under(self, rule: UpdateRule) -> bool:

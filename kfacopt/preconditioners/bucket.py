@@ -154,9 +154,8 @@ class Bucket:
             rows = (stacks[n].contiguous() if len(self.blocks) > 1 else stacks[n]).unbind()
             parts = [rows[i] for i in column.places]
             if is_sharded(column.parameters[0]) and not are_whole:
-                parts = [
-                    x[chunk_of(p).index] for x, p in zip(parts, column.parameters, strict=True)
-                ]
+                pairs = zip(parts, column.parameters, strict=True)
+                parts = [x[chunk_of(p).index].clone() for x, p in pairs]  # views hold the whole
             yield column, parts
 
     def unpack(self, matrices: Tensor) -> list[Tensor]:

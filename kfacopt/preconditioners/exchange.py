@@ -38,14 +38,18 @@ class Exchange:
         self, buckets: Sequence[Bucket], sources: Sequence[Source], direction: Direction
     ) -> Steps:
         """Each column that takes a step here, with this rank's part of it."""
-        routed = [b for b in buckets if b.columns[0].parameters[0] in self._routes]
+        routed = list(filter(self._is_routed, buckets))
         for bucket in buckets:
             if bucket.curvature.is_held and bucket not in routed:
-                matrices = direction(bucket, *map(bucket.gather, sources))
-                yield from ((bucket, *pair) for pair in bucket.scatter(matrices))
+                pairs = bucket.scatter(direction(bucket, *map(bucket.gather, sources)))
+                yield from ((bucket, *pair) for pair in pairs)
         if routed:
             self._sum_norms(routed)
             yield from self._in_rounds(list(rounds(routed)), sources, direction)
+
+    def takes_part(self, bucket: Bucket) -> bool:
+        """Whether `steps` calls the sources for it on this rank."""
+        return bucket.curvature.is_held or self._is_routed(bucket)
 
     def share_weights(self, buckets: Sequence[Bucket]) -> None:
         """A weight that is not sharded has been stepped by its owner alone."""
@@ -62,6 +66,9 @@ class Exchange:
         if self.has_owners:
             self.ranks.all_reduce_sum([total])
         return total
+
+    def _is_routed(self, bucket: Bucket) -> bool:
+        return bucket.columns[0].parameters[0] in self._routes
 
     def _in_rounds(
         self, batches: Sequence[list[Bucket]], sources: Sequence[Source], direction: Direction

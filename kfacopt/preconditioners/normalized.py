@@ -49,6 +49,9 @@ class Normalized(UpdateRule):
         adams_step = partial(adamw.directions, beta2=GRAFT_BETA2)
         sources: list[Source] = [adams_step] if self.grafted else []
         sources.append(self._with_momentum)
+        for bucket in buckets if self.grafted else ():
+            for column in () if exchange.takes_part(bucket) else bucket.selected:
+                adams_step(column)  # all ranks keep the moments, as AdamW steps may need them
         for bucket, column, steps in exchange.steps(buckets, sources, self._direction):
             column.descend(steps, self._size(bucket))
 

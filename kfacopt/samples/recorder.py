@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from kfacopt.distributed.sharding import is_sharded
 from kfacopt.engine.eager import Eagerly
@@ -138,6 +139,10 @@ class Recorder:
     def reached_by_user(self, forward: Forward, call: Call) -> None:
         """The user's own backward pass has reached this call."""
 
+    def further_ends(self, outputs: Sequence[Tensor]) -> list[GradientEdge]:
+        """Where a pass from these has to get to, besides the layers."""
+        return []
+
     def restart(self) -> None:
         """No pass is held over, so clearing the gradients voids nothing."""
 
@@ -150,9 +155,10 @@ def send(
 ) -> None:
     """One pass, which adds to no `.grad`. Each recorder's calls go to its receiver as they come."""
     with ExitStack() as stack:
-        ends = []
+        ends: list[Any] = []
         for recorder, receive in receivers.items():
             ends += stack.enter_context(recorder.engine.sending(y.grad_fn for y in outputs))
+            ends += recorder.further_ends(outputs)
             recorder._receive = receive
             stack.callback(setattr, recorder, "_receive", None)
         if ends:

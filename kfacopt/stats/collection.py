@@ -9,6 +9,7 @@ from itertools import count
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from kfacopt.engine import internals
 from kfacopt.engine.hook import Hook
@@ -156,6 +157,12 @@ class Collection(Recorder):
             raise RuntimeError(f"Per-sample statistics would be wrong. {_BYPASSED}")
         return graph
 
+    def further_ends(self, outputs: Sequence[Tensor]) -> list[GradientEdge]:
+        """Just past the outputs that set off passes for each sample. No layer may lie behind."""
+        marked = outputs if any(note.passes for note in self._notes.values()) else ()
+        nodes = {edge.node for y in marked for edge, _, _ in alone.marked_outputs(self.mark, y)}
+        return [GradientEdge(x, n) for node in nodes for x, n in node.next_functions if x]
+
     def _goes_alone(self, forward: Forward) -> bool:
         return forward in self._notes and self._notes[forward].passes is not None
 
@@ -169,7 +176,7 @@ class Collection(Recorder):
         self._reached.append((forward, call))
 
     def _met_stray(self, parameter: Tensor) -> None:
-        if self.engine.is_paused:
+        if self.engine.is_paused or self.engine.is_sending:
             return
         self._join_backward()
         self._strays.append(parameter)

@@ -56,12 +56,11 @@ def examine(
     if batch_norm_problem(recorder.model) or not rerun or not recorder.wants_gradients:
         return problems[0]
     for samples, problem, _ in problems:
-        if problem is None or _has_misfits(recorder, outputs[0], samples):
-            if samples == 1:
-                return Reading(1, problem, [None] * len(rerun.outputs))
-            finding = rerun.probe(recorder.engine, samples, 0, recorder.names)
-            if not (finding.mixing or finding.doubt):
-                return Reading(samples, problem, finding.axes)
+        if samples == 1:
+            return Reading(1, problem, [None] * len(rerun.outputs))
+        finding = rerun.probe(recorder.engine, samples, 0, recorder.names)
+        if not (finding.mixing or finding.doubt):
+            return Reading(samples, problem, finding.axes)
     return problems[0]
 
 
@@ -77,11 +76,6 @@ def _mixing(
         problem = f"The output holds the samples along axis {axes[place]}, not {axis}."
     passed[key] = 0 if problem else samples
     return problem
-
-
-def _has_misfits(recorder: Recorder, output: Tensor, samples: int) -> bool:
-    calls = recorder.send([output], [torch.ones_like(output)])
-    return independence.row_count_problem(calls, samples) is not None
 
 
 def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:

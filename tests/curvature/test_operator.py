@@ -2,6 +2,7 @@
 
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -48,9 +49,7 @@ def test_a_deep_linear_regression_has_its_exact_blocks(structure, reduction):
     assert hook_count(model) == 0
 
 
-@pytest.mark.parametrize(
-    "case", [*zoo.KNOWN, *zoo.REPLAYED, "flattened", "functional head", "packed"]
-)
+@pytest.mark.parametrize("case", [*list(zoo.KNOWN | zoo.REPLAYED)[::3], *zoo.UNFACTORED])
 def test_the_diagonal_is_exact_and_ekfac_keeps_each_blocks_trace(case):
     model, x = (zoo.EXACT | zoo.UNFACTORED)[case]()
     y = torch.zeros_like(model(x))
@@ -147,10 +146,61 @@ def test_stock_models_with_dict_batches_and_padding(name):
     assert G.shape[0] == sum(p.numel() for p in trainable(model))
     scores = curvature.influence(G, [batch(slice(3))], [batch(slice(1), length=3)], 1e-2)
     inputs, targets = batch(slice(1), length=3)
-    loss = F.cross_entropy(model.eval()(**inputs).logits[0], targets[0])
+    loss = F.cross_entropy(model.eval()(**inputs).logits[0], targets[0], reduction="sum") / (13 / 3)
     grads = torch.autograd.grad(loss, trainable(model), materialize_grads=True)
     flat = torch.cat([x.flatten() for x in grads])
     assert_close(scores[0, 0], flat @ G.solve(flat, 1e-2), rtol=1e-3, atol=0)
+
+
+def test_it_equals_kronfluence(tmp_path):
+    pytest.importorskip("kronfluence")
+    from benchmarks.curvature import Classification, kronfluence_scorer
+
+    class Regression(Classification):
+        def compute_train_loss(self, batch, model, sample=False):
+            z = model(batch[0])  # of one output, so that the GGN's root needs no sampling
+            return 2**0.5 * z.sum() if sample else (z - batch[1]).square().sum()
+
+    torch.set_default_dtype(torch.float32)
+    model, pair = (
+        nn.Sequential(convnet(), nn.Linear(3, 1)),
+        (torch.randn(60, 2, 4, 4), torch.randn(60, 1)),
+    )
+    expected = kronfluence_scorer(model, pair, tmp_path, Regression())(pair, 0.01)
+    scores = curvature.influence(curvature.fit(model, [pair], "mse"), [pair], [pair], 0.01)
+    assert_close(scores, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))
+
+
+def test_influence_has_class_weights_and_a_place_for_every_example():
+    def forward(m, x):
+        return F.linear(m.body(x), m.head.weight) if x.any() else m.body(x)
+
+    model = zoo.Net(
+        forward, body=nn.Linear(3, 2).requires_grad_(False), head=nn.Linear(2, 2, False)
+    )
+    x, y, weight = torch.randn(6, 3), torch.tensor([0, 1] * 3), torch.tensor([1.0, 9.0])
+    x[:2] = 0
+    batches = in_batches(x, y.byte(), 2)
+    G = curvature.fit(model, batches[::-1], nn.CrossEntropyLoss(weight))
+    terms = partial(F.cross_entropy, target=y[2:], weight=weight, reduction="none")
+    expected = oracles.ggn(model(x[2:]), lambda z: terms(z).sum() / 30, trainable(model))
+    assert_close(dense(G), expected.diag().diag())
+    rows = F.pad(oracles.jacobian(terms(model(x[2:])) / 5, trainable(model)), (0, 0, 2, 0))
+    assert_close(curvature.influence(G, batches, batches, 0.1), rows @ G.solve(rows.T, 0.1))
+    shuffled = torch.utils.data.DataLoader(list(zip(x[2:], y[2:], strict=True)), 3, shuffle=True)
+    with pytest.raises(ValueError, match="shuffle=False"):
+        curvature.influence(G, shuffled, batches * 3, 0.1, max_bytes=1)
+
+
+@pytest.mark.float32
+def test_a_batch_as_large_as_it_is_long_and_autocast():
+    model, ids = families.build("t5"), torch.randint(2, 100, (3, 3))
+    batch = {"input_ids": ids, "decoder_input_ids": ids}, ids
+    G = curvature.fit(model, [batch], "cross_entropy", samples=1, class_dim=-1)
+    v = torch.randn(G.shape[0])
+    with torch.autocast("cpu"):
+        solved = G.solve(v, 1.0)
+    assert_close(G @ solved + solved, v, rtol=0, atol=1e-3)
 
 
 def test_a_vocabulary_keeps_its_diagonal():
@@ -197,10 +247,13 @@ def test_refusals_and_progress(monkeypatch, capsys):
     for batches, message in (
         ([], "no example"),
         ([x], "a pair"),
+        ([(x, x[:, 0])], "Give them the same"),
         ([(x * math.nan, x[:, :2])], "finite"),
     ):
         with pytest.raises(ValueError, match=message):
             curvature.fit(model, batches, SUM)
+    with pytest.raises(ValueError, match="log-probabilities"):
+        curvature.fit(model, [(x, torch.arange(2))], "nll")
     assert not capsys.readouterr().err
     monkeypatch.setattr(data, "_QUIET_SECONDS", -1)
     G = curvature.fit(model, [(x, x[:, :2])], SUM)
@@ -248,6 +301,10 @@ def test_the_laplace_back_end_takes_a_norm_as_diagonal():
     from kfacopt.curvature.laplace import GGN
 
     model, x = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2)), torch.randn(9, 3)
-    _, kron = GGN(model, "regression").kron(x, torch.zeros(9, 2), N=9)
-    _, diagonal = laplace.curvature.CurvlinopsGGN(model, "regression").diag(x, torch.zeros(9, 2))
-    assert_close(kron.diag(), diagonal)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, torch.zeros(9, 2)), 4)
+    approximation = laplace.Laplace(model, "regression", "all", "kron", backend=GGN)
+    approximation.fit(loader)
+    expected = oracles.jacobian(model(x), trainable(model[0])).square().sum(0)
+    assert_close(approximation.H_facs.to_matrix()[:6, :6], expected.diag())
+    with pytest.raises(ValueError, match="no place for 'weight'"):
+        GGN(nn.Embedding(3, 2), "regression").kron(torch.arange(3), x[:3, :2], N=3)

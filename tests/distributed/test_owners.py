@@ -149,6 +149,57 @@ def thawing(layout):
     return weights
 
 
+class Stray(nn.Sequential):
+    def forward(self, ids):
+        return self[6](F.linear(self[0](ids), self[5].weight))
+
+
+def awkward_uses(rank, folder):
+    """Pairs of weights that should be equal. Refusals are checked here, on every rank."""
+    found, flattened = {}, StateDictOptions(flatten_optimizer_state_dict=True)
+    with patch("kfacopt.optim.owners._LEAST_SPLIT", 8):
+        train("fsdp", *(pair := build("fsdp")), slice(4))
+        saved, twin = copy.deepcopy(get_state_dict(*pair, options=flattened)), build("fsdp")
+    set_state_dict(*twin, model_state_dict=saved[0], optim_state_dict=saved[1], options=flattened)
+    found["flattened"] = [train("fsdp", *x, slice(4, None)) for x in (pair, twin)]
+    refusal(lambda: KFAC(pair[0][5]))
+    own = pair[1].state_dict()
+
+    model = DDP(model_for_meshes().to(device()), find_unused_parameters=True)
+    model.module[1].requires_grad_(False)
+    optimizer = KFAC(model, loss="cross_entropy", curvature="exact", shard=True, **INTERVALS)
+    train("ddp", model, optimizer, slice(2))
+    model.requires_grad_(True)
+    train("ddp", model, optimizer, slice(2, 4))
+    (twin := build("ddp"))[0].load_state_dict(model.state_dict())
+    twin[1].load_state_dict(optimizer.state_dict())
+    found["thawed"] = [train("ddp", *x, slice(4, None)) for x in ((model, optimizer), twin)]
+    with pytest.raises(ValueError, match=r"damaged|refused"):
+        optimizer.load_state_dict(optimizer.state_dict() if rank else {})
+
+    if rank == 0:
+        torch.save(own, folder / "shards")
+        torch.save(optimizer, folder / "pickled")
+    dist.barrier()
+    refusal(lambda: pair[1].load_state_dict(torch.load(folder / "shards", weights_only=False)))
+    if rank:
+        refusal(lambda: torch.load(folder / "pickled", weights_only=False))
+
+    for shard in False, True:
+        model = DDP(Stray(*model_for_meshes()).to(device()), find_unused_parameters=True)
+        optimizer = KINDS["DiagGGN"](model, loss="cross_entropy", update="normalized", shard=shard)
+        with pytest.warns(RuntimeWarning, match="AdamW"):
+            found.setdefault("grafted", []).append(train("ddp", model, optimizer))
+
+    for layout in "one process", "tensor":
+        model = LAYOUTS[layout][0](model_for_meshes().to(device())).requires_grad_(False)
+        model[4:6].requires_grad_(True)
+        group = [dist.new_group([n]) for n in range(4)][rank] if layout == "one process" else None
+        optimizer = KFAC(model, loss="cross_entropy", curvature="exact", process_group=group)
+        found.setdefault("frozen and split", []).append(train(layout, model, optimizer))
+    return found
+
+
 def with_a_bad_batch(rank):
     """Only the statistics are spoilt, as by an overflow in the extra pass."""
     model, optimizer = build("ddp", curvature="sampled")
@@ -193,6 +244,7 @@ def on_four(rank, size, folder):
     found["shares"] = {name: sharding.shares(name, width=16, depth=4) for name in sharding.WRAPPERS}
     checks = {"thawing": partial(thawing, "tensor"), "bad batch": partial(with_a_bad_batch, rank)}
     found |= {name: check() for name, check in checks.items()}
+    found["awkward"] = awkward_uses(rank, folder)
     return found | {"pipeline": pipeline(rank, size)} | checkpoints(rank, folder)
 
 
@@ -228,6 +280,12 @@ def test_ranks_that_split_a_layer_send_the_same_samples(ranks):
 def test_the_fullest_rank_has_at_most_two_fifths(ranks):
     for rank in ranks:
         assert all(0.1 < share <= 0.4 for shares in rank["shares"].values() for share in shares)
+
+
+@pytest.mark.parametrize("case", ["flattened", "thawed", "grafted", "frozen and split"])
+def test_awkward_uses(ranks, case):
+    for rank in ranks:
+        torch.testing.assert_close(*rank["awkward"][case])
 
 
 def test_a_layer_may_be_thawed(ranks):

@@ -68,7 +68,8 @@ def test_the_function_form(case, caplog):
 
 @pytest.mark.parametrize("case", zoo.UNFACTORED)
 def test_models_whose_rows_are_not_examples(case):
-    check(*zoo.UNFACTORED[case](), [by_function, step_on], 1e-9)
+    is_ambiguous = case == "positions as a factor"  # as many as examples, so losses are refused
+    check(*zoo.UNFACTORED[case](), [by_function] if is_ambiguous else [by_function, step_on], 1e-9)
 
 
 @pytest.mark.float32

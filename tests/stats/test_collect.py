@@ -236,12 +236,14 @@ def test_outputs_that_hold_their_samples_otherwise(shaped, samples):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_model_that_returns_only_its_loss(axis, length):
     model = zoo.Net(lambda m, x: m.f(x.movedim(0, axis)).sin().sum(), f=nn.Linear(3, 2))
-    outcome = (
-        pytest.raises(RuntimeError, match="would be wrong") if axis else contextlib.nullcontext()
-    )
+    x, outcome = zoo.noise(length, 3), contextlib.nullcontext()
+    each = [torch.autograd.grad(model(one), list(model.parameters())) for one in x.split(1)]
+    expected = torch.stack([nn.utils.parameters_to_vector(grads).norm() for grads in each])
+    if axis and length != zoo.N:
+        outcome = pytest.raises(RuntimeError, match="would be wrong")
     with outcome, stats.collect(model, norms := stats.SampleNorms()):
-        model(zoo.noise(length, 3)).backward()
-        assert len(norms.result()) == zoo.N
+        model(x).backward()
+        assert_close(norms.result(), expected)
 
 
 def test_exact_factors_under_batch_norm_are_refused():
