@@ -25,7 +25,7 @@ model = nn.Sequential(
     nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 128), nn.ReLU(), nn.Linear(128, 10)
 )
 optimizer = KFAC(model, lr=1e-2)
-for x, y in batches * 15:
+for x, y in batches * 3:  # in many more epochs it would learn the wrong labels by heart
     optimizer.zero_grad()
     F.cross_entropy(model(x), y).backward()
     optimizer.step()
@@ -33,7 +33,7 @@ optimizer.close()
 
 # A wrong label is supported by nothing but itself, so it has a large influence on its own loss.
 G = curvature.fit(model, batches, "cross_entropy")
-own = [curvature.influence(G, [batch], [batch], damping=1e-3).diag() for batch in batches]
+own = [curvature.influence(G, [batch], [batch], damping=1e-4).diag() for batch in batches]
 suspicions = {
     "self-influence": torch.cat(own),
     "loss": F.cross_entropy(model(images), labels, reduction="none"),

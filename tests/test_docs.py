@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kfacopt
-from kfacopt import diagnostics, layers, privacy, stats
+from kfacopt import curvature, diagnostics, layers, privacy, stats
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -50,11 +50,11 @@ def test_the_api_page_has_every_name_and_argument():
     page = " ".join(page.split())
     for name, argument in inspect.signature(kfacopt.KFAC).parameters.items():
         assert name == "params" or f"| `{name}` | `{argument.default!r}` |" in page
-    for package in kfacopt, layers, stats, diagnostics, privacy:
+    for package in kfacopt, layers, stats, curvature, diagnostics, privacy:
         for name in package.__all__:
             arguments = inspect.signature(getattr(package, name)).parameters.values()
             signature = inspect.Signature([x.replace(annotation=x.empty) for x in arguments])
-            is_described = package in (kfacopt, layers) or name == "Report"
+            is_described = package in (kfacopt, layers) or name in ("Report", "Operator")
             assert (f"`{name}`" if is_described else f"{name}{signature}") in page
 
 
@@ -86,6 +86,16 @@ def test_the_diagnosed_example(stripes, tmp_path, monkeypatch, capsys):
     text = output_of("diagnosed_run.py", monkeypatch, capsys, *options)
     assert number("the loss is #\\.", text) == pytest.approx(2.3, abs=0.1)
     assert (tmp_path / "report.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("example", "pattern"),
+    [("flipped_labels.py", "self-influence: #%"), ("laplace_calibration.py", "accuracy #%")],
+)
+def test_the_curvature_examples(example, pattern, stripes, tmp_path, monkeypatch, capsys):
+    text = output_of(example, monkeypatch, capsys, "--data", stripes, "--out", tmp_path / "a.png")
+    assert number(pattern, text) > 90
+    assert (tmp_path / "a.png").stat().st_size > 10_000
 
 
 @pytest.mark.parametrize("layout", ["--shard", "--tensor"])
