@@ -26,17 +26,17 @@ HEADERS = {
         "state",
     ],
 }
-FROM_SCRATCH = {
+MAIN = {
     "gpt": (workloads.gpt, "text"),
     "subword": (workloads.subword, "text"),
     "llama": (workloads.llama, "text"),
-    "experts": (workloads.experts, "text"),
-    "lstm": (workloads.lstm, "text"),
     "cnn": (workloads.cnn, "fashion_mnist"),
     "augmented": (workloads.augmented, "fashion_mnist"),
     "autoencoder": (workloads.autoencoder, "fashion_mnist"),
 }
-WORKLOADS = FROM_SCRATCH | {
+WORKLOADS = MAIN | {
+    "experts": (workloads.experts, "text"),
+    "lstm": (workloads.lstm, "text"),
     "lora": (pretrained.lora, "banking77"),
     "lora-lm": (pretrained.lora_lm, "text"),
     "finetune": (pretrained.finetune, "banking77"),
@@ -69,7 +69,7 @@ def report(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     parser.add_argument("command", choices=HEADERS)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=FROM_SCRATCH)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=MAIN)
     parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=RACE)
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the language models")
     parser.add_argument("--banking77", type=Path, help="the folder of its train.csv and test.csv")

@@ -198,7 +198,8 @@ def main(options: argparse.Namespace) -> None:
         train = x[: options.examples], y[: options.examples]
         trained(model, train, epochs=1)
         fitting(name, model, train, options.repeats)
-        scoring(name, model, train, (x[-32:], y[-32:]))
+        if options.influence:
+            scoring(name, model, train, (x[-32:], y[-32:]))
     if options.retrain:
         datamodeling((images[:2000], labels[:2000]), (images[-200:], labels[-200:]))
 
@@ -210,6 +211,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="*", default=["lenet-5", "gpt"])
     parser.add_argument("--examples", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--influence", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--retrain", action=argparse.BooleanOptionalAction, default=True)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # the peers' own

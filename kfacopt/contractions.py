@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kfacopt.devices import traits
 from kfacopt.layers.call import CHUNK_ELEMENTS
 from kfacopt.layers.rows import OneHot, Rows, dense
 
@@ -56,7 +57,10 @@ def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
     if all_dense and positions * (positions + 1) // 2 <= positions + ENTRY_COST:
         return _by_gram(*(join([dense(pair[side]) for pair in pairs]) for side in (0, 1)))
     samples, groups, _, outputs = pairs[0][0].shape
-    length = max(1, CHUNK_ELEMENTS // (groups * outputs * pairs[0][1].shape[3]))
+    device = next(x.device for x in pairs[0] if isinstance(x, Tensor))
+    # On a CPU, larger pieces come from the system each time, and touching those costs the most.
+    most = min(CHUNK_ELEMENTS, 4 * traits(device).chunk_elements)
+    length = max(1, most // (groups * outputs * pairs[0][1].shape[3]))
     parts = (slice(start, start + length) for start in range(0, samples, length))
     squares = (sample_gradients([(b[n], a[n]) for b, a in pairs]).square_().sum(0) for n in parts)
     total = next(squares)
