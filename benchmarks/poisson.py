@@ -2,9 +2,12 @@
 
 import argparse
 import math
+import runpy
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
+from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
@@ -14,9 +17,16 @@ import torch
 from benchmarks import search
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.training import schedule
-from examples.poisson import network, physics_loss, points, relative_error
+
+# By its path, as some installed packages take the name "examples".
+_EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "poisson.py"))
+network, physics_loss, points, relative_error = itemgetter(
+    "network", "physics_loss", "points", "relative_error"
+)(_EXAMPLE)
 
 WORKLOAD: Any = SimpleNamespace(loss=None, options={})
+RACERS = {name: CONTESTANTS[name] for name in ("kfac", "adamw", "muon", "soap")}
+RACERS["kfac-normalized"] = partial(CONTESTANTS["kfac"], update="normalized")
 Outcome = tuple[float, float]
 """The relative error, and the processor's seconds."""
 
@@ -25,7 +35,7 @@ def first_order(name: str, steps: int, seed: int, lr: float) -> Outcome:
     """With new points at each step, and no weight decay."""
     torch.manual_seed(seed)
     model, start = network(), time.process_time()
-    optimizers = CONTESTANTS[name](model, WORKLOAD, lr, weight_decay=0.0).optimizers
+    optimizers = RACERS[name](model, WORKLOAD, lr, weight_decay=0.0).optimizers
     factor = partial(schedule, steps=steps)
     schedulers = [torch.optim.lr_scheduler.LambdaLR(own, factor) for own in optimizers]
     for _ in range(steps):
@@ -73,7 +83,7 @@ def main(steps: int, seeds: int) -> None:
 
     print("| optimizer | tuned | steps | seconds | relative error (range) |\n|---|---|---|---|---|")
     seconds, trial = first_order("kfac", steps, 0, 0.005)[1], max(1, steps // 5)
-    for name in "kfac", "adamw", "muon", "soap":
+    for name in RACERS:
         timed = partial(first_order, name, seed=0, lr=0.005)
         count = steps if name == "kfac" else steps_within(seconds, timed, trial)
         run = partial(first_order, name, count)

@@ -43,7 +43,8 @@ def relative_error(model: nn.Module) -> float:
 def main(steps: int) -> None:
     torch.manual_seed(0)
     model = network()
-    optimizer = KFAC(model, lr=5e-3)  # with no loss=, as this loss is no function of the output
+    # With no loss=, as this loss is no function of the output.
+    optimizer = KFAC(model, lr=5e-3, update="normalized")
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for step in range(1, steps + 1):
         optimizer.zero_grad()
