@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.engine.outputs import logits_in
-from kfacopt.estimation.losses import LOSSES, CrossEntropy, NegativeLogLikelihood, known_loss
+from kfacopt.estimation.cross_entropy import CrossEntropy, NegativeLogLikelihood
+from kfacopt.estimation.losses import LOSSES, known_loss
 from kfacopt.inputs import call_model, map_leaves
 from kfacopt.precision import working_dtype
 

@@ -15,7 +15,9 @@ from kfacopt.diagnostics.moments import MAX_SIDE, MetricNorms, Moments
 from kfacopt.diagnostics.report import Report
 from kfacopt.diagnostics.rows import Rows
 from kfacopt.engine.outputs import logits_in
-from kfacopt.estimation.losses import CrossEntropy, Loss, known_loss
+from kfacopt.estimation.cross_entropy import CrossEntropy
+from kfacopt.estimation.hessian import Loss
+from kfacopt.estimation.losses import known_loss
 from kfacopt.inputs import call_model
 from kfacopt.isolation import buffers_kept, own_stream
 from kfacopt.layers.base import Layer

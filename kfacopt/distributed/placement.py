@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from kfacopt.distributed.ranks import ProcessGroup, Ranks, fingerprint
+from kfacopt.distributed.ranks import ALONE, ProcessGroup, Ranks, fingerprint
 from kfacopt.distributed.sharding import is_sharded, tensor_peers
 
 PATIENCE = 5.0
@@ -38,7 +38,9 @@ class Placement:
     @property
     def ranks(self) -> Ranks:
         """Looked up at each use, as the process group may be made later."""
-        return Ranks(self._group, self._is_alone)
+        if self._is_alone or not (dist.is_available() and dist.is_initialized()):
+            return ALONE
+        return Ranks(self._group, dist.get_world_size(self._group), dist.get_rank(self._group))
 
     @property
     def data_rank(self) -> int:

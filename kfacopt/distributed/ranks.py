@@ -27,11 +27,8 @@ class Ranks:
     Every method is a collective: all ranks must call it in the same order, with the same shapes.
     """
 
-    def __init__(self, group: ProcessGroup | None = None, is_alone: bool = False) -> None:
-        running = dist.is_available() and dist.is_initialized() and not is_alone
-        self._group = group
-        self.size: int = dist.get_world_size(group) if running else 1
-        self.rank: int = dist.get_rank(group) if running else 0
+    def __init__(self, group: ProcessGroup | None, size: int, rank: int) -> None:
+        self._group, self.size, self.rank = group, size, rank
 
     def all_reduce_sum(self, tensors: Sequence[Tensor], symmetric: Collection[Tensor] = ()) -> None:
         """Replace each tensor by its sum over the ranks.
@@ -154,6 +151,9 @@ class Ranks:
             "process_group= with just the ranks that train this model. Ranks cannot divide one "
             "model's parameters, as under ZeroRedundancyOptimizer."
         )
+
+
+ALONE = Ranks(None, 1, 0)
 
 
 def digest(value: object) -> int:

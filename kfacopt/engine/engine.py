@@ -1,70 +1,51 @@
-"""Hooks a model, and tells a listener what each backward pass brings to each layer."""
+"""Hooks a model, and taps the output of each of its layers in the forward pass."""
 
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import chain
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 
 from kfacopt.engine import broadcast, eager, internals, traced
+from kfacopt.engine.backward import Backward
 from kfacopt.engine.eager import Eagerly
 from kfacopt.engine.hook import Hook, ignore
-from kfacopt.engine.listener import Forward, Head, Listener, Picked
+from kfacopt.engine.listener import Head, Listener, Picked
 from kfacopt.engine.marker import Marker, run_eagerly
 from kfacopt.engine.nesting import Nesting, Shown
 from kfacopt.engine.operators.mode import Operators, Within
 from kfacopt.engine.operators.weights import Weights
 from kfacopt.engine.outputs import edge_before_casts, masked_positions, new_nodes_behind, tensors_in
-from kfacopt.engine.passes import SentPasses, UserPasses
 from kfacopt.engine.replay import Replayed
 from kfacopt.engine.tap import Tap
 from kfacopt.engine.traced import Handle, TracedLayer, TracedModule, Tracer
 from kfacopt.engine.uses import Missed, Uses
 from kfacopt.layers.base import Layer
-from kfacopt.layers.call import Call
-
-_UNCLAIMED = (
-    "its compiled forward lies within a checkpoint, or does not return all that it computes"
-)
-_ONE_PASS = "a compiled part of it that holds no layer allows only one backward pass"
-_NO_LOGITS = "its compiled graph takes a loss of logits whose gradient it does not show"
 
 
-class _FoundError(Exception):
-    """Ends a pass that has reached the gradient it was looking for."""
-
-
-class Engine:
+class Engine(Backward):
     """The hooks for one stretch of work, such as one optimizer step. `close` removes them.
 
-    Two kinds of backward pass are reported: the user's, if it adds to a watched parameter's
-    `.grad`, and those that the listener sends itself. Any other leaves no trace.
+    This class hooks modules and taps their outputs. Its base has what follows in backward passes.
 
     Args:
         eagerly: If given, the hooks are not compiled along with the model.
     """
 
     def __init__(self, listener: Listener, eagerly: Eagerly | None = None) -> None:
-        self._listener, self._eagerly = listener, eagerly
+        super().__init__(listener)
+        self._eagerly = eagerly
         self.uses: Uses | None = None
         """If set, it is told of every layer's call."""
         self.searched: Missed | None = None
         """If set as well, it gains what each forward's graph holds that no layer accounts for."""
-        self.obstacle: Eagerly | None = None
-        """Set if compiled code could not report all that it should have."""
         self.is_incomplete = False
         """Whether some calls are known to have gone unreported."""
-        self.is_paused = False
-        self._cleanup = ExitStack()
         self._late = self._cleanup.enter_context(ExitStack())
         self._late_module: nn.Module | None = None
-        self._finalizer = weakref.finalize(self, self._cleanup.close)
         if eagerly is not None and eagerly.whole_process:
             eager.hold(id(self))
         self._cleanup.callback(eager.release, id(self))
@@ -73,30 +54,9 @@ class Engine:
         self._layers: dict[nn.Module, dict[Tensor, Layer]] = {}
         self._sought_in: dict[nn.Module, dict[object, Layer]] = {}
         """The layers whose operations are looked for while each module runs."""
-        self._attributes: dict[Layer, str] = {}
-        # These two are keyed by a layer's first parameter.
-        self._anchors: dict[Tensor, Tensor] = {}
-        self._live: dict[Tensor, Tensor] = {}
-
         self._nestings: dict[int, Nesting] = {}
         """By thread. The first to train gets the one that compiled code knows."""
-        self._first_nesting = Nesting()
-        self._may_overwrite, self._walker = False, object()
-        self._heads: weakref.WeakSet[Head] = weakref.WeakSet()
-
-        self._tracer: Tracer | None = None
-        self._traced: dict[nn.Module, TracedModule] = {}
-        self._handles: dict[object, Handle] = {}
-        self._sought: tuple[Node, int | None] | None = None
-
-        self._sent, self._users = SentPasses(), UserPasses()
-        self._open: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
-
-    def close(self) -> None:
-        self._finalizer()
-        # A graph that the user still holds would otherwise keep its logits.
-        for head in self._heads:
-            head.logits = None
+        self._first_nesting, self._walker = Nesting(), object()
 
     def watch(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         """Report these layers, and treat the outermost part of `model` that is called as whole."""
@@ -169,50 +129,9 @@ class Engine:
         """Call `method(optimizer, args, kwargs)` ahead of each of its steps."""
         self.keep(optimizer.register_step_pre_hook(Hook(method)))
 
-    def on_accumulate(self, parameter: Tensor, method: Callable[[Tensor], None]) -> None:
-        """Call `method(parameter)` whenever autograd adds to its `.grad`."""
-        self.keep(parameter.register_post_accumulate_grad_hook(Hook(method)))
-
-    def keep(self, handle: torch.utils.hooks.RemovableHandle) -> None:
-        """Remove this hook along with the engine's own."""
-        self._cleanup.callback(handle.remove)
-
-    @contextmanager
-    def sending(self, starts: Iterable[Node | None]) -> Iterator[list[Tensor]]:
-        """Within this, a gradient with respect to the tensors yielded is a sent pass.
-
-        It reaches every layer behind `starts` that the listener sends to, computes no weight's
-        gradient, and leaves the graph as it was.
-        """
-        try:
-            with self._sent.sending(starts):
-                anchors = [*self._anchors.items(), *self._layer_handles()]
-                yield [x for key, x in anchors if self._listener.sends_to(key)]
-        except RuntimeError as error:
-            self._open.clear()
-            if "use_reentrant=True" in str(error):
-                raise self._refusal("reentrant checkpointing") from error
-            if "donated buffers" not in str(error) or self._tracer is None:
-                raise
-            self.obstacle = Eagerly(_ONE_PASS)
-
-    @property
-    def is_sending(self) -> bool:
-        """Whether the running backward pass was sent."""
-        return self._sent.running_id is not None
-
     def at_node(self, node: Node, method: Callable[..., Any], *bound: Any) -> None:
         """Call `method(*bound, gradients)` before the node runs. It may return other gradients."""
         node.register_prehook(Hook(method, *bound))
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """No forward or backward pass within this is reported."""
-        before, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = before
 
     @property
     def _nesting(self) -> Nesting:
@@ -226,9 +145,6 @@ class Engine:
             return True
         nesting = self._nestings.get(threading.get_ident())
         return not (torch.is_grad_enabled() or (nesting and nesting.stack))
-
-    def _refusal(self, cause: str) -> RuntimeError:
-        return RuntimeError(self._listener.refusal.format(cause))
 
     def _hook_module(self, module: nn.Module) -> None:
         self._hooked.add(module)
@@ -293,12 +209,6 @@ class Engine:
         if subject not in self._handles:
             self._handles[subject] = Handle(Hook(method, subject))
         return self._handles[subject].tensor
-
-    def _layer_handles(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each with its layer's first parameter, if any code may be using them."""
-        if self._tracer is not None and self._tracer.has_traced:
-            for own in self._traced.values():
-                yield from ((x.layer.parameters[0], x.handle) for x in own.layers)
 
     # Forward
 
@@ -396,11 +306,6 @@ class Engine:
         ]
         return Operators.around(self._attach, Weights(module, sought, hooked))
 
-    def _in_use(self, layer: Layer) -> Tensor:
-        """What the module holds now in place of the layer's first parameter."""
-        tensor: Tensor = attrgetter(self._attributes[layer])(layer.module)
-        return tensor
-
     def _trained(self, layer: Layer) -> Tensor | None:
         """`_in_use`, if that is what the optimizer trains.
 
@@ -447,156 +352,3 @@ class Engine:
         if nesting.stack and inputs and broadcast.may_be_broadcast(layer, inputs[0]):
             nesting.broadcast_taps.append(tapped.grad_fn)
         return tapped
-
-    def _follow(self, key: Tensor, live: Tensor) -> None:
-        """Each of these hooks runs once every call that uses the matrix has reported."""
-        if key not in self._live:
-            # Under FSDP, only once the gradient has been reduced into the shard.
-            self.on_accumulate(key, self._users.note_accumulated)
-        if self._live.get(key) is not live:
-            self._live[key] = live
-            self.keep(live.register_post_accumulate_grad_hook(Hook(self._after_accumulate, key)))
-
-    # Backward
-
-    def _begin_backward(self) -> None:
-        if self._users.starts_afresh():
-            self._open.clear()
-            for head in self._heads:
-                head.handled = False
-            self._listener.restart()
-
-    def _at_logits(self, head: Head, output_nr: int, grads: tuple[Tensor | None, ...]) -> None:
-        if self._sent.running_id is not None:
-            # Either the pass's own start, or an output that only feeds the one the loss reads.
-            head.handled |= grads[output_nr] is not None
-            return None
-        grad, node = grads[output_nr], internals.running_node()
-        is_read = grad is not None or traced.is_compiled(node)
-        if not (is_read and self._accumulates(head)):
-            return None
-        self._begin_backward()
-        if head.handled or head.logits is None:
-            return None
-        head.handled = True
-        if grad is None and (grad := self._seek(head, node, grads)) is None:
-            return self._give_up(_NO_LOGITS)
-        edge, dtype, device = GradientEdge(node, output_nr), grad.dtype, grad.device
-
-        def send(vector: Tensor) -> None:
-            with self.sending([node]) as anchors:
-                if anchors:
-                    vectors = [vector.to(device, dtype)]
-                    torch.autograd.grad([edge], anchors, vectors, True, allow_unused=True)
-            # A compiled graph's calls, as nothing marks the last use of a matrix there.
-            for key, sent_id in () if self._sent.senders else list(self._open):
-                if sent_id is not None:
-                    self._flush(key, sent_id)
-
-        self._listener.logits_reached(head, head.logits, grad.detach(), send)
-        if self._listener.sends and any(key is not live for key, live in self._live.items()):
-            # FSDP gathers a head in a hook on the logits, which has run, and our pass has since
-            # freed the head again. A pass that ends where it starts runs just those hooks.
-            with self._sent.sending([]):
-                torch.autograd.grad([edge], [edge], [grad], retain_graph=True)
-        return None
-
-    def _behind_logits(self, head: Head, grads: object) -> None:
-        """A view of a graph's output is made again outside it, where a loss within cannot reach."""
-        if self._sent.running_id is None and not head.handled and self._accumulates(head):
-            self._give_up(_NO_LOGITS)
-
-    def _accumulates(self, head: Head) -> bool:
-        """Whether the running pass adds to the gradient of any watched layer."""
-        leaves = chain(self._live.values(), *self._layer_handles() if head.forward.compiled else ())
-        return any(map(internals.will_accumulate, leaves))
-
-    def _seek(self, head: Head, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
-        """The gradient at logits whose loss lies in the same compiled graph.
-
-        The graph's backward is run as far as the first layer behind them, which reports it.
-        """
-        edges = [GradientEdge(node, nr) for nr, grad in enumerate(grads) if grad is not None]
-        given = [grad for grad in grads if grad is not None]
-        handles = [handle.tensor for handle in self._handles.values()]
-        self._sought = node, head.shown
-        try:
-            with self.sending([node]):
-                if edges and handles:
-                    torch.autograd.grad(edges, handles, given, True, allow_unused=True)
-        except _FoundError as found:
-            grad: Tensor = found.args[0]
-            found.args = ()  # or the traceback's cycle would keep it
-            return grad
-        finally:
-            self._sought = None
-        return None
-
-    def _give_up(self, reason: str) -> None:
-        may_break = self._tracer is None or self._tracer.may_break
-        self.obstacle = self.obstacle or Eagerly(reason, whole_process=not may_break)
-
-    def _is_wanted(self, key: Tensor) -> bool:
-        """Whether the listener is to hear of what the running pass brings to this matrix."""
-        if self._sent.running_id is not None:
-            return self._sought is None and self._listener.sends_to(key)
-        if is_users := internals.will_accumulate(self._live[key]):
-            self._begin_backward()
-        return is_users
-
-    def _report(
-        self, layer: Layer, forward: Forward, recomputed: bool, tap: Any, grad: Tensor
-    ) -> None:
-        if self.is_paused or not self._is_wanted(layer.parameters[0]):
-            return
-        if recomputed and self._listener.sends and layer.compiles:
-            raise self._refusal(f"the reentrant checkpoint of {layer.name!r}")
-        grad, captured = broadcast.by_sample(tap, grad, layer.held or tap.saved_tensors)
-        if self._may_overwrite and self._sent.running_id is None:
-            grad, *captured = (x.clone() for x in (grad, *captured))
-        for part in layer.parts(captured, grad.detach()):
-            self._file(forward, Call(layer, *part))
-
-    def _report_traced(
-        self,
-        layer: Layer,
-        ordinal: int,
-        shown: int,
-        at_logits: Tensor | None,
-        grad: Tensor,
-        captured: Sequence[Tensor],
-    ) -> None:
-        assert self._tracer is not None
-        is_sought = self._sought == (internals.running_node(), shown)
-        if is_sought and at_logits is not None and self._sent.running_id is not None:
-            raise _FoundError(at_logits)
-        self._follow(key := layer.parameters[0], self._in_use(layer))
-        if not self._is_wanted(key):
-            return None
-        if (forward := self._tracer.running_forward(ordinal)) is None:
-            return self._give_up(_UNCLAIMED)
-        if self._listener.holds_calls:
-            # The graph goes on to use their memory for other things.
-            grad, *captured = (x.clone() for x in (grad, *captured))
-        return self._file(forward, Call(layer, [x.detach() for x in captured], grad.detach()))
-
-    def _file(self, forward: Forward, call: Call) -> None:
-        key, sent_id = call.layer.parameters[0], self._sent.running_id
-        self._open.setdefault((key, sent_id), {}).setdefault(forward, []).append(call)
-        if not self._listener.joins_calls:
-            self._flush(key, sent_id)
-
-    def _guard(self, parameter: Tensor) -> None:
-        if self._sent.running_id is not None:
-            raise self._refusal("an autograd Function that calls backward() itself")
-
-    def _after_anchor(self, key: Tensor, grad: Tensor | None) -> None:
-        if (sent_id := self._sent.running_id) is not None:
-            self._flush(key, sent_id)
-
-    def _after_accumulate(self, key: Tensor, live: Tensor) -> None:
-        self._flush(key, self._sent.running_id)
-
-    def _flush(self, key: Tensor, sent_id: int | None) -> None:
-        for forward, calls in self._open.pop((key, sent_id), {}).items():
-            self._listener.calls_reached(forward, calls, sent=sent_id is not None)

@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -15,11 +14,7 @@ from torch.optim import Optimizer
 
 from kfacopt.distributed.ranks import ProcessGroup, fingerprint
 from kfacopt.distributed.sharding import is_sharded
-from kfacopt.engine import internals
-from kfacopt.engine.eager import Eagerly
-from kfacopt.engine.engine import Engine
 from kfacopt.engine.hook import Hook
-from kfacopt.engine.uses import Uses
 from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.optim import checkpoint, groups, schedule, unpickling
@@ -28,14 +23,13 @@ from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Losses, Objective, curvature_for
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.refresh import Refresh
-from kfacopt.optim.settings import Settings
+from kfacopt.optim.settings import Settings, settings_of
 from kfacopt.optim.summary import Summary, summarize
+from kfacopt.optim.watcher import Watcher
 from kfacopt.precision import full_precision
 from kfacopt.preconditioners.bucket import gradient
 
 DEFAULT_LR, DEFAULT_MOMENTUM, DEFAULT_UPDATE = 3e-3, 0.9, "orthogonal"
-
-_settings_of = lru_cache(typed=True)(Settings)  # or every step would check them again
 
 unpickling.register_old_names()
 
@@ -47,12 +41,7 @@ class CurvatureOptimizer(Optimizer):
     _needs_loss: ClassVar[bool] = False
     """Whether the empirical Fisher has to be asked for by name."""
 
-    _engine: Engine | None = None
-    _collector: Collector | None = None
-    _eagerly: Eagerly | None = None if internals.TRACES_HOOKS else Eagerly("torch is before 2.11")
-    """Why steps that collect cannot stay compiled."""
     _agreed_on: tuple[int, int] | None = None
-    _searching = _saw_forward = _search_failed = _blind = False
 
     def __init__(
         self,
@@ -179,7 +168,7 @@ class CurvatureOptimizer(Optimizer):
         self._plan = Plan(model, rule, layer_types or {}, skip, process_group, shard)
         if shard and settings.adapts_damping:
             raise ValueError('damping="auto" needs all curvature on every rank. Leave out shard=.')
-        self._closed = True  # no hooks until every argument has passed
+        self._watcher = self._new_watcher(is_closed=True)  # until every argument has passed
         self._momenta: dict[int, float] = {}
         """Each group's momentum, as it was last seen."""
         switches = {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
@@ -199,13 +188,13 @@ class CurvatureOptimizer(Optimizer):
         held = (p for group in self.param_groups for p in group["params"])
         if model is not None and set(model.parameters()).isdisjoint(held):
             raise ValueError("None of the parameters belongs to model. Pass the model they are in.")
-        self._closed = False
-        self._prepare()
+        self._watcher.is_closed = False
+        self._watcher.prepare()
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. A closure, if given, runs first and its result is returned."""
-        if self._closed:
+        if self._watcher.is_closed:
             raise RuntimeError("This optimizer has been closed. Build a new one to go on training.")
         settings, adaptive = self._settings, None
         if settings.adapts_damping:
@@ -223,7 +212,7 @@ class CurvatureOptimizer(Optimizer):
         changed = plan.sync_parameters(self.param_groups, self.state)
         if all(parameter.grad is None for parameter in plan.trainable):
             if changed:
-                self._prepare()
+                self._watcher.prepare()
             return loss
 
         grads = (gradient(p) for p in plan.trainable if p.grad is not None)
@@ -238,10 +227,10 @@ class CurvatureOptimizer(Optimizer):
                     adaptive.adapt(loss.detach(), self.param_groups, self.state)
             for group in self.param_groups:
                 group["step"] += 1
-            if self._searching and not changed:
-                self._end_search()
+            if not changed:
+                self._watcher.end_search()
         finally:
-            self._prepare(changed)
+            self._watcher.prepare(changed)
         self._lend_bases()
         problems, plan.backlog.problems = plan.backlog.problems, []
         for problem in problems:
@@ -265,7 +254,7 @@ class CurvatureOptimizer(Optimizer):
             )
         self.param_groups[-1].update({key: self._run[key] for key in groups.SHARED})
         self._momenta[len(self.param_groups) - 1] = param_group["momentum"]
-        self._prepare()
+        self._watcher.prepare()
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives alone, which load with `weights_only=True`.
@@ -313,23 +302,24 @@ class CurvatureOptimizer(Optimizer):
         self._plan.rebuild(self.state)
         self._agreed_on = None
         self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
-        self._prepare()
+        self._watcher.prepare()
         self._lend_bases()
 
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
         self._sync_to_read()
-        return summarize(self._plan, self.state, self._blind, self._why_eager())
+        return summarize(self._plan, self.state, self._watcher.is_blind, self._watcher.why_eager())
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""
-        self._closed = True
-        self._stop_collecting()
+        self._watcher.is_closed = True
+        self._watcher.stop()
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_to_read()
         self._plan.backlog.settle()
-        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_closed", "_momenta")}
+        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_momenta")}
+        own["_closed"] = self._watcher.is_closed
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
         return {**super().__getstate__(), **own, "state": state, "_plan": copy.copy(self._plan)}
 
@@ -338,10 +328,11 @@ class CurvatureOptimizer(Optimizer):
         if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
             if "_arguments" not in state:
                 unpickling.upgrade(vars(self))
+            self._watcher = self._new_watcher(vars(self).pop("_closed"))
             self._plan.owners.check_rank(self._plan.placement.ranks)
             self._plan.rule = self._settings.rule(self._block)
             self._plan.rebuild(self.state)
-            self._prepare()
+            self._watcher.prepare()
 
     def _defaults_under(self, settings: Settings) -> dict[str, Any]:
         """Those of a group's entries that depend on the update."""
@@ -364,25 +355,28 @@ class CurvatureOptimizer(Optimizer):
 
     @property
     def _settings(self) -> Settings:
-        return _settings_of(**self._run["settings"])
+        return settings_of(**self._run["settings"])
 
     def _update(self, settings: Settings) -> None:
-        plan, devices = self._plan, {parameter.device for parameter in self._plan.trainable}
-        refresh = Refresh(plan, settings)
-        with full_precision(devices):
-            reviews = refresh.run(self._stop_collecting(), self._objective, self._run["step"])
-            if reviews and plan.review_efforts():
-                plan.sync_parameters(self.param_groups, self.state)
-        with full_precision(devices, allow_tf32=plan.rule.is_coarse):
+        """Bring the curvature up to date, if anything is due, and then move the parameters."""
+        plan, step, collector = self._plan, self._run["step"], self._watcher.stop()
+        if plan.update.needs_roots() or collector or schedule.may_decompose(settings, step):
+            with full_precision(plan.update.devices):
+                reviews = Refresh(plan, settings).run(collector, self._objective, step)
+                if reviews and plan.review_efforts():
+                    plan.sync_parameters(self.param_groups, self.state)
+        with full_precision(plan.update.devices, allow_tf32=plan.rule.is_coarse):
             plan.update.apply(plan.rule, plan.exchange())
-        plan.owners.recall(self.state, plan.placement.ranks)
+        if plan.owners.held:
+            plan.owners.recall(self.state, plan.placement.ranks)
 
     def _lend_bases(self) -> None:
         """Ahead of a step that collects, while all ranks are here."""
-        if self._collector is not None and self._plan.owners.held:
+        plan, collector = self._plan, self._watcher.collector
+        if collector is not None and plan.owners.held:
             with torch.no_grad():
-                blocks = filter(self._collector.measures, self._plan.blocks.values())
-                self._plan.owners.lend(blocks, self._plan.placement.ranks)
+                blocks = filter(collector.measures, plan.blocks.values())
+                plan.owners.lend(blocks, plan.placement.ranks)
 
     def _sync_options(self) -> None:
         for index, group in enumerate(self.param_groups):
@@ -394,9 +388,8 @@ class CurvatureOptimizer(Optimizer):
         """Follow what the user has changed, at any point of a step."""
         self._sync_options()
         if self._plan.sync_parameters(self.param_groups, self.state):
-            self._prepare()
-            if self._engine is not None:
-                self._engine.is_incomplete = True  # the forward may have run already
+            self._watcher.prepare()
+            self._watcher.note_late()
 
     def _sync_to_read(self) -> None:
         """For a call that one rank may make alone, which must not change its collectives."""
@@ -411,100 +404,35 @@ class CurvatureOptimizer(Optimizer):
         plan, ranks = self._plan, self._plan.placement.ranks
         if self._agreed_on == (plan.changes, ranks.size):
             return
-        facts = {**self._run["settings"], "step": self._run["step"], "loss": self._objective.name}
-        facts["shard"] = plan.shards_under(plan.rule)
-        for index, group in enumerate(self.param_groups):
-            options = ("lr", "momentum", "weight_decay", "damping")
-            facts |= {f"{key} of group {index}": float(group[key]) for key in options}
-            facts |= {f"{key} of group {index}": group.get(key) for key in ("eps", "maximize")}
-            facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
-        for index, parameter in enumerate(plan.trainable):
-            block = plan.blocks.get(parameter)
-            facts[f"parameter {index}"] = (
-                list(parameter.shape),
-                block and (block.describe(), block.owner),
-            )
-        if ranks.size > 1 and not self._run["step"]:
-            weights = (parameter for parameter in plan.trainable if not is_sharded(parameter))
-            facts["the fingerprint of the weights"] = fingerprint(weights)
+        facts = _facts(self.param_groups, plan) | {"loss": self._objective.name}
         seed = ranks.agree(facts, self._run["seed"], plan.trainable[0].device)
         for group in self.param_groups:
             group["seed"] = seed
         self._agreed_on = plan.changes, ranks.size
 
-    def _prepare(self, changed: bool = True) -> None:
-        """Put the hooks on if the coming step collects, or must find new parameters' modules."""
-        self._stop_collecting()
-        self._searching, self._saw_forward = False, bool(self._plan.models)
-        if self._closed:
-            return
-        plan, settings, step = self._plan, self._settings, self._run["step"]
-        if changed:
-            plan.sync_parameters(self.param_groups, self.state)
-        if self._blind:
-            return
-        unseen = any(not p.state["offered"] for p in plan.blocks.values())
-        collects = schedule.collects(settings, step) or unseen
-        self._searching = bool(plan.unplaced) and (collects or changed)
-        watches = collects or plan.placement.is_open
-        if not (watches or self._searching):
-            return
-        seed, agree = self._run["seed"], Hook(self._agree)
-        collector = Collector(plan, settings, self._objective, seed, step, agree)
-        self._collector = collector if collects else None
-        # Even with no layer to hook, a forward shows the DDP wrapper and its group.
-        if not (unseen or self._searching or any(plan.layers) or plan.placement.ranks.size > 1):
-            return
-        self._engine = Engine(collector, self._why_eager())
-        may_seek = plan.rule.finds_weights and any(b.is_unknown for b in plan.blocks.values())
-        if collects and (unseen or self._searching or may_seek):
-            self._engine.uses, self._engine.searched = Uses(plan.trainable), collector.missed
-        for model in plan.models if watches else ():
-            self._engine.watch(model, plan.layers if collects else ())
-        if self._searching:
-            self._engine.search(self._adopt)
+    def _new_watcher(self, is_closed: bool) -> Watcher:
+        has_heads = bool(self._objective.heads)
+        return Watcher(self, self._plan, Hook(self._new_collector), has_heads, is_closed)
 
-    def _end_search(self) -> None:
-        """A parameter is in no module only if it stays unplaced when compiled code hides none."""
-        missed = {p for p in self._plan.unplaced if p.grad is not None}
-        if is_final := self._search_failed and self._saw_forward:
-            self._plan.note_bare(missed)
-        self._search_failed = bool(missed) and not is_final
+    def _new_collector(self) -> Collector:
+        seed, step, agree = self._run["seed"], self._run["step"], Hook(self._agree)
+        return Collector(self._plan, self._settings, self._objective, seed, step, agree)
 
-    def _why_eager(self) -> Eagerly | None:
-        if self._search_failed:
-            return Eagerly(
-                "some parameters are in no module that has been seen, or given as model="
-            )
-        if not (self._blind or all(layer.compiles for layer in self._plan.layers)):
-            return Eagerly("some weights are found by their operations")
-        return Eagerly("loss= has several heads") if self._objective.heads else self._eagerly
 
-    def _never_collect(self) -> None:
-        """Take no statistics from now on. A layer without any takes AdamW steps."""
-        self._blind = True
-        self._plan.placement.take_as_known()
-        self._prepare()
-
-    def _adopt(self, module: nn.Module) -> None:
-        """Runs before each module, for as long as some parameters' are not known."""
-        if self._plan.looks_outdated(self.param_groups, self.state):
-            self._prepare()
-        elif self._engine is not None and self._engine.watches(module):
-            return
-        self._saw_forward = True
-        layers = self._plan.adopt(module, self.state)
-        if self._engine is not None:
-            if layers is not None and self._collector is not None:
-                self._engine.watch(module, layers)
-            self._engine.catch_up(module)
-
-    def _stop_collecting(self) -> Collector | None:
-        if self._engine is not None:
-            self._engine.close()
-            if self._collector is not None:
-                obstacle = self._engine.obstacle
-                self._collector.is_incomplete = self._engine.is_incomplete or obstacle is not None
-                self._eagerly = obstacle or self._eagerly
-        collector, self._collector, self._engine = self._collector, None, None
-        return None if collector is None or collector.outdated else collector
+def _facts(param_groups: list[groups.Group], plan: Plan) -> dict[str, Any]:
+    """What all ranks must have alike, by the names that an error gives."""
+    step = param_groups[0]["step"]
+    facts = {**param_groups[0]["settings"], "step": step, "shard": plan.shards_under(plan.rule)}
+    for index, group in enumerate(param_groups):
+        options = ("lr", "momentum", "weight_decay", "damping")
+        facts |= {f"{key} of group {index}": float(group[key]) for key in options}
+        facts |= {f"{key} of group {index}": group.get(key) for key in ("eps", "maximize")}
+        facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
+    for index, parameter in enumerate(plan.trainable):
+        block = plan.blocks.get(parameter)
+        kept = block and (block.describe(), block.owner)
+        facts[f"parameter {index}"] = list(parameter.shape), kept
+    if plan.placement.ranks.size > 1 and not step:
+        weights = (parameter for parameter in plan.trainable if not is_sharded(parameter))
+        facts["the fingerprint of the weights"] = fingerprint(weights)
+    return facts

@@ -18,7 +18,7 @@ from kfacopt.engine.outputs import tensors_in
 from kfacopt.engine.uses import Missed
 from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.estimation.estimator import Estimator
-from kfacopt.estimation.losses import MismatchError
+from kfacopt.estimation.hessian import MismatchError
 from kfacopt.estimation.padding import ignored_positions, padding_of
 from kfacopt.estimation.vectors import check_exact_passes, curvature_vectors
 from kfacopt.layers.base import Layer

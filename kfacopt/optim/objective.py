@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from kfacopt.engine.outputs import logits_in, tensors_in
-from kfacopt.estimation.losses import KNOWN_LOSSES, Loss, describe
+from kfacopt.estimation.hessian import Loss
+from kfacopt.estimation.losses import KNOWN_LOSSES, describe
 
 OneLoss = str | Callable[..., Any] | None
 Losses = OneLoss | Sequence[OneLoss] | Mapping[str, OneLoss]

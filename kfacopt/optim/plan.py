@@ -29,8 +29,9 @@ from kfacopt.optim.owners import Owners
 from kfacopt.optim.update import Update
 from kfacopt.precision import working_dtype
 from kfacopt.preconditioners import adamw
+from kfacopt.preconditioners.bucket import Exchange
 from kfacopt.preconditioners.effort import Effort
-from kfacopt.preconditioners.exchange import Exchange
+from kfacopt.preconditioners.exchange import OwnerExchange
 from kfacopt.preconditioners.rule import UpdateRule
 
 BY_DESIGN = "by design: curvature gains nothing for a norm, a lone bias or any other vector"
@@ -46,7 +47,7 @@ class Plan:
     """
 
     _changed_early = _looked_outdated = False
-    _exchange: Exchange | None = None
+    _exchange: OwnerExchange | None = None
     on_adamw: frozenset[Tensor] = frozenset()
     """Parameters that took AdamW steps in a loaded checkpoint, and are not to be sought."""
 
@@ -289,8 +290,9 @@ class Plan:
     def exchange(self) -> Exchange:
         """The first call after a change may be a collective."""
         ranks = self.placement.ranks
+        if not (blocks := [block for block in self.blocks.values() if block.owner is not None]):
+            return Exchange()
         if self._exchange is None or self._exchange.ranks.size != ranks.size:
-            blocks = [block for block in self.blocks.values() if block.owner is not None]
             owners = {
                 p: b.owner or 0
                 for b in blocks
@@ -303,7 +305,7 @@ class Plan:
                     "The ranks of process_group do not hold all of each parameter between them. "
                     "Pass all the ranks that train the model, or shard=False."
                 )
-            self._exchange = Exchange(ranks, dict(zip(owners, found, strict=True)), bool(blocks))
+            self._exchange = OwnerExchange(ranks, dict(zip(owners, found, strict=True)))
         return self._exchange
 
     def _choose_owners(self, state: Mapping[Any, State]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.ranks import Ranks
+from kfacopt.distributed.ranks import ALONE
 from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.estimation.estimator import Estimator, sum_over_ranks, sum_to_owners
 from kfacopt.optim.backlog import NOT_FINITE, Findings
@@ -167,7 +167,7 @@ class Refresh:
         failed = due[0].renew(shared, self._ranks)
         if owned := [block for block in due if block.owner is not None]:
             own = {block: self._damping[block] for block in owned if block.is_held}
-            failed_here = due[0].renew(own, Ranks(is_alone=True))
+            failed_here = due[0].renew(own, ALONE)
             marks = self._on_device([[block in failed_here for block in owned]])[0]
             self._ranks.all_reduce_sum([marks])
             failed += [block for block, mark in zip(owned, marks.tolist(), strict=True) if mark]

@@ -33,6 +33,11 @@ def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:
     return start >= _SPREAD_FROM and round_starts(settings, start)
 
 
+def may_decompose(settings: Settings, step: int) -> bool:
+    """False only if `decomposes` is false for every block."""
+    return any(round_starts(settings, start) for start in range(max(0, step - SPREAD), step + 1))
+
+
 def round_starts(settings: Settings, step: int) -> bool:
     """Whether a round of decompositions is due. At true scale they all happen at once."""
     settled, ramp = settings.defaults.eigen_every, settings.defaults.ramps[1]

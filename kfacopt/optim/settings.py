@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -79,3 +79,7 @@ class Settings:
     def weight(self, collections: Tensor) -> Tensor:
         """That of new sums in an average of so many collections. The first ones count alike."""
         return (collections + 1).reciprocal_().clamp_min_(1 - self.factor_decay)
+
+
+settings_of = lru_cache(typed=True)(Settings)
+"""From a group's `settings`, without checking them again at every step."""

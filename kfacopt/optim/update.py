@@ -11,9 +11,8 @@ from kfacopt.distributed.sharding import is_sharded
 from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.grouping import alike
 from kfacopt.preconditioners import adamw
-from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
 from kfacopt.preconditioners.effort import Effort
-from kfacopt.preconditioners.exchange import Exchange
 from kfacopt.preconditioners.rule import UpdateRule
 
 
@@ -51,7 +50,8 @@ class Update:
         def column(parameters: Sequence[Tensor]) -> Column:
             states, group = [state[p] for p in parameters], groups[parameters[0]]
             own = [numbers[p] for p in parameters]
-            return Column(list(parameters), states, group, range(len(parameters)), own)
+            places, are_shards = range(len(parameters)), is_sharded(parameters[0])
+            return Column(list(parameters), states, group, places, own, are_shards)
 
         def bucket(members: list[CurvatureBlock]) -> Bucket:
             matrices = (block.layer.parameters for block in members)
@@ -61,6 +61,15 @@ class Update:
 
         self.buckets = list(map(bucket, alike(efforts, kind, _largest_tensor)))
         self._columns = list(map(column, alike(trainable, place, Tensor.numel)))
+        self.devices = {parameter.device for parameter in trainable}
+        self._suited: list[float] | None = None
+
+    def needs_roots(self) -> bool:
+        """Whether any block was last decomposed with another damping than its group's."""
+        dampings = [bucket.damping for bucket in self.buckets]
+        if dampings != self._suited:
+            self._suited = dampings if all(map(_is_suited, self.buckets)) else None
+        return self._suited is None
 
     def apply(self, rule: UpdateRule, exchange: Exchange) -> None:
         """One step for every parameter that has a gradient: AdamW's, if it has no curvature."""
@@ -69,14 +78,18 @@ class Update:
         for bucket, columns in selected.items():
             for column in columns:
                 covered.update(column.parameters)
-                for state in () if rule.grafted else column.states:
-                    adamw.release(state, adamw.needs_room(bucket.curvature))
+                for state in column.states:
+                    if "second_moment" in state and not rule.grafted:
+                        adamw.release(state, adamw.needs_room(bucket.curvature))
         rule.step(list(selected), exchange)
-        if exchange.has_owners:
-            exchange.share_weights(list(selected))
+        exchange.share_weights(list(selected))
         for whole in self._columns:
             if (column := whole.with_gradients(p not in covered for p in whole.parameters)).places:
                 column.descend(adamw.directions(column))
+
+
+def _is_suited(bucket: Bucket) -> bool:
+    return all(block.suits(bucket.damping) for block in bucket.blocks if block.state["ready"])
 
 
 def _largest_tensor(block: CurvatureBlock) -> int:

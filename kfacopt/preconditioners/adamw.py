@@ -21,7 +21,7 @@ def allocate(state: State, parameter: Tensor) -> None:
 
 def release(state: State, keeps_room: bool) -> None:
     """Hand the parameter over to a curvature block, whose momentum starts from rest."""
-    if "second_moment" in state and (state["adam_steps"] or not keeps_room):
+    if state["adam_steps"] or not keeps_room:
         state["momentum"].zero_()
         state["adam_steps"] = 0
         state["second_moment"].zero_() if keeps_room else state.pop("second_moment")

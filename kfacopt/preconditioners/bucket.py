@@ -11,16 +11,18 @@ from torch import Tensor
 from kfacopt.distributed.sharding import (
     chunk_of,
     gather_full,
-    is_sharded,
     laid_out_as,
     local_part,
     sharded_like,
 )
 from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.estimation.factor import Kronecker
-from kfacopt.precision import working_dtype
+from kfacopt.estimation.scaling import to_unit_mean
+from kfacopt.precision import working_dtype, zeros
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rounding import round_into
+
+_OWN_SHARE = 0.01
 
 
 class Column(NamedTuple):
@@ -36,23 +38,37 @@ class Column(NamedTuple):
     """Where each parameter is in the column that this one was selected from."""
     numbers: Sequence[int]
     """Where each is among all of the optimizer's."""
+    is_sharded: bool
 
     def with_gradients(self, wanted: Iterable[bool]) -> "Column":
         """Those of the wanted parameters that have a gradient."""
         at = [i for i, ok in enumerate(wanted) if ok and self.parameters[i].grad is not None]
         states, numbers = [self.states[i] for i in at], [self.numbers[i] for i in at]
-        return Column([self.parameters[i] for i in at], states, self.group, at, numbers)
+        parameters = [self.parameters[i] for i in at]
+        return Column(parameters, states, self.group, at, numbers, self.is_sharded)
 
     def gradients(self) -> list[Tensor]:
         """Those of what is minimised."""
-        grads = self.local([gradient(parameter) for parameter in self.parameters])
+        grads = self.local(self.raw_gradients())
         return list(torch._foreach_neg(grads)) if self.group.get("maximize") else grads
+
+    def raw_gradients(self) -> list[Tensor]:
+        """Each `.grad`, laid out as its parameter is."""
+        grads = list(map(gradient, self.parameters))
+        return list(map(laid_out_as, grads, self.parameters)) if self.is_sharded else grads
 
     def momenta(self) -> list[Tensor]:
         return self.local([state["momentum"] for state in self.states])
 
+    def nesterov(self, momentum: float, is_updated: bool = False) -> Sequence[Tensor]:
+        """Update the running means, unless Adam's step has. The look-ahead is in new tensors."""
+        grads, averages = self.gradients(), self.momenta()
+        if not is_updated:
+            torch._foreach_lerp_(averages, grads, 1 - momentum)
+        return torch._foreach_lerp(grads, averages, momentum)
+
     def local(self, tensors: list[Tensor]) -> list[Tensor]:
-        return list(map(local_part, tensors)) if is_sharded(self.parameters[0]) else tensors
+        return list(map(local_part, tensors)) if self.is_sharded else tensors
 
     def descend(
         self, directions: Sequence[Tensor], size: float = 1.0, scales: Sequence[Tensor] = ()
@@ -72,6 +88,15 @@ class Column(NamedTuple):
         for index, parameter in enumerate(targets if is_narrow else ()):
             keys = self.group["seed"], self.group["step"], self.numbers[index]
             round_into(parameter, weights[index], hash(keys) % 2**63)
+
+
+Source = Callable[[Column], Sequence[Tensor]]
+"""Gives a tensor for each parameter, entry by entry, so that a shard's needs no other shard."""
+
+Direction = Callable[..., Tensor]
+"""From a bucket and the `[K·G, O, I]` matrices of each source, to the step's."""
+
+Steps = Iterator[tuple["Bucket", Column, Sequence[Tensor]]]
 
 
 class Bucket:
@@ -124,9 +149,7 @@ class Bucket:
         self._selected = {n: column for n, column in enumerate(columns) if column.places}
         return self.selected
 
-    def gather(
-        self, source: Callable[[Column], Sequence[Tensor]], are_whole: bool = False
-    ) -> Tensor:
+    def gather(self, source: Source, are_whole: bool = False) -> Tensor:
         """The matrices of the tensors that `source` gives for the parameters.
 
         Unless they `are_whole`, those of sharded parameters are gathered from all ranks.
@@ -134,7 +157,7 @@ class Bucket:
         stacks = {}
         for n, column in self._selected.items():
             tensors = source(column)
-            if is_sharded(column.parameters[0]) and not are_whole:
+            if column.is_sharded and not are_whole:
                 tensors = list(map(gather_full, map(sharded_like, tensors, column.parameters)))
             stacks[n] = self._stacked(column, tensors)
         like, count = next(iter(stacks.values())), len(self.blocks)
@@ -153,7 +176,7 @@ class Bucket:
             # A GPU takes a list in one kernel only if it is laid out as the parameters are.
             rows = (stacks[n].contiguous() if len(self.blocks) > 1 else stacks[n]).unbind()
             parts = [rows[i] for i in column.places]
-            if is_sharded(column.parameters[0]) and not are_whole:
+            if column.is_sharded and not are_whole:
                 pairs = zip(parts, column.parameters, strict=True)
                 parts = [x[chunk_of(p).index].clone() for x, p in pairs]  # views hold the whole
             yield column, parts
@@ -168,8 +191,8 @@ class Bucket:
             return self.norms
         norms, axes = [], (1, 2) if self.layer.is_stack else None
         for column in self._selected.values():
-            grads = [gradient(parameter) for parameter in column.parameters]
-            if axes or is_sharded(grads[0]):
+            grads = column.raw_gradients()
+            if axes or column.is_sharded:
                 own = [gather_full(torch.linalg.vector_norm(grad, dim=axes)) for grad in grads]
             else:
                 own = list(torch._foreach_norm(grads))
@@ -182,6 +205,25 @@ class Bucket:
         if self._roots is None or self._roots[0] != key:
             self._roots = key, self.curvature.roots(self.damping)
         return self._roots[1]
+
+    def precondition(self, matrices: Tensor) -> Tensor:
+        """`[K·G, O, I]` over a power of the curvature, as a new tensor."""
+        curvature = self.curvature
+        if not curvature.has_scales:
+            return curvature.cropped(self.roots().multiply(matrices))
+        scales = self.damped_scales(matrices).pow_(-curvature.exponents[0])
+        return curvature.scale_in_basis(matrices, scales)
+
+    def damped_scales(self, matrices: Tensor) -> Tensor:
+        """What `precondition` divides these matrices by a power of, as a new tensor."""
+        curvature = self.curvature
+        damped = curvature.spectrum() + self.damping
+        if not curvature.has_factors:
+            # A diagonal is a few steps old. A token or unit that has come alive since then would
+            # take up the layer's whole step, so each entry's own square counts for a little too.
+            count = curvature.outputs * curvature.inputs
+            damped.add_(to_unit_mean(matrices.square(), count, self.layer), alpha=_OWN_SHARE)
+        return damped
 
     def cached_bytes(self) -> int:
         """The memory held for each member beside its state."""
@@ -198,10 +240,32 @@ class Bucket:
         return torch.stack([parts.get(i, absent) for i in range(len(self.blocks))])
 
 
+class Exchange:
+    """Runs a rule's arithmetic on each bucket, here. `OwnerExchange` divides it among ranks."""
+
+    def steps(
+        self, buckets: Sequence[Bucket], sources: Sequence[Source], direction: Direction
+    ) -> Steps:
+        """Each column that takes a step here, with this rank's part of it."""
+        for bucket in buckets:
+            pairs = bucket.scatter(direction(bucket, *map(bucket.gather, sources)))
+            yield from ((bucket, *pair) for pair in pairs)
+
+    def takes_part(self, bucket: Bucket) -> bool:
+        """Whether `steps` calls the sources for it on this rank."""
+        return True
+
+    def share_weights(self, buckets: Sequence[Bucket]) -> None:
+        """Send other ranks the weights that were stepped here alone."""
+
+    def total(self, terms: Sequence[Tensor], like: Tensor) -> Tensor:
+        """The sum of what all the blocks' holders have worked out."""
+        return torch.stack([zeros(like), *(term.to(like.device) for term in terms)]).sum()
+
+
 def gradient(parameter: Tensor) -> Tensor:
     """The parameter's gradient, dense and in the working precision."""
     grad, dtype = parameter.grad, working_dtype(parameter)
     assert grad is not None
     grad = grad.to_dense() if grad.is_sparse else grad
-    grad = laid_out_as(grad, parameter) if is_sharded(grad) else grad
     return grad if grad.dtype == dtype else grad.to(dtype)

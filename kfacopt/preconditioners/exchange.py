@@ -10,45 +10,33 @@ from kfacopt.distributed.ranks import Ranks
 from kfacopt.distributed.sharding import chunk_of
 from kfacopt.distributed.transfer import Route, from_owners, to_owners
 from kfacopt.precision import working_dtype, zeros
-from kfacopt.preconditioners.bucket import Bucket, Column
-
-Source = Callable[[Column], Sequence[Tensor]]
-"""Gives a tensor for each parameter, entry by entry, so that a shard's needs no other shard."""
-
-Direction = Callable[..., Tensor]
-"""From a bucket and the `[K·G, O, I]` matrices of each source, to the step's."""
-
-Steps = Iterator[tuple[Bucket, Column, Sequence[Tensor]]]
+from kfacopt.preconditioners.bucket import Bucket, Column, Direction, Exchange, Source, Steps
 
 ROUND_ELEMENTS = 2**24
 """An owner takes on about so many weights at a time, or one bucket if that has more."""
 
 
-class Exchange:
-    """With no routes, a bucket is worked out by whoever holds its curvature, and nothing is sent.
+class OwnerExchange(Exchange):
+    """A bucket is worked out by whoever holds its curvature. Shards are sent there and back.
 
     Args:
         routes: Those of the sharded parameters whose blocks have owners.
     """
 
-    def __init__(self, ranks: Ranks, routes: Mapping[Tensor, Route], has_owners: bool) -> None:
-        self.ranks, self._routes, self.has_owners = ranks, routes, has_owners
+    def __init__(self, ranks: Ranks, routes: Mapping[Tensor, Route]) -> None:
+        self.ranks, self._routes = ranks, routes
 
     def steps(
         self, buckets: Sequence[Bucket], sources: Sequence[Source], direction: Direction
     ) -> Steps:
-        """Each column that takes a step here, with this rank's part of it."""
         routed = list(filter(self._is_routed, buckets))
-        for bucket in buckets:
-            if bucket.curvature.is_held and bucket not in routed:
-                pairs = bucket.scatter(direction(bucket, *map(bucket.gather, sources)))
-                yield from ((bucket, *pair) for pair in pairs)
+        local = [bucket for bucket in buckets if bucket.curvature.is_held and bucket not in routed]
+        yield from super().steps(local, sources, direction)
         if routed:
             self._sum_norms(routed)
             yield from self._in_rounds(list(rounds(routed)), sources, direction)
 
     def takes_part(self, bucket: Bucket) -> bool:
-        """Whether `steps` calls the sources for it on this rank."""
         return bucket.curvature.is_held or self._is_routed(bucket)
 
     def share_weights(self, buckets: Sequence[Bucket]) -> None:
@@ -61,10 +49,7 @@ class Exchange:
         self.ranks.broadcast_from_owners(owned)
 
     def total(self, terms: Sequence[Tensor], like: Tensor) -> Tensor:
-        """The sum of what all the blocks' holders have worked out."""
-        total = torch.stack([zeros(like), *(term.to(like.device) for term in terms)]).sum()
-        if self.has_owners:
-            self.ranks.all_reduce_sum([total])
+        self.ranks.all_reduce_sum([total := super().total(terms, like)])
         return total
 
     def _is_routed(self, bucket: Bucket) -> bool:

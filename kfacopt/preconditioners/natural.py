@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from kfacopt.estimation.block import CurvatureBlock
-from kfacopt.preconditioners.bucket import Bucket, Column
-from kfacopt.preconditioners.exchange import Exchange
+from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
 from kfacopt.preconditioners.rule import UpdateRule
 
 

@@ -9,22 +9,17 @@ import torch
 from torch import Tensor
 
 from kfacopt.estimation.scales import DiagonalBlock
-from kfacopt.estimation.scaling import to_unit_mean
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import adamw
-from kfacopt.preconditioners.bucket import Bucket, Column
-from kfacopt.preconditioners.exchange import Exchange, Source
+from kfacopt.preconditioners.bucket import Bucket, Column, Exchange, Source
+from kfacopt.preconditioners.orthogonal import cap_tokens, inverse
 from kfacopt.preconditioners.rule import UpdateRule
 
 STEP_RMS = 0.4
 """The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
 
-TOKEN_CAP = 3.2
-"""The most for one token's embedding, in the same units. It is about Adam's for a rare token."""
-
 GRAFT_BETA2 = 0.95
-_OWN_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -68,7 +63,7 @@ class Normalized(UpdateRule):
             return matrices.unflatten(0, (count, units, -1))
 
         graft = length(by_unit(matrices[0])) if self.grafted else None
-        direction = divided(bucket, matrices[-1])
+        direction = bucket.precondition(matrices[-1])
         parts = by_unit(direction)
         scale = inverse(length(parts))
         # Momentum alone, however faded, would be stretched to a full step.
@@ -79,45 +74,4 @@ class Normalized(UpdateRule):
         return direction
 
     def _with_momentum(self, column: Column) -> Sequence[Tensor]:
-        return nesterov(column, column.group["momentum"], is_updated=self.grafted)
-
-
-def nesterov(column: Column, momentum: float, is_updated: bool = False) -> Sequence[Tensor]:
-    """Update the running means, unless Adam's step has. The look-ahead is in new tensors."""
-    grads, averages = column.gradients(), column.momenta()
-    if not is_updated:
-        torch._foreach_lerp_(averages, grads, 1 - momentum)
-    return torch._foreach_lerp(grads, averages, momentum)
-
-
-def divided(bucket: Bucket, momentum: Tensor) -> Tensor:
-    """`[K·G, O, I]` over a power of the curvature, as a new tensor."""
-    curvature = bucket.curvature
-    if not curvature.has_scales:
-        return curvature.cropped(bucket.roots().multiply(momentum))
-    scales = damped_scales(bucket, momentum).pow_(-curvature.exponents[0])
-    return curvature.scale_in_basis(momentum, scales)
-
-
-def cap_tokens(direction: Tensor, size: float = 1.0) -> Tensor:
-    """In place. Or a batch's few tokens would share a step that is sized for the whole table."""
-    cap = TOKEN_CAP * math.sqrt(direction.shape[1]) / size
-    tokens = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
-    return direction.mul_(cap / tokens.clamp_min_(cap))
-
-
-def inverse(lengths: Tensor) -> Tensor:
-    """In place. Zero stays zero."""
-    return lengths.reciprocal_().nan_to_num_(nan=math.nan, posinf=0)
-
-
-def damped_scales(bucket: Bucket, momentum: Tensor) -> Tensor:
-    """The scales plus the damping, as a new tensor."""
-    curvature = bucket.curvature
-    damped = curvature.spectrum() + bucket.damping
-    if isinstance(curvature, DiagonalBlock):
-        # The diagonal is a few steps old. A token or unit that has come alive since then would
-        # take up the layer's whole step, so each entry's own square counts for a little too.
-        count = curvature.outputs * curvature.inputs
-        damped.add_(to_unit_mean(momentum.square(), count, bucket.layer), alpha=_OWN_SHARE)
-    return damped
+        return column.nesterov(column.group["momentum"], is_updated=self.grafted)

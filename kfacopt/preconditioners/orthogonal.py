@@ -15,16 +15,20 @@ from torch.linalg import vector_norm
 from kfacopt.estimation.block import BareBlock, CurvatureBlock, State, Visibility
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
-from kfacopt.preconditioners import pace, tables
-from kfacopt.preconditioners.bucket import Bucket, Column
+from kfacopt.preconditioners import tables
+from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
 from kfacopt.preconditioners.effort import SMALL_MODEL, Effort, choose_effort
-from kfacopt.preconditioners.exchange import Exchange
-from kfacopt.preconditioners.normalized import cap_tokens, damped_scales, divided, inverse, nesterov
 from kfacopt.preconditioners.polar import bands, inverse_root, polar, scaled_inverse_root
 from kfacopt.preconditioners.rule import UpdateRule
 
 EXPONENT = 0.25
 """The power of the curvature that each whitening divides by."""
+
+TOKEN_CAP = 3.2
+"""The most that a token's embedding moves, as a root mean square over `lr`. It is about Adam's."""
+
+_MEMORIES = 10, 1000
+"""Those of Adam's two moments, in steps."""
 
 _TABLES = Role.EMBEDDING, Role.TABLE
 
@@ -55,7 +59,8 @@ class Orthogonal(UpdateRule):
                 # Both depend on what is frozen and what has been called, which a resume may change.
                 role, is_optional = list(Role)[own["role"]], own.get("optional", False)
             extras: State = {"role": list(Role).index(role), "optional": is_optional}
-            extras |= {"rows": 0.0, "mean_rows": 0.0, "gradient_norms": pace.shape(block.layer)}
+            matrices = block.layer.groups if block.layer.is_stack else 1
+            extras |= {"rows": 0.0, "mean_rows": 0.0, "gradient_norms": (matrices, 3)}
             extras["visibility"] = int(block.is_found)
             if chooses and role in _TABLES:
                 extras |= tables.new_state(block.layer.shape[2])
@@ -96,7 +101,8 @@ class Orthogonal(UpdateRule):
 
     def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
         plain = [b for b in buckets if b.curvature.role in _TABLES and not b.effort.whitens]
-        tables.step(plain, exchange)
+        if plain:
+            tables.step(plain, exchange)
         others = [bucket for bucket in buckets if bucket not in plain]
         for _, column, steps in exchange.steps(others, [_momentum], _sized_step):
             column.descend(steps)
@@ -109,13 +115,13 @@ def _sized_step(bucket: Bucket, momentum: Tensor) -> Tensor:
 
 def _momentum(column: Column) -> Sequence[Tensor]:
     """It does best with half of Adam's memory, so that AdamW's β₁ suits both it and the vectors."""
-    return nesterov(column, column.group["momentum"] ** 2)
+    return column.nesterov(column.group["momentum"] ** 2)
 
 
 def _whole_step(bucket: Bucket, momentum: Tensor) -> Tensor:
     role = bucket.curvature.role
     is_classes = role is Role.HEAD or role in _TABLES
-    direction = divided(bucket, momentum) if is_classes else _orthogonalised(bucket, momentum)
+    direction = bucket.precondition(momentum) if is_classes else _orthogonalised(bucket, momentum)
     units = len(bucket.blocks), bucket.layer.units, -1
     parts, plain_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
     lengths = (vector_norm(x, dim=(2, 3, 4)) for x in (parts, plain_parts))
@@ -141,13 +147,43 @@ def _banded_step(bucket: Bucket, momentum: Tensor) -> Tensor:
 def _weights(bucket: Bucket, lengths: Tensor, plain_lengths: Tensor) -> tuple[Tensor, Tensor]:
     """What multiplies the direction and the momentum, given their `[K, units]` lengths."""
     norms = bucket.curvature.state["gradient_norms"]
-    paced = plain_lengths.view(len(norms), -1)  # each expert has a pace of its own
-    shares = pace.advance(norms, bucket.gradient_norms(), vector_norm(paced, dim=1))
+    by_matrix = plain_lengths.view(len(norms), -1)  # each expert slows down on its own
+    shares = _shares(norms, bucket.gradient_norms(), vector_norm(by_matrix, dim=1))
     entries = math.prod(bucket.layer.shape) / bucket.layer.units
     size = bucket.effort.step_rms * math.sqrt(entries)
     both = inverse(torch.stack([lengths, plain_lengths]))
     own, plain = both.mul_(shares.view(2, len(lengths), -1)).mul_(size)
     return own, plain
+
+
+def _shares(norms: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
+    """Slow the step down as its gradient vanishes, as Adam's slows down.
+
+    Past a perfect fit, a step that kept its size would grow the logits without end. One that kept
+    its direction would go on raising the gradient's weakest directions, which by then tell the
+    training samples apart and nothing more.
+
+    The step's size is `e = min(1, 2 · fast mean / slow mean)`. As e falls to 3/4, the step turns to
+    the momentum itself, but only while that is as long as the gradient. Where the problem is
+    ill-conditioned such steps oscillate, which shortens the momentum and brings the orthogonal
+    direction back. A gradient of zero counts for nothing and takes no step.
+
+    Args:
+        norms: `[K, 3]`, updated in place: the count of gradients, and two means of their norms.
+        gradient: Its `[K]` norms, as `momentum` holds the momentum's.
+
+    Returns:
+        `[2, K]`: the shares of the orthogonal direction and of the momentum, each at full size.
+    """
+    count, fast, slow = norms.unbind(1)
+    seen = gradient != 0
+    count += seen
+    for mean, memory in zip((fast, slow), _MEMORIES, strict=True):
+        mean.lerp_(gradient, seen / count.clamp(1, memory))
+    size = (fast / slow).mul_(2).clamp_max_(1)
+    steady = (momentum / gradient).square_().sub_(0.5).clamp_(0, 0.5)
+    plain = torch.rsub(size, 1).clamp_max_(0.25).mul_(steady).mul_(8).mul_(size)
+    return torch.stack([size - plain, plain]).where(seen, 0)
 
 
 def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
@@ -157,7 +193,7 @@ def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
         return polar(momentum, height)
     if curvature.has_scales:
         # The polar factor turns with its matrix, so it can be taken in the eigenbasis.
-        scales = damped_scales(bucket, momentum).pow_(-EXPONENT)
+        scales = bucket.damped_scales(momentum).pow_(-EXPONENT)
         whitened = curvature.eigenbasis().multiply(momentum) * scales
         step = curvature.eigenbasis(inverse=True).multiply(polar(whitened, height).mul_(scales))
         return curvature.cropped(step)
@@ -173,3 +209,15 @@ def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
         return curvature.cropped(step if tall else step.mT)
     mixing = short.multiply(inverse_root(whole.bmm(half.mT)))
     return curvature.cropped(whole.mT.bmm(mixing) if tall else mixing.mT.bmm(whole))
+
+
+def cap_tokens(direction: Tensor, size: float = 1.0) -> Tensor:
+    """In place. Or a batch's few tokens would share a step that is sized for the whole table."""
+    cap = TOKEN_CAP * math.sqrt(direction.shape[1]) / size
+    tokens = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
+    return direction.mul_(cap / tokens.clamp_min_(cap))
+
+
+def inverse(lengths: Tensor) -> Tensor:
+    """In place. Zero stays zero."""
+    return lengths.reciprocal_().nan_to_num_(nan=math.nan, posinf=0)

@@ -11,9 +11,8 @@ from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.estimation.structure import choose_structures
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
-from kfacopt.preconditioners.bucket import Bucket
+from kfacopt.preconditioners.bucket import Bucket, Exchange
 from kfacopt.preconditioners.effort import Effort
-from kfacopt.preconditioners.exchange import Exchange
 
 
 @dataclass(frozen=True)

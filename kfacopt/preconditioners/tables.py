@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.sharding import is_sharded
 from kfacopt.estimation.block import State
-from kfacopt.preconditioners.bucket import Bucket, Column
-from kfacopt.preconditioners.exchange import Exchange
+from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
 
 MEMORY = 100
 """That of the running mean, in steps."""
@@ -27,7 +25,7 @@ def step(buckets: Sequence[Bucket], exchange: Exchange) -> None:
     and one divisor for all, rare rows overfit less. There is no momentum, which would only spread a
     rare row's one gradient over later steps. No row moves further than RMSprop's could.
     """
-    sharded = [bucket for bucket in buckets if is_sharded(bucket.curvature.parameter)]
+    sharded = [bucket for bucket in buckets if bucket.columns[0].is_sharded]
     for bucket in buckets:
         for column in bucket.selected:
             for state in column.states:

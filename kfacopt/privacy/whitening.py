@@ -12,10 +12,11 @@ from kfacopt.arguments import check_count, check_number
 from kfacopt.contractions import Pair
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.engine.outputs import logits_in
+from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.eigen import decompose_blocks
 from kfacopt.estimation.estimator import Estimator, oriented_pairs, sum_over_ranks
 from kfacopt.estimation.factor import Factor, Kronecker
-from kfacopt.estimation.losses import CrossEntropy, known_loss
+from kfacopt.estimation.losses import known_loss
 from kfacopt.estimation.structure import choose_structures
 from kfacopt.estimation.vectors import curvature_vectors
 from kfacopt.inputs import call_model, map_leaves

@@ -48,7 +48,7 @@ def check_state(state: Mapping[Any, Any]) -> None:
 
 def stop_collecting(optimizer: Optimizer) -> None:
     if isinstance(optimizer, CurvatureOptimizer):
-        optimizer._never_collect()
+        optimizer._watcher.never_collect()
 
 
 @contextmanager

@@ -124,14 +124,17 @@ def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps(
     assert "100.0% of 81 trainable parameters are covered, and 8 more" in str(optimizer.summary())
 
 
-def test_a_new_damping_takes_effect_between_decompositions(kind):
-    model, batches = Tagger(), tagger_batches(2)
+@pytest.mark.parametrize("earlier", [[0.03] * 8, [0.5] * 7 + [0.03]])
+def test_a_new_damping_takes_effect_between_decompositions(kind, earlier):
+    model, batches = Tagger(), tagger_batches(9)
     twin = copy.deepcopy(model)
-    for net, damping in (model, 0.03), (twin, 0.5):
-        optimizer = kind(net, lr=0, damping=damping, factor_every=9, eigen_every=9, **EXACT)
-        train(net, optimizer, batches[:1])
+    for net, dampings in (model, earlier), (twin, [0.5] * 8):
+        optimizer = kind(net, lr=0, factor_every=20, eigen_every=20, **EXACT)
+        for batch, damping in zip(batches, dampings, strict=False):
+            optimizer.param_groups[0]["damping"] = damping
+            train(net, optimizer, [batch])
         optimizer.param_groups[0].update(lr=0.1, damping=0.5)
-        train(net, optimizer, batches[1:])
+        train(net, optimizer, batches[8:])
     torch.testing.assert_close(flat(model), flat(twin))
 
 

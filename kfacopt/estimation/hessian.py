@@ -1,0 +1,139 @@
+"""Losses, described by a square root of their Hessian in the logits.
+
+The root R has `H = R Rᵀ`. The optimizer never sees the targets. What it needs of them, the ignored
+positions and each position's weight, is read off the loss's gradient.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kfacopt.devices import traits
+
+SATURATED = 60.0  # a logit whose probability is 1, even in float64
+
+
+class MismatchError(ValueError):
+    """The loss that was differentiated is not the one that was named. `args[1]` says how."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """The Hessian of the summed loss at some logits."""
+
+    logits: Tensor
+    root: Callable[[Tensor], Tensor]
+    """Multiplies a tensor shaped like the logits by R, and may overwrite it."""
+    divisor: Tensor | float
+    """What a mean reduction divides the sum by."""
+    terms: Tensor | float
+    """How many positions a mean is over, each with a loss of its own."""
+    ignored: Tensor | None
+    """For each position, whether the loss leaves it out."""
+
+
+def in_slices(
+    of_slice: Callable[[Tensor, Tensor], Hessian], logits: Tensor, grad: Tensor, axes: Sequence[int]
+) -> Hessian:
+    """A Hessian that is worked on in slices, as the logits can be a model's largest tensor.
+
+    Args:
+        of_slice: Takes logits and their gradient, and keeps no tensor of their size.
+        axes: Those along which the loss may be cut. They are those of `ignored`.
+    """
+    most, size = traits(logits.device).chunk_elements, logits.numel()
+    if size <= most or not axes:
+        return of_slice(logits, grad)
+    fitting = (axis for axis in axes if size <= most * logits.shape[axis])
+    axis = next(fitting, max(axes, key=logits.size))
+    cut = partial(
+        torch.split, split_size_or_sections=max(1, most * logits.shape[axis] // size), dim=axis
+    )
+    parts = list(map(of_slice, cut(logits), cut(grad)))
+
+    def root(vector: Tensor) -> Tensor:
+        for part, own in zip(parts, cut(vector), strict=True):
+            own.copy_(part.root(own))
+        return vector
+
+    masks = [part.ignored for part in parts if part.ignored is not None]
+    ignored = torch.cat(masks, axes.index(axis)) if masks else None
+    return Hessian(
+        logits, root, sum(x.divisor for x in parts), sum(x.terms for x in parts), ignored
+    )
+
+
+class Loss(ABC):
+    """A torch loss module with a known Hessian.
+
+    With `literal`, the user's loss is taken to be that module and no more. Without it, the user may
+    also have masked or weighted it by hand.
+    """
+
+    is_exact: ClassVar[bool] = True
+    """Whether `hessian`, which has no target, is the Hessian itself and not a bound on it."""
+
+    def __init__(self, module: Any, class_dim: int | None, literal: bool) -> None:
+        self.module, self.class_dim, self.literal = module, class_dim, literal
+        self._axes: dict[object, int | None] = {}
+
+    def hessian(self, logits: Tensor, grad: Tensor, source: object = None) -> Hessian:
+        """The Hessian where the loss has gradient `grad`. `source` is what made the logits."""
+        return self._hessian(logits, grad.to(logits.device), source)
+
+    @abstractmethod
+    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian: ...
+
+    @abstractmethod
+    def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """Multiplies by R, with the reduction included, for a caller that has the target."""
+
+    def settle_axis(self, logits: Tensor, target: Tensor | None) -> None:  # noqa: B027
+        """Choose `class_dim` for `root`, if the loss has classes and it was not given."""
+
+    def ignored(self, target: Tensor | None) -> Tensor | None:
+        """Which positions the loss leaves out, if the target says."""
+        return None
+
+    def _rise(self, low: Tensor, high: Tensor, target: Tensor) -> Tensor:
+        """How the gradient, which is `w · prediction − constant`, changes between two logits.
+
+        Where the prediction goes from 0 to 1 this is w: torch's own account of the reduction,
+        weights, smoothing and ignored positions.
+        """
+        module = copy.deepcopy(self.module).to(low.dtype)
+        target = target.to(low.dtype) if target.is_floating_point() else target
+        with torch.enable_grad():
+            ends = [x.clone().requires_grad_() for x in (low, high)]
+            below, above = (torch.autograd.grad(module(x, target).sum(), x)[0] for x in ends)
+        return (above - below).nan_to_num_(nan=0).clamp_min_(0)
+
+    def _needs_target(self, option: str, target: Tensor | None) -> None:
+        if target is None and getattr(self.module, option) is not None:
+            raise ValueError(
+                f"With the loss's {option}=, its Hessian depends on the labels. Pass target=."
+            )
+
+    def _weights(self, name: str, logits: Tensor) -> Tensor | None:
+        weights = getattr(self.module, name)
+        return None if weights is None else weights.to(logits)
+
+    def _check_labels(self, implied: Tensor, grad: Tensor, option: str) -> None:
+        """Weights that depend on the label are right only if the labels read explain `grad`."""
+        if not self.literal:
+            return
+        grad = (grad / grad.abs().amax()).to(implied.dtype)
+        if torch.cosine_similarity(implied.flatten(), grad.flatten(), dim=0) < 0.995:
+            raise ValueError(
+                f'With {option}, update="natural" needs hard labels, but the loss\'s gradient is '
+                'not that of loss= on hard labels. Use update="normalized", or leave out loss=.'
+            )
