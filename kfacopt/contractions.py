@@ -39,7 +39,10 @@ def add_gradient(total: Tensor, b: Rows, a: Rows, overwrite: bool = False) -> No
 
 
 def inner_products(first: Sequence[Pair], second: Sequence[Pair]) -> Tensor:
-    """`⟨g[n], h[n]⟩ = Σₜₛ (bₜ · b'ₛ)(aₜ · a'ₛ)`, `[N]`, without forming either gradient."""
+    """`⟨g[n], h[n]⟩ = Σₜₛ (bₜ · b'ₛ)(aₜ · a'ₛ)`, `[N]`, without forming either gradient.
+
+    For norms it is the rule of Goodfellow (2015), taken over positions as in Li et al. (2022).
+    """
     term, *terms = (
         (_between_positions(b, other_b) * _between_positions(a, other_a)).sum((1, 2, 3))
         for b, a in first

@@ -1,4 +1,4 @@
-"""A back end for laplace-torch, which the `laplace` extra installs."""
+"""A back end for laplace-torch (Daxberger et al., 2021), which the `laplace` extra installs."""
 
 import math
 from typing import Any

@@ -70,7 +70,10 @@ def _short(root: Tensor) -> Tensor:
 
 
 def _noise_scale(rows: Tensor) -> float:
-    """`tr Σ / ‖G‖²`, with both estimated without bias. Infinite if noise may be all there is."""
+    """`tr Σ / ‖G‖²`, with both estimated without bias. Infinite if noise may be all there is.
+
+    That is the simple noise scale of McCandlish et al. (2018).
+    """
     variance = float(rows.var(0).sum())
     return ratio(variance, max(0, float(rows.mean(0).square().sum()) - variance / len(rows)))
 

@@ -6,13 +6,19 @@ from kfacopt.optim.base import CurvatureOptimizer
 
 
 class KFAC(CurvatureOptimizer):
-    """Each layer's curvature is `BB ⊗ AA`: the covariances of its output gradients and inputs."""
+    """Each layer's curvature is `BB ⊗ AA`: the covariances of its output gradients and inputs.
+
+    That is K-FAC (Martens and Grosse, 2015).
+    """
 
     _block = CurvatureBlock
 
 
 class EKFAC(CurvatureOptimizer):
-    """KFAC's eigenbasis, with the per-sample gradients' second moments in it as eigenvalues."""
+    """KFAC's eigenbasis, with the per-sample gradients' second moments in it as eigenvalues.
+
+    That is EKFAC (George et al., 2018).
+    """
 
     _block = CorrectedBlock
 

@@ -1,4 +1,4 @@
-"""The DP-SGD mechanism, around any optimizer."""
+"""DP-SGD (Abadi et al., 2016), around any optimizer."""
 
 import json
 import warnings

@@ -1,4 +1,7 @@
-"""Private K-FAC: per-example gradients are whitened by factors that no private example touched."""
+"""Private K-FAC: per-example gradients are whitened by factors that no private example touched.
+
+The method is DP-KFC (arXiv 2605.13418).
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Kronecker factors by the recursive approximation (KFRA) of Botev, Ritter and Barber."""
+"""Kronecker factors by the recursive approximation (KFRA) of Botev, Ritter and Barber (2017)."""
 
 import torch
 from torch import Tensor, nn
