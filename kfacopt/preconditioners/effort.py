@@ -32,7 +32,10 @@ STEP_RMS = {
 UNWHITENED_STEP_RMS = 0.3
 """More of such a step lies along the stiff directions, so it has to be shorter."""
 
-SPARSE_HEAD_STEP_RMS = 1.1
+UNWHITENED_KERNEL_STEP_RMS = 0.55
+"""A convolution's does better when longer, from scratch and in fine-tuning."""
+
+SPARSE_HEAD_STEP_RMS = 1.5
 """For a head whose batches have fewer rows than it has inputs."""
 
 _REASONS = {
@@ -50,6 +53,8 @@ class Effort(NamedTuple):
     height: int | None = None
     """How many of its rows are orthogonalised together. None is all."""
     step_rms: float = 1.0
+    warms_momentum: bool = False
+    """Whether its momentum starts low. That helps a matrix without curvature, but not a kernel."""
     reason: str = ""
     """For people, where any of that is not the usual."""
 
@@ -71,8 +76,12 @@ def choose_effort(block: CurvatureBlock) -> Effort:
         effort = _within_means(effort, block, rows)
     earns = block.takes_statistics and effort.earns_curvature
     whitens = earns and (block.state["ready"] or not (block.optional or is_unseen))
-    size = effort.step_rms if whitens else UNWHITENED_STEP_RMS
-    return effort._replace(earns_curvature=earns, whitens=whitens, step_rms=size)
+    unwhitened = UNWHITENED_KERNEL_STEP_RMS if block.layer.sliding else UNWHITENED_STEP_RMS
+    size = effort.step_rms if whitens else unwhitened
+    warms = not (earns or block.layer.sliding)
+    return effort._replace(
+        earns_curvature=earns, whitens=whitens, step_rms=size, warms_momentum=warms
+    )
 
 
 def _within_means(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:

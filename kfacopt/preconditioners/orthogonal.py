@@ -27,6 +27,9 @@ EXPONENT = 0.25
 TOKEN_CAP = 3.2
 """The most that a token's embedding moves, as a root mean square over `lr`. It is about Adam's."""
 
+MOMENTUM_WARM_UP = 200
+"""The steps over which a momentum that starts low grows to the others'."""
+
 _MEMORIES = 10, 1000
 """Those of Adam's two moments, in steps."""
 
@@ -103,9 +106,10 @@ class Orthogonal(UpdateRule):
         plain = [b for b in buckets if b.curvature.role in _TABLES and not b.effort.whitens]
         if plain:
             tables.step(plain, exchange)
-        others = [bucket for bucket in buckets if bucket not in plain]
-        for _, column, steps in exchange.steps(others, [_momentum], _sized_step):
-            column.descend(steps)
+        for warms, source in (False, _momentum), (True, _warming_momentum):
+            alike = [b for b in buckets if b.effort.warms_momentum == warms and b not in plain]
+            for _, column, steps in exchange.steps(alike, [source], _sized_step):
+                column.descend(steps)
 
 
 def _sized_step(bucket: Bucket, momentum: Tensor) -> Tensor:
@@ -116,6 +120,12 @@ def _sized_step(bucket: Bucket, momentum: Tensor) -> Tensor:
 def _momentum(column: Column) -> Sequence[Tensor]:
     """It does best with half of Adam's memory, so that AdamW's β₁ suits both it and the vectors."""
     return column.nesterov(column.group["momentum"] ** 2)
+
+
+def _warming_momentum(column: Column) -> Sequence[Tensor]:
+    """It starts with half that memory again."""
+    left = max(0.0, 1 - column.group["step"] / MOMENTUM_WARM_UP)
+    return column.nesterov(column.group["momentum"] ** (2 + 2 * left))
 
 
 def _whole_step(bucket: Bucket, momentum: Tensor) -> Tensor:

@@ -52,6 +52,28 @@ def test_with_few_rows_a_large_model_is_orthogonalised_in_bands(kind, large, out
     assert optimizer.summary().coverage == 1
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "size", "powers"),
+    [
+        (partial(nn.Linear, 20, 6), (20,), 0.03, [4, 3.5, 3, 2.5, 2, 2]),
+        (partial(nn.Conv1d, 5, 6, 4), (5, 4), 0.055, [2] * 6),
+    ],
+    ids=["matrix", "kernel"],
+)
+def test_the_momentum_and_size_without_curvature(large, layer, shape, size, powers, monkeypatch):
+    monkeypatch.setattr(orthogonal, "MOMENTUM_WARM_UP", 4)
+    model = nn.Sequential(layer(), nn.Flatten(), nn.Linear(6, 3))
+    optimizer, mean = KFAC(model, lr=0.1, loss="mse"), 0
+    for power in powers:
+        before = oracles.as_matrix(model[0], torch.clone).detach().view(6, -1)
+        train(model, optimizer, [(torch.randn(32, *shape), 9 * torch.randn(32, 3))], F.mse_loss)
+        grad, beta = oracles.as_matrix(model[0], lambda p: p.grad).view(6, -1), 0.9**power
+        mean = beta * mean + (1 - beta) * grad
+        step = size * grad.numel() ** 0.5 * unit(by_svd(beta * mean + (1 - beta) * grad))
+        after = oracles.as_matrix(model[0], torch.clone).view(6, -1)
+        torch.testing.assert_close(after, before - step)
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), [(40, 32), (31, 48)])
 def test_whitening_goes_with_bands_along_the_short_side(large, inputs, outputs):
     model, batches = mlp(inputs, outputs, 3), regression(2, 256, inputs, 3)
