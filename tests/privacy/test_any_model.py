@@ -52,7 +52,12 @@ def check(model, x, forms, tolerance):
         for _ in range(2):
             assert (form(optimizer, model, x) - expected).norm() < tolerance * expected.norm()
         optimizer.close()
-    for backward in (torch.Tensor.backward, stats.backward_loss) if step_on in forms else ():
+    if step_on in forms:
+        check_stats(model, x, rows, tolerance)
+
+
+def check_stats(model, x, rows, tolerance):
+    for backward in torch.Tensor.backward, stats.backward_loss:
         with stats.collect(model, gradients := stats.SampleGradients()):
             backward(zoo.losses_of(model(x)).sum())
         whole = torch.cat(list(rows.values()), dim=1)
@@ -68,8 +73,15 @@ def test_the_function_form(case, caplog):
 
 @pytest.mark.parametrize("case", zoo.UNFACTORED)
 def test_models_whose_rows_are_not_examples(case):
-    is_ambiguous = case == "positions as a factor"  # as many as examples, so losses are refused
-    check(*zoo.UNFACTORED[case](), [by_function] if is_ambiguous else [by_function, step_on], 1e-9)
+    model, x = zoo.UNFACTORED[case]()
+    # Another length equals the batch's, so that given losses cannot be checked.
+    is_ambiguous = case in ("positions as a factor", "time first, as long as the batch")
+    check(model, x, [by_function] if is_ambiguous else [by_function, step_on], 1e-9)
+    if case == "time first, as long as the batch":
+        check_stats(model, x, gradient_rows(model, x), 1e-9)
+    if is_ambiguous:
+        with pytest.raises(RuntimeError, match="guarantee would not hold"):
+            step_on(private(model), model, x)
 
 
 @pytest.mark.float32
