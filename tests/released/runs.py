@@ -1,7 +1,7 @@
 """The runs whose checkpoints are stored beside this file. It uses the public API alone.
 
 `write(folder)`, with float64 as the default dtype, stores them with whichever kfacopt is imported.
-The folder `0.1.0` came from that release, and is never written again.
+Each folder came from the release that it is named for, and is never written again.
 """
 
 import shutil
@@ -64,14 +64,23 @@ def build_private():
     return model, PrivateOptimizer(inner, model, max_norm=1, **options)
 
 
-def write(folder):
+def write_operator(folder):
+    """With its product with ones. Version 0.1.0 had no operator."""
+    from kfacopt import curvature
+
+    ids = torch.randint(5, (16, 6))
+    G = curvature.fit(Model(), [(ids, ids)], "cross_entropy", class_dim=-1, samples=1)
+    torch.save([G, G.state_dict(), G @ torch.ones(G.shape[0])], folder / "operator.pt")
+
+
+def write(folder, runs=RUNS):
     model, private = build_private()
     for (x,) in private.loader(torch.utils.data.TensorDataset(torch.randn(40, 2)), steps=7):
         private.backward(model(x).square().sum(1))
         private.step()
     torch.save([private.state_dict(), private.epsilon(1e-5)], folder / "private.pt")
     private.close()
-    for kind, setup in RUNS:
+    for kind, setup in runs:
         model, optimizer = build(kind, setup)
         train(model, optimizer, 0, SAVED_AT)
         name = f"{kind}-{setup}"
