@@ -55,7 +55,7 @@ class Backward:
         self._tracer: Tracer | None = None
         self._traced: dict[nn.Module, TracedModule] = {}
         self._handles: dict[object, Handle] = {}
-        self._sought: tuple[Node, int | None] | None = None
+        self._awaited_logits: tuple[Node, int | None] | None = None
 
         self._sent, self._users = SentPasses(), UserPasses()
         self._open: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
@@ -121,7 +121,7 @@ class Backward:
         tensor: Tensor = attrgetter(self._attributes[layer])(layer.module)
         return tensor
 
-    def _follow(self, key: Tensor, live: Tensor) -> None:
+    def _hook_accumulation(self, key: Tensor, live: Tensor) -> None:
         """Each of these hooks runs once every call that uses the matrix has reported."""
         if key not in self._live:
             # Under FSDP, only once the gradient has been reduced into the shard.
@@ -150,7 +150,7 @@ class Backward:
         if head.handled or head.logits is None:
             return None
         head.handled = True
-        if grad is None and (grad := self._seek(head, node, grads)) is None:
+        if grad is None and (grad := self._grad_at_logits(head, node, grads)) is None:
             return self._give_up(_NO_LOGITS)
         edge, dtype, device = GradientEdge(node, output_nr), grad.dtype, grad.device
 
@@ -182,7 +182,9 @@ class Backward:
         leaves = chain(self._live.values(), *self._layer_handles() if head.forward.compiled else ())
         return any(map(internals.will_accumulate, leaves))
 
-    def _seek(self, head: Head, node: Node, grads: Sequence[Tensor | None]) -> Tensor | None:
+    def _grad_at_logits(
+        self, head: Head, node: Node, grads: Sequence[Tensor | None]
+    ) -> Tensor | None:
         """The gradient at logits whose loss lies in the same compiled graph.
 
         The graph's backward is run as far as the first layer behind them, which reports it.
@@ -190,7 +192,7 @@ class Backward:
         edges = [GradientEdge(node, nr) for nr, grad in enumerate(grads) if grad is not None]
         given = [grad for grad in grads if grad is not None]
         handles = [handle.tensor for handle in self._handles.values()]
-        self._sought = node, head.shown
+        self._awaited_logits = node, head.shown
         try:
             with self.sending([node]):
                 if edges and handles:
@@ -200,7 +202,7 @@ class Backward:
             found.args = ()  # or the traceback's cycle would keep it
             return grad
         finally:
-            self._sought = None
+            self._awaited_logits = None
         return None
 
     def _give_up(self, reason: str) -> None:
@@ -210,7 +212,7 @@ class Backward:
     def _is_wanted(self, key: Tensor) -> bool:
         """Whether the listener is to hear of what the running pass brings to this matrix."""
         if self._sent.running_id is not None:
-            return self._sought is None and self._listener.sends_to(key)
+            return self._awaited_logits is None and self._listener.sends_to(key)
         if is_users := internals.will_accumulate(self._live[key]):
             self._begin_backward()
         return is_users
@@ -226,7 +228,7 @@ class Backward:
         if self._may_overwrite and self._sent.running_id is None:
             grad, *captured = (x.clone() for x in (grad, *captured))
         for part in layer.parts(captured, grad.detach()):
-            self._file(forward, Call(layer, *part))
+            self._queue_call(forward, Call(layer, *part))
 
     def _report_traced(
         self,
@@ -238,10 +240,10 @@ class Backward:
         captured: Sequence[Tensor],
     ) -> None:
         assert self._tracer is not None
-        is_sought = self._sought == (internals.running_node(), shown)
+        is_sought = self._awaited_logits == (internals.running_node(), shown)
         if is_sought and at_logits is not None and self._sent.running_id is not None:
             raise _FoundError(at_logits)
-        self._follow(key := layer.parameters[0], self._in_use(layer))
+        self._hook_accumulation(key := layer.parameters[0], self._in_use(layer))
         if not self._is_wanted(key):
             return None
         if (forward := self._tracer.running_forward(ordinal)) is None:
@@ -249,9 +251,9 @@ class Backward:
         if self._listener.holds_calls:
             # The graph goes on to use their memory for other things.
             grad, *captured = (x.clone() for x in (grad, *captured))
-        return self._file(forward, Call(layer, [x.detach() for x in captured], grad.detach()))
+        return self._queue_call(forward, Call(layer, [x.detach() for x in captured], grad.detach()))
 
-    def _file(self, forward: Forward, call: Call) -> None:
+    def _queue_call(self, forward: Forward, call: Call) -> None:
         key, sent_id = call.layer.parameters[0], self._sent.running_id
         self._open.setdefault((key, sent_id), {}).setdefault(forward, []).append(call)
         if not self._listener.joins_calls:

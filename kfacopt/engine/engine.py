@@ -336,7 +336,7 @@ class Engine(Backward):
         if key not in self._anchors:
             self._anchors[key] = anchor = torch.zeros((), device=y.device, requires_grad=True)
             self.keep(anchor.register_hook(Hook(self._after_anchor, key)))
-        self._follow(key, live)
+        self._hook_accumulation(key, live)
         if isinstance(layer, Replayed):
             captured = layer.capture_all(inputs, y)
         else:

@@ -6,7 +6,7 @@ check for a `forward` of the instance's own. So a hooked layer has one, which ca
 
 from collections.abc import Callable
 from functools import cache
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,10 +16,7 @@ from kfacopt.engine import internals
 
 
 class Marker:
-    """Stands in for a module's `forward`. A copy only passes calls on.
-
-    Models saved whole name this class: it must stay importable from here.
-    """
+    """Stands in for a module's `forward`. In a copy of the module it only passes calls on."""
 
     def __init__(self, inner: Callable[..., Any]) -> None:
         self.inner = inner
@@ -51,8 +48,9 @@ class Marker:
             return self.inner(*args, **kwargs)
         return self.around(self.inner, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[type["Marker"], tuple[Callable[..., Any]]]:
-        return Marker, (self.inner,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A method is pickled by its name, so a module that is loaded gets back the usual `forward`.
+        return SimpleNamespace, (), {"forward": self.inner}
 
 
 @torch.compiler.disable

@@ -165,7 +165,7 @@ class CurvatureBlock:
         shape = self.groups, self.outputs, self.inputs
         return "adam_steps" in self.state and self.layer.shape == shape
 
-    def suits(self, damping: float) -> bool:
+    def matches_damping(self, damping: float) -> bool:
         """Whether the last decomposition serves this damping."""
         return True
 
@@ -198,7 +198,7 @@ class CurvatureBlock:
         return [Eigen(state[f"{x}_eigenvalues"], state[f"{x}_basis"]) for x in self.structures]
 
     @staticmethod
-    def renew(dampings: Mapping[Any, float], ranks: Ranks) -> list["CurvatureBlock"]:
+    def decompose(dampings: Mapping[Any, float], ranks: Ranks) -> list["CurvatureBlock"]:
         """Decompose the factors of these blocks of this kind, together. Returns any that failed."""
         found = decompose_blocks([block.factors() for block in dampings], ranks)
         for block, eigens in zip(dampings, found, strict=True):
@@ -206,8 +206,8 @@ class CurvatureBlock:
                 block.set_decomposition(eigens)
         return [block for block, eigens in zip(dampings, found, strict=True) if eigens is None]
 
-    def note_renewed(self, damping: float) -> None:
-        """`renew` has succeeded, here or on its owner."""
+    def note_decomposed(self, damping: float) -> None:
+        """`decompose` has succeeded, here or on its owner."""
         self.state.update(ready=True, stale=False)
 
     def set_decomposition(self, eigens: Sequence[Eigen]) -> None:

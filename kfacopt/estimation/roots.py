@@ -57,11 +57,11 @@ class RootBlock(CurvatureBlock):
         new = weight.square() / estimator.rows.clamp_min(1)
         self.state["variance"].mul_((1 - weight).square()).add_(new)
 
-    def suits(self, damping: float) -> bool:
+    def matches_damping(self, damping: float) -> bool:
         return self._made_with(damping).items() <= self.state.items()
 
     @staticmethod
-    def renew(dampings: Mapping["RootBlock", float], ranks: Ranks) -> list[CurvatureBlock]:
+    def decompose(dampings: Mapping["RootBlock", float], ranks: Ranks) -> list[CurvatureBlock]:
         damped = [x for block, damping in dampings.items() for x in block._damped(damping)]
         exponents = [exponent for block in dampings for exponent in block.exponents]
 
@@ -79,8 +79,8 @@ class RootBlock(CurvatureBlock):
                 block.state[f"{name}_root"].copy_(root)
         return failed
 
-    def note_renewed(self, damping: float) -> None:
-        super().note_renewed(damping)
+    def note_decomposed(self, damping: float) -> None:
+        super().note_decomposed(damping)
         self.state.update(self._made_with(damping))
 
     def _damped(self, damping: float) -> Iterator[Tensor]:

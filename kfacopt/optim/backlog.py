@@ -52,7 +52,7 @@ class Findings(NamedTuple):
 
 
 class Backlog:
-    """The averages have already moved. The counts and flags in the state follow in `settle`.
+    """The averages have already moved. The counts and flags in the state follow in `read`.
 
     When that happens changes no result, so it may differ between ranks and between runs.
     """
@@ -69,15 +69,15 @@ class Backlog:
         return bool(self._steps)
 
     def add(self, blocks: Sequence[CurvatureBlock], rule: UpdateRule, findings: Findings) -> None:
-        """The blocks are the same for all steps until it is settled."""
+        """The blocks are the same for all steps until it is read."""
         table = torch.stack([x.to(findings.rows.dtype) for x in findings], dim=1)
         self._steps.append((blocks, rule, table))
         earlier = 0 if self.averaged is None else self.averaged.to(table)
         self.averaged = findings.averaged.to(table) + earlier
         if len(self._steps) == _LONGEST:
-            self.settle()
+            self.read()
 
-    def settle(self) -> list[CurvatureBlock]:
+    def read(self) -> list[CurvatureBlock]:
         """Wait for the device, if anything is unread. Returns the blocks last averaged."""
         steps, self._steps, self.averaged, averaged = self._steps, [], None, []
         tables = torch.stack([x.to(steps[0][2]) for *_, x in steps]).tolist() if steps else []

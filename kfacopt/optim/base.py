@@ -115,7 +115,7 @@ class CurvatureOptimizer(Optimizer):
                 or under the other updates at 19 (DiagGGN: 5).
             eigen_every: Steps between eigendecompositions. By default it starts at 1 and settles
                 at 37 (the other updates: 38), or at the nearest multiple of a given `factor_every`.
-                Each round is then spread over four steps, unless the update is natural.
+                A default round is spread over four steps, unless the update is natural.
             factor_decay: The weight that the running average keeps at each collection. By default
                 0.65, or under the other updates 0.8 (DiagGGN: 0.6).
             max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
@@ -264,7 +264,7 @@ class CurvatureOptimizer(Optimizer):
         """
         self._sync_to_read()
         self._plan.allocate_ahead(self.state)
-        self._plan.backlog.settle()
+        self._plan.backlog.read()
         saved = super().state_dict()
         for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets
             group["settings"] = dict(group["settings"])
@@ -308,7 +308,9 @@ class CurvatureOptimizer(Optimizer):
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
         self._sync_to_read()
-        return summarize(self._plan, self.state, self._watcher.is_blind, self._watcher.why_eager())
+        return summarize(
+            self._plan, self.state, self._watcher.never_collects, self._watcher.why_eager()
+        )
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""
@@ -317,7 +319,7 @@ class CurvatureOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_to_read()
-        self._plan.backlog.settle()
+        self._plan.backlog.read()
         own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_momenta")}
         own["_closed"] = self._watcher.is_closed
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
@@ -389,7 +391,7 @@ class CurvatureOptimizer(Optimizer):
         self._sync_options()
         if self._plan.sync_parameters(self.param_groups, self.state):
             self._watcher.prepare()
-            self._watcher.note_late()
+            self._watcher.mark_incomplete()
 
     def _sync_to_read(self) -> None:
         """For a call that one rank may make alone, which must not change its collectives."""

@@ -168,7 +168,7 @@ class Plan:
             sharding.refuse_replacements(self.models, removed, set(trainable) - state.keys())
         sharding.refuse_other_kinds(self.models, trainable)
         self.placement.note_shards(trainable)
-        self.backlog.settle()
+        self.backlog.read()
         for parameter in (*removed, *fresh):
             state.pop(parameter, None)
         if len(parameters) == len(self._parameters):
@@ -238,7 +238,7 @@ class Plan:
     @torch.inference_mode(False)  # layers may first be found in a validation pass
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
         """Survey the models again. A block that is laid out as before keeps its state."""
-        self.backlog.settle()
+        self.backlog.read()
         self.survey = self._survey(self.models, set(self.trainable), self.rule, self.on_adamw)
         self.unplaced = set(self.trainable) - self.survey.names.keys() - self.bare
         self._unsurveyed = None

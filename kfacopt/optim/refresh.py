@@ -47,30 +47,30 @@ class Refresh:
         reviews = False
         if collector and any(b.takes_statistics or not b.state["offered"] for b in self._blocks):
             self._average(collector, objective)
-            if reviews := self._cannot_wait(collector):
-                awaiting = list(filter(collector.awaits_basis, self._backlog.settle()))
-        if self._backlog and any(decomposes(self._settings, step, b) for b in self._weighed()):
-            self._backlog.settle()
+            if reviews := self._must_read_now(collector):
+                awaiting = list(filter(collector.awaits_basis, self._backlog.read()))
+        if self._backlog and any(decomposes(self._settings, step, b) for b in self._ready_blocks()):
+            self._backlog.read()
 
         def is_due(block: CurvatureBlock) -> bool:
             state = block.state
-            if state["ready"] and not block.suits(self._damping[block]):
+            if state["ready"] and not block.matches_damping(self._damping[block]):
                 return True
             is_first = collector is not None and not state["ready"]
             return state["stale"] and (is_first or decomposes(self._settings, step, block))
 
         if due := list(filter(is_due, self._blocks)):
-            self._backlog.settle()
+            self._backlog.read()
             self._decompose(due)
         if collector and awaiting:
             self._measure_in_new_basis(collector, awaiting)
         return reviews or bool(due)
 
-    def _weighed(self) -> list[CurvatureBlock]:
-        """Those whose averages may have moved unknown to the host."""
+    def _ready_blocks(self) -> list[CurvatureBlock]:
+        """Their averages may have moved on the device, in collections that are still unread."""
         return [block for block in self._blocks if block.state["ready"]]
 
-    def _cannot_wait(self, collector: Collector) -> bool:
+    def _must_read_now(self, collector: Collector) -> bool:
         """Whether this step's findings may decide something in this step."""
 
         def is_undecided(block: CurvatureBlock) -> bool:
@@ -81,7 +81,7 @@ class Refresh:
             return is_new or collector.awaits_basis(block)
 
         # With nothing ever to decompose, there would be no later step at which to read them.
-        return any(map(is_undecided, self._blocks)) or not self._weighed()
+        return any(map(is_undecided, self._blocks)) or not self._ready_blocks()
 
     def _average(self, collector: Collector, objective: Objective) -> None:
         """Sum over the ranks, and move the averages of the blocks whose sums are sound."""
@@ -164,15 +164,15 @@ class Refresh:
 
     def _decompose(self, due: Sequence[CurvatureBlock]) -> None:
         shared = {block: self._damping[block] for block in due if block.owner is None}
-        failed = due[0].renew(shared, self._ranks)
+        failed = due[0].decompose(shared, self._ranks)
         if owned := [block for block in due if block.owner is not None]:
             own = {block: self._damping[block] for block in owned if block.is_held}
-            failed_here = due[0].renew(own, ALONE)
+            failed_here = due[0].decompose(own, ALONE)
             marks = self._on_device([[block in failed_here for block in owned]])[0]
             self._ranks.all_reduce_sum([marks])
             failed += [block for block, mark in zip(owned, marks.tolist(), strict=True) if mark]
         for block in set(due).difference(failed):
-            block.note_renewed(self._damping[block])
+            block.note_decomposed(self._damping[block])
         self._backlog.report(_FAILED, failed)
 
     def _measure_in_new_basis(self, collector: Collector, blocks: Sequence[CurvatureBlock]) -> None:

@@ -1,4 +1,4 @@
-"""Sorts the parameters into buckets and columns, and hands each to its rule."""
+"""Sorts the parameters into buckets and subgroups, and hands each to its rule."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,13 +11,16 @@ from kfacopt.distributed.sharding import is_sharded
 from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.grouping import alike
 from kfacopt.preconditioners import adamw
-from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
+from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
 from kfacopt.preconditioners.effort import Effort
 from kfacopt.preconditioners.rule import UpdateRule
 
 
 class Update:
-    """It lasts until the parameters, their groups or the place of their state change."""
+    """Sorts the parameters into buckets, and applies one step to them all.
+
+    It is built again when the parameters, their groups or the place of their state change.
+    """
 
     def __init__(
         self,
@@ -47,49 +50,53 @@ class Update:
                 *parameters,
             )
 
-        def column(parameters: Sequence[Tensor]) -> Column:
+        def subgroup(parameters: Sequence[Tensor]) -> Subgroup:
             states, group = [state[p] for p in parameters], groups[parameters[0]]
             own = [numbers[p] for p in parameters]
             places, are_shards = range(len(parameters)), is_sharded(parameters[0])
-            return Column(list(parameters), states, group, places, own, are_shards)
+            return Subgroup(list(parameters), states, group, places, own, are_shards)
 
         def bucket(members: list[CurvatureBlock]) -> Bucket:
             matrices = (block.layer.parameters for block in members)
             return Bucket(
-                members, list(map(column, zip(*matrices, strict=True))), efforts[members[0]]
+                members, list(map(subgroup, zip(*matrices, strict=True))), efforts[members[0]]
             )
 
         self.buckets = list(map(bucket, alike(efforts, kind, _largest_tensor)))
-        self._columns = list(map(column, alike(trainable, place, Tensor.numel)))
+        self._subgroups = list(map(subgroup, alike(trainable, place, Tensor.numel)))
         self.devices = {parameter.device for parameter in trainable}
-        self._suited: list[float] | None = None
+        self._checked_dampings: list[float] | None = None
 
     def needs_roots(self) -> bool:
         """Whether any block was last decomposed with another damping than its group's."""
-        dampings = [bucket.damping for bucket in self.buckets]
-        if dampings != self._suited:
-            self._suited = dampings if all(map(_is_suited, self.buckets)) else None
-        return self._suited is None
+        dampings = [float(bucket.damping) for bucket in self.buckets]
+        if dampings != self._checked_dampings:
+            self._checked_dampings = dampings if all(map(_matches_damping, self.buckets)) else None
+        return self._checked_dampings is None
 
     def apply(self, rule: UpdateRule, exchange: Exchange) -> None:
         """One step for every parameter that has a gradient: AdamW's, if it has no curvature."""
-        selected = {bucket: columns for bucket in self.buckets if (columns := bucket.select())}
+        selected = {bucket: subgroups for bucket in self.buckets if (subgroups := bucket.select())}
         covered: set[Tensor] = set()
-        for bucket, columns in selected.items():
-            for column in columns:
-                covered.update(column.parameters)
-                for state in column.states:
+        for bucket, subgroups in selected.items():
+            for subgroup in subgroups:
+                covered.update(subgroup.parameters)
+                for state in subgroup.states:
                     if "second_moment" in state and not rule.grafted:
                         adamw.release(state, adamw.needs_room(bucket.curvature))
         rule.step(list(selected), exchange)
         exchange.share_weights(list(selected))
-        for whole in self._columns:
-            if (column := whole.with_gradients(p not in covered for p in whole.parameters)).places:
-                column.descend(adamw.directions(column))
+        for whole in self._subgroups:
+            if (
+                subgroup := whole.with_gradients(p not in covered for p in whole.parameters)
+            ).places:
+                subgroup.descend(adamw.directions(subgroup))
 
 
-def _is_suited(bucket: Bucket) -> bool:
-    return all(block.suits(bucket.damping) for block in bucket.blocks if block.state["ready"])
+def _matches_damping(bucket: Bucket) -> bool:
+    return all(
+        block.matches_damping(bucket.damping) for block in bucket.blocks if block.state["ready"]
+    )
 
 
 def _largest_tensor(block: CurvatureBlock) -> int:

@@ -36,7 +36,7 @@ class Watcher:
     ) -> None:
         self._optimizer: Optimizer = weakref.proxy(optimizer)
         self._plan, self._new_collector, self.is_closed = plan, new_collector, is_closed
-        self.is_blind = False
+        self.never_collects = False
         """Whether it takes no statistics, as in private training."""
         self.collector: Collector | None = None
         self._engine: Engine | None = None
@@ -54,7 +54,7 @@ class Watcher:
             return
         if changed:
             plan.sync_parameters(groups, self._optimizer.state)
-        if self.is_blind:
+        if self.never_collects:
             return
         settings, step = settings_of(**groups[0]["settings"]), groups[0]["step"]
         has_new = any(not block.state["offered"] for block in plan.blocks.values())
@@ -87,13 +87,16 @@ class Watcher:
                 self._obstacle = engine.obstacle or self._obstacle
         return None if collector is None or collector.outdated else collector
 
-    def note_late(self) -> None:
+    def mark_incomplete(self) -> None:
         """The hooks may have gone on after the step's forward."""
         if self._engine is not None:
             self._engine.is_incomplete = True
 
     def end_search(self) -> None:
-        """A parameter is in no module only if it stays unplaced when compiled code hides none."""
+        """Give up on the parameters whose modules are still unknown after a second, eager search.
+
+        The first may have missed them only because compiled code hid their modules.
+        """
         if self._is_searching:
             missed = {p for p in self._plan.unplaced if p.grad is not None}
             if is_final := self._search_failed and self._saw_forward:
@@ -106,13 +109,13 @@ class Watcher:
             return Eagerly(
                 "some parameters are in no module that has been seen, or given as model="
             )
-        if not (self.is_blind or all(layer.compiles for layer in self._plan.layers)):
+        if not (self.never_collects or all(layer.compiles for layer in self._plan.layers)):
             return Eagerly("some weights are found by their operations")
         return Eagerly("loss= has several heads") if self._has_heads else self._obstacle
 
     def never_collect(self) -> None:
         """Take no statistics from now on. A layer without any takes AdamW steps."""
-        self.is_blind = True
+        self.never_collects = True
         self._plan.placement.take_as_known()
         self.prepare()
 

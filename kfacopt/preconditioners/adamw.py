@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.precision import working_dtype
-from kfacopt.preconditioners.bucket import Column
+from kfacopt.preconditioners.bucket import Subgroup
 
 BETA2 = 0.999
 # Adam's usual 1e-8 would make the step depend on the loss's scale. This is just large enough to
@@ -32,22 +32,22 @@ def needs_room(block: CurvatureBlock) -> bool:
     return block.layer.is_bare and block.parameter.dim() == 2
 
 
-def directions(column: Column, beta2: float = BETA2) -> list[Tensor]:
+def directions(subgroup: Subgroup, beta2: float = BETA2) -> list[Tensor]:
     """Update Adam's moments and return `m̂ / (√v̂ + ε)`. The group's `betas` and `eps` come first."""
-    for state, parameter in zip(column.states, column.parameters, strict=True):
+    for state, parameter in zip(subgroup.states, subgroup.parameters, strict=True):
         allocate(state, parameter)
         state["adam_steps"] += 1
-    beta1, steps = column.group["momentum"], [state["adam_steps"] for state in column.states]
-    beta2 = float(column.group["betas"][1]) if "betas" in column.group else beta2
-    is_complex = column.parameters[0].is_complex()
-    squares = column.local([state["second_moment"] for state in column.states])
-    lists = column.momenta(), squares, column.gradients()
+    beta1, steps = subgroup.group["momentum"], [state["adam_steps"] for state in subgroup.states]
+    beta2 = float(subgroup.group["betas"][1]) if "betas" in subgroup.group else beta2
+    is_complex = subgroup.parameters[0].is_complex()
+    squares = subgroup.local([state["second_moment"] for state in subgroup.states])
+    lists = subgroup.momenta(), squares, subgroup.gradients()
     first, second, g = ([torch.view_as_real(x) if is_complex else x for x in xs] for xs in lists)
     torch._foreach_lerp_(first, g, 1 - beta1)
     torch._foreach_mul_(second, beta2)
     torch._foreach_addcmul_(second, g, g, value=1 - beta2)
     roots = torch._foreach_div(second, [1 - beta2**count for count in steps])
     torch._foreach_sqrt_(roots)
-    torch._foreach_add_(roots, column.group.get("eps") or EPSILON)
+    torch._foreach_add_(roots, subgroup.group.get("eps") or EPSILON)
     torch._foreach_mul_(roots, [1 - beta1**count for count in steps])
     return [torch.view_as_complex(x) if is_complex else x for x in torch._foreach_div(first, roots)]

@@ -25,8 +25,8 @@ from kfacopt.preconditioners.rounding import round_into
 _OWN_SHARE = 0.01
 
 
-class Column(NamedTuple):
-    """Parameters of one group, dtype and device, each with its state.
+class Subgroup(NamedTuple):
+    """Parameters of one group, dtype and device, each with its state, for foreach operations.
 
     Of sharded parameters, its methods give and take this rank's parts.
     """
@@ -35,17 +35,17 @@ class Column(NamedTuple):
     states: list[State]
     group: dict[str, Any]
     places: Sequence[int]
-    """Where each parameter is in the column that this one was selected from."""
+    """Where each parameter is in the subgroup that this one was selected from."""
     numbers: Sequence[int]
     """Where each is among all of the optimizer's."""
     is_sharded: bool
 
-    def with_gradients(self, wanted: Iterable[bool]) -> "Column":
+    def with_gradients(self, wanted: Iterable[bool]) -> "Subgroup":
         """Those of the wanted parameters that have a gradient."""
         at = [i for i, ok in enumerate(wanted) if ok and self.parameters[i].grad is not None]
         states, numbers = [self.states[i] for i in at], [self.numbers[i] for i in at]
         parameters = [self.parameters[i] for i in at]
-        return Column(parameters, states, self.group, at, numbers, self.is_sharded)
+        return Subgroup(parameters, states, self.group, at, numbers, self.is_sharded)
 
     def gradients(self) -> list[Tensor]:
         """Those of what is minimised."""
@@ -90,13 +90,13 @@ class Column(NamedTuple):
             round_into(parameter, weights[index], hash(keys) % 2**63)
 
 
-Source = Callable[[Column], Sequence[Tensor]]
+Source = Callable[[Subgroup], Sequence[Tensor]]
 """Gives a tensor for each parameter, entry by entry, so that a shard's needs no other shard."""
 
 Direction = Callable[..., Tensor]
 """From a bucket and the `[K·G, O, I]` matrices of each source, to the step's."""
 
-Steps = Iterator[tuple["Bucket", Column, Sequence[Tensor]]]
+Steps = Iterator[tuple["Bucket", Subgroup, Sequence[Tensor]]]
 
 
 class Bucket:
@@ -107,14 +107,14 @@ class Bucket:
     arithmetic as zeros, and is not stepped.
 
     Args:
-        columns: The blocks' weights, then their biases.
+        subgroups: The blocks' weights, then their biases.
     """
 
     def __init__(
-        self, blocks: Sequence[CurvatureBlock], columns: Sequence[Column], effort: Effort
+        self, blocks: Sequence[CurvatureBlock], subgroups: Sequence[Subgroup], effort: Effort
     ) -> None:
         self.effort = effort
-        self.blocks, self.columns, self.layer = blocks, columns, blocks[0].layer
+        self.blocks, self.subgroups, self.layer = blocks, subgroups, blocks[0].layer
         self.curvature = copy.copy(blocks[0])
         self.curvature.state, self.curvature.groups = {}, len(blocks) * self.layer.groups
         for key in blocks[0].state_shapes():
@@ -123,15 +123,15 @@ class Bucket:
                 block.state[key] = view
         self.norms: Tensor | None = None
         """`gradient_norms`, where the ranks have summed them from their shards."""
-        self._selected: dict[int, Column] = {}
+        self._selected: dict[int, Subgroup] = {}
         self._roots: tuple[object, Kronecker] | None = None
 
     @property
     def damping(self) -> float:
-        return self.columns[0].group["damping"]
+        return self.subgroups[0].group["damping"]
 
     @property
-    def selected(self) -> list[Column]:
+    def selected(self) -> list[Subgroup]:
         return list(self._selected.values())
 
     def owns_state(self) -> bool:
@@ -142,11 +142,11 @@ class Bucket:
             for block in self.blocks
         )
 
-    def select(self) -> list[Column]:
+    def select(self) -> list[Subgroup]:
         """Settle which parameters take this step, and return them."""
         ready = [block.can_step for block in self.blocks]
-        columns = (column.with_gradients(ready) for column in self.columns)
-        self._selected = {n: column for n, column in enumerate(columns) if column.places}
+        subgroups = (subgroup.with_gradients(ready) for subgroup in self.subgroups)
+        self._selected = {n: subgroup for n, subgroup in enumerate(subgroups) if subgroup.places}
         return self.selected
 
     def gather(self, source: Source, are_whole: bool = False) -> Tensor:
@@ -155,34 +155,34 @@ class Bucket:
         Unless they `are_whole`, those of sharded parameters are gathered from all ranks.
         """
         stacks = {}
-        for n, column in self._selected.items():
-            tensors = source(column)
-            if column.is_sharded and not are_whole:
-                tensors = list(map(gather_full, map(sharded_like, tensors, column.parameters)))
-            stacks[n] = self._stacked(column, tensors)
+        for n, subgroup in self._selected.items():
+            tensors = source(subgroup)
+            if subgroup.is_sharded and not are_whole:
+                tensors = list(map(gather_full, map(sharded_like, tensors, subgroup.parameters)))
+            stacks[n] = self._stacked(subgroup, tensors)
         like, count = next(iter(stacks.values())), len(self.blocks)
         parts = [
-            stacks[n] if n in stacks else like.new_zeros(count, *column.parameters[0].shape)
-            for n, column in enumerate(self.columns)
+            stacks[n] if n in stacks else like.new_zeros(count, *subgroup.parameters[0].shape)
+            for n, subgroup in enumerate(self.subgroups)
         ]
         return self.layer.pack(parts).flatten(0, 1)
 
     def scatter(
         self, matrices: Tensor, are_whole: bool = False
-    ) -> Iterator[tuple[Column, list[Tensor]]]:
-        """The inverse of `gather`: each column that takes the step, with its parts."""
+    ) -> Iterator[tuple[Subgroup, list[Tensor]]]:
+        """The inverse of `gather`: each subgroup that takes the step, with its parts."""
         stacks = self.unpack(matrices)
-        for n, column in self._selected.items():
+        for n, subgroup in self._selected.items():
             # A GPU takes a list in one kernel only if it is laid out as the parameters are.
             rows = (stacks[n].contiguous() if len(self.blocks) > 1 else stacks[n]).unbind()
-            parts = [rows[i] for i in column.places]
-            if column.is_sharded and not are_whole:
-                pairs = zip(parts, column.parameters, strict=True)
+            parts = [rows[i] for i in subgroup.places]
+            if subgroup.is_sharded and not are_whole:
+                pairs = zip(parts, subgroup.parameters, strict=True)
                 parts = [x[chunk_of(p).index].clone() for x, p in pairs]  # views hold the whole
-            yield column, parts
+            yield subgroup, parts
 
     def unpack(self, matrices: Tensor) -> list[Tensor]:
-        """`[K, *shape]` for each column."""
+        """`[K, *shape]` for each subgroup."""
         return self.layer.unpack(matrices.unflatten(0, (len(self.blocks), -1)))
 
     def gradient_norms(self) -> Tensor:
@@ -190,18 +190,18 @@ class Bucket:
         if self.norms is not None:
             return self.norms
         norms, axes = [], (1, 2) if self.layer.is_stack else None
-        for column in self._selected.values():
-            grads = column.raw_gradients()
-            if axes or column.is_sharded:
+        for subgroup in self._selected.values():
+            grads = subgroup.raw_gradients()
+            if axes or subgroup.is_sharded:
                 own = [gather_full(torch.linalg.vector_norm(grad, dim=axes)) for grad in grads]
             else:
                 own = list(torch._foreach_norm(grads))
-            norms.append(self._stacked(column, own).flatten())
+            norms.append(self._stacked(subgroup, own).flatten())
         return reduce(torch.hypot, norms)
 
     def roots(self) -> Kronecker:
         """`curvature.roots`, kept until a decomposition or the damping changes."""
-        key = self.damping, [block.decompositions for block in self.blocks]
+        key = float(self.damping), [block.decompositions for block in self.blocks]
         if self._roots is None or self._roots[0] != key:
             self._roots = key, self.curvature.roots(self.damping)
         return self._roots[1]
@@ -231,8 +231,8 @@ class Bucket:
         held = set(self.curvature.state.values())
         return sum(root.data.nbytes for root in roots if root.data not in held) // len(self.blocks)
 
-    def _stacked(self, column: Column, tensors: Sequence[Tensor]) -> Tensor:
-        at = column.places
+    def _stacked(self, subgroup: Subgroup, tensors: Sequence[Tensor]) -> Tensor:
+        at = subgroup.places
         parts = dict(zip(at, tensors, strict=True))
         if len(self.blocks) == 1:
             return parts[0].unsqueeze(0)
@@ -246,7 +246,7 @@ class Exchange:
     def steps(
         self, buckets: Sequence[Bucket], sources: Sequence[Source], direction: Direction
     ) -> Steps:
-        """Each column that takes a step here, with this rank's part of it."""
+        """Each subgroup that takes a step here, with this rank's part of it."""
         for bucket in buckets:
             pairs = bucket.scatter(direction(bucket, *map(bucket.gather, sources)))
             yield from ((bucket, *pair) for pair in pairs)

@@ -46,6 +46,8 @@ _REASONS = {
 
 
 class Effort(NamedTuple):
+    """How the orthogonal update treats one matrix."""
+
     earns_curvature: bool = True
     """Whether its statistics are taken."""
     whitens: bool = True
@@ -73,18 +75,19 @@ def choose_effort(block: CurvatureBlock) -> Effort:
         reason = f"about {rows:,} look-ups a step leave most of its rows unseen"
         effort = effort._replace(earns_curvature=False, reason=reason)
     elif block.optional and block.role is Role.HIDDEN:
-        effort = _within_means(effort, block, rows)
+        effort = _limit_cost(effort, block, rows)
     earns = block.takes_statistics and effort.earns_curvature
     whitens = earns and (block.state["ready"] or not (block.optional or is_unseen))
-    unwhitened = UNWHITENED_KERNEL_STEP_RMS if block.layer.sliding else UNWHITENED_STEP_RMS
+    is_kernel = block.layer.sliding and block.role is Role.HIDDEN
+    unwhitened = UNWHITENED_KERNEL_STEP_RMS if is_kernel else UNWHITENED_STEP_RMS
     size = effort.step_rms if whitens else unwhitened
-    warms = not (earns or block.layer.sliding)
+    warms = not (earns or is_kernel)
     return effort._replace(
         earns_curvature=earns, whitens=whitens, step_rms=size, warms_momentum=warms
     )
 
 
-def _within_means(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:
+def _limit_cost(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:
     width = max(math.ceil(x.size / x.blocks) for x in choose_structures(block.layer, None).values())
     earns = rows >= ROWS_PER_WIDTH * (width - 1)  # a bias's column may have widened a block
     height = max(LEAST_HEIGHT, rows // ROWS_PER_HEIGHT)

@@ -10,7 +10,7 @@ from kfacopt.distributed.ranks import Ranks
 from kfacopt.distributed.sharding import chunk_of
 from kfacopt.distributed.transfer import Route, from_owners, to_owners
 from kfacopt.precision import working_dtype, zeros
-from kfacopt.preconditioners.bucket import Bucket, Column, Direction, Exchange, Source, Steps
+from kfacopt.preconditioners.bucket import Bucket, Direction, Exchange, Source, Steps, Subgroup
 
 ROUND_ELEMENTS = 2**24
 """An owner takes on about so many weights at a time, or one bucket if that has more."""
@@ -44,7 +44,7 @@ class OwnerExchange(Exchange):
         owned: list[list[Tensor]] = [[] for _ in range(self.ranks.size)]
         for bucket in buckets:
             if (owner := bucket.curvature.owner) is not None:
-                weights = (p for column in bucket.selected for p in column.parameters)
+                weights = (p for subgroup in bucket.selected for p in subgroup.parameters)
                 owned[owner] += [p for p in weights if p not in self._routes]
         self.ranks.broadcast_from_owners(owned)
 
@@ -53,7 +53,7 @@ class OwnerExchange(Exchange):
         return total
 
     def _is_routed(self, bucket: Bucket) -> bool:
-        return bucket.columns[0].parameters[0] in self._routes
+        return bucket.subgroups[0].parameters[0] in self._routes
 
     def _in_rounds(
         self, batches: Sequence[list[Bucket]], sources: Sequence[Source], direction: Direction
@@ -78,8 +78,8 @@ class OwnerExchange(Exchange):
             (self._routes[p], x)
             for bucket in batch
             for source in sources
-            for column in bucket.selected
-            for p, x in zip(column.parameters, source(column), strict=True)
+            for subgroup in bucket.selected
+            for p, x in zip(subgroup.parameters, source(subgroup), strict=True)
         ]
         return to_owners(shards, self.ranks)
 
@@ -90,8 +90,8 @@ class OwnerExchange(Exchange):
         sources: int,
         direction: Direction,
     ) -> Callable[[], Steps]:
-        def arrived(column: Column) -> list[Tensor]:
-            return [x for _, x in zip(column.parameters, wholes, strict=False) if x is not None]
+        def arrived(subgroup: Subgroup) -> list[Tensor]:
+            return [x for _, x in zip(subgroup.parameters, wholes, strict=False) if x is not None]
 
         found: list[tuple[Route, Tensor | None]] = []
         for bucket in batch:
@@ -101,18 +101,18 @@ class OwnerExchange(Exchange):
                 pairs = bucket.scatter(direction(bucket, *matrices), are_whole=True)
                 steps = {n: own for n, (_, own) in enumerate(pairs)}
             else:
-                for column in bucket.selected * sources:
-                    arrived(column)
-            for n, column in enumerate(bucket.selected):
-                routes = map(self._routes.__getitem__, column.parameters)
-                found += zip(routes, steps.get(n) or [None] * len(column.places), strict=True)
+                for subgroup in bucket.selected * sources:
+                    arrived(subgroup)
+            for n, subgroup in enumerate(bucket.selected):
+                routes = map(self._routes.__getitem__, subgroup.parameters)
+                found += zip(routes, steps.get(n) or [None] * len(subgroup.places), strict=True)
         wait = from_owners(found, zeros(batch[0].curvature.parameter), self.ranks)
 
         def steps_here() -> Steps:
             shards = iter(wait())
             for bucket in batch:
-                for column in bucket.selected:
-                    yield bucket, column, [next(shards) for _ in column.parameters]
+                for subgroup in bucket.selected:
+                    yield bucket, subgroup, [next(shards) for _ in subgroup.parameters]
 
         return steps_here
 
@@ -122,9 +122,9 @@ class OwnerExchange(Exchange):
         total = zeros(buckets[0].curvature.parameter, sum(sizes))
         for bucket, own in zip(buckets, total.split(sizes), strict=True):
             rows = own.view(len(bucket.blocks), -1)
-            for column in bucket.selected:
+            for subgroup in bucket.selected:
                 for place, p, grad in zip(
-                    column.places, column.parameters, column.gradients(), strict=True
+                    subgroup.places, subgroup.parameters, subgroup.gradients(), strict=True
                 ):
                     if self._routes[p].sends and bucket.layer.is_stack:
                         squares = torch.linalg.vector_norm(grad, dim=(1, 2)).square_()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kfacopt.estimation.block import CurvatureBlock
-from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
+from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
 from kfacopt.preconditioners.rule import UpdateRule
 
 
@@ -25,21 +25,23 @@ class Natural(UpdateRule):
         def solve(bucket: Bucket, grad: Tensor) -> Tensor:
             step = _solve(bucket.curvature, grad, bucket.damping)
             if self.kl_clip is not None:
-                products = zip(bucket.columns, bucket.unpack(step * grad), strict=True)
-                terms.extend(column.group["lr"] ** 2 * part.sum() for column, part in products)
+                products = zip(bucket.subgroups, bucket.unpack(step * grad), strict=True)
+                terms.extend(subgroup.group["lr"] ** 2 * part.sum() for subgroup, part in products)
             return step
 
-        found = [(c, list(x)) for _, c, x in exchange.steps(buckets, [Column.gradients], solve)]
+        found = [
+            (own, list(x)) for _, own, x in exchange.steps(buckets, [Subgroup.gradients], solve)
+        ]
         if self.kl_clip is not None and buckets:
             total = exchange.total(terms, buckets[0].curvature.parameter)
             factor = (self.kl_clip / total.clamp_min(self.kl_clip)).sqrt()
             for _, steps in found:
                 torch._foreach_mul_(steps, factor.to(steps[0].device))
-        for column, steps in found:
-            velocities = column.momenta()
-            torch._foreach_mul_(velocities, column.group["momentum"])
+        for subgroup, steps in found:
+            velocities = subgroup.momenta()
+            torch._foreach_mul_(velocities, subgroup.group["momentum"])
             torch._foreach_add_(velocities, steps)
-            column.descend(velocities)
+            subgroup.descend(velocities)
 
 
 def _solve(curvature: CurvatureBlock, grad: Tensor, damping: float) -> Tensor:

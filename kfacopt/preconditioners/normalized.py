@@ -12,8 +12,8 @@ from kfacopt.estimation.scales import DiagonalBlock
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import adamw
-from kfacopt.preconditioners.bucket import Bucket, Column, Exchange, Source
-from kfacopt.preconditioners.orthogonal import cap_tokens, inverse
+from kfacopt.preconditioners.bucket import Bucket, Exchange, Source, Subgroup
+from kfacopt.preconditioners.orthogonal import cap_tokens, reciprocal_
 from kfacopt.preconditioners.rule import UpdateRule
 
 STEP_RMS = 0.4
@@ -45,10 +45,10 @@ class Normalized(UpdateRule):
         sources: list[Source] = [adams_step] if self.grafted else []
         sources.append(self._with_momentum)
         for bucket in buckets if self.grafted else ():
-            for column in () if exchange.takes_part(bucket) else bucket.selected:
-                adams_step(column)  # all ranks keep the moments, as AdamW steps may need them
-        for bucket, column, steps in exchange.steps(buckets, sources, self._direction):
-            column.descend(steps, self._size(bucket))
+            for subgroup in () if exchange.takes_part(bucket) else bucket.selected:
+                adams_step(subgroup)  # all ranks keep the moments, as AdamW steps may need them
+        for bucket, subgroup, steps in exchange.steps(buckets, sources, self._direction):
+            subgroup.descend(steps, self._size(bucket))
 
     def _size(self, bucket: Bucket) -> float:
         entries = math.prod(bucket.layer.shape) / bucket.layer.units
@@ -65,7 +65,7 @@ class Normalized(UpdateRule):
         graft = length(by_unit(matrices[0])) if self.grafted else None
         direction = bucket.precondition(matrices[-1])
         parts = by_unit(direction)
-        scale = inverse(length(parts))
+        scale = reciprocal_(length(parts))
         # Momentum alone, however faded, would be stretched to a full step.
         scale *= (bucket.gradient_norms() != 0).view(-1, 1, 1, 1, 1)
         parts *= scale if graft is None else scale * graft
@@ -73,5 +73,5 @@ class Normalized(UpdateRule):
             cap_tokens(direction, self._size(bucket))
         return direction
 
-    def _with_momentum(self, column: Column) -> Sequence[Tensor]:
-        return column.nesterov(column.group["momentum"], is_updated=self.grafted)
+    def _with_momentum(self, subgroup: Subgroup) -> Sequence[Tensor]:
+        return subgroup.nesterov(subgroup.group["momentum"], is_updated=self.grafted)

@@ -7,6 +7,7 @@ it is Muon (Jordan et al., 2024).
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from kfacopt.estimation.block import BareBlock, CurvatureBlock, State, Visibilit
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import tables
-from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
+from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
 from kfacopt.preconditioners.effort import SMALL_MODEL, Effort, choose_effort
 from kfacopt.preconditioners.polar import bands, inverse_root, polar, scaled_inverse_root
 from kfacopt.preconditioners.rule import UpdateRule
@@ -103,13 +104,15 @@ class Orthogonal(UpdateRule):
         block.state["visibility"] = int(Visibility.UNMULTIPLIED if is_idle else Visibility.OPAQUE)
 
     def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
-        plain = [b for b in buckets if b.curvature.role in _TABLES and not b.effort.whitens]
-        if plain:
-            tables.step(plain, exchange)
-        for warms, source in (False, _momentum), (True, _warming_momentum):
-            alike = [b for b in buckets if b.effort.warms_momentum == warms and b not in plain]
-            for _, column, steps in exchange.steps(alike, [source], _sized_step):
-                column.descend(steps)
+        row_wise = [b for b in buckets if b.curvature.role in _TABLES and not b.effort.whitens]
+        if row_wise:
+            tables.step(row_wise, exchange)
+        others = [bucket for bucket in buckets if bucket not in row_wise]
+        warming = {x.parameters[0] for b in others if b.effort.warms_momentum for x in b.selected}
+        for _, subgroup, steps in exchange.steps(
+            others, [partial(_momentum, warming)], _sized_step
+        ):
+            subgroup.descend(steps)
 
 
 def _sized_step(bucket: Bucket, momentum: Tensor) -> Tensor:
@@ -117,26 +120,26 @@ def _sized_step(bucket: Bucket, momentum: Tensor) -> Tensor:
     return _banded_step(bucket, momentum) if is_banded else _whole_step(bucket, momentum)
 
 
-def _momentum(column: Column) -> Sequence[Tensor]:
-    """It does best with half of Adam's memory, so that AdamW's β₁ suits both it and the vectors."""
-    return column.nesterov(column.group["momentum"] ** 2)
+def _momentum(warming: set[Tensor], subgroup: Subgroup) -> Sequence[Tensor]:
+    """Nesterov's momentum, with the coefficient β₁². For those `warming` it rises there from β₁⁴.
 
-
-def _warming_momentum(column: Column) -> Sequence[Tensor]:
-    """It starts with half that memory again."""
-    left = max(0.0, 1 - column.group["step"] / MOMENTUM_WARM_UP)
-    return column.nesterov(column.group["momentum"] ** (2 + 2 * left))
+    A matrix does best with half of Adam's memory, so AdamW's β₁ suits both it and the vectors.
+    """
+    left = max(0.0, 1 - subgroup.group["step"] / MOMENTUM_WARM_UP)
+    power = 2 + 2 * left if subgroup.parameters[0] in warming else 2
+    return subgroup.nesterov(subgroup.group["momentum"] ** power)
 
 
 def _whole_step(bucket: Bucket, momentum: Tensor) -> Tensor:
+    """`[K·G, O, I]`: the direction that suits the bucket's role, at the size that it has earned."""
     role = bucket.curvature.role
     is_classes = role is Role.HEAD or role in _TABLES
     direction = bucket.precondition(momentum) if is_classes else _orthogonalised(bucket, momentum)
     units = len(bucket.blocks), bucket.layer.units, -1
-    parts, plain_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
-    lengths = (vector_norm(x, dim=(2, 3, 4)) for x in (parts, plain_parts))
-    own, plain = (x[..., None, None, None] for x in _weights(bucket, *lengths))
-    parts.mul_(own).addcmul_(plain_parts, plain)
+    parts, momentum_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
+    lengths = (vector_norm(x, dim=(2, 3, 4)) for x in (parts, momentum_parts))
+    own, plain = (x[..., None, None, None] for x in _coefficients(bucket, *lengths))
+    parts.mul_(own).addcmul_(momentum_parts, plain)
     return cap_tokens(direction) if role in _TABLES else direction
 
 
@@ -148,25 +151,27 @@ def _banded_step(bucket: Bucket, momentum: Tensor) -> Tensor:
     root = scaled_inverse_root(gram)
     units = len(bucket.blocks), bucket.layer.units, -1
     squares = root.bmm(gram).mul_(root), gram.diagonal(dim1=1, dim2=2)
-    own, plain = _weights(bucket, *(x.reshape(units).sum(2).sqrt_() for x in squares))
+    own, plain = _coefficients(bucket, *(x.reshape(units).sum(2).sqrt_() for x in squares))
     mixing = root.unflatten(0, units).mul_(own[..., None, None, None])
     mixing.diagonal(dim1=3, dim2=4).add_(plain[..., None, None])
     return bucket.curvature.cropped(root.bmm(parts).view(len(momentum), -1, parts.shape[2]))
 
 
-def _weights(bucket: Bucket, lengths: Tensor, plain_lengths: Tensor) -> tuple[Tensor, Tensor]:
+def _coefficients(
+    bucket: Bucket, lengths: Tensor, momentum_lengths: Tensor
+) -> tuple[Tensor, Tensor]:
     """What multiplies the direction and the momentum, given their `[K, units]` lengths."""
     norms = bucket.curvature.state["gradient_norms"]
-    by_matrix = plain_lengths.view(len(norms), -1)  # each expert slows down on its own
-    shares = _shares(norms, bucket.gradient_norms(), vector_norm(by_matrix, dim=1))
+    by_matrix = momentum_lengths.view(len(norms), -1)  # each expert slows down on its own
+    shares = _mixture(norms, bucket.gradient_norms(), vector_norm(by_matrix, dim=1))
     entries = math.prod(bucket.layer.shape) / bucket.layer.units
     size = bucket.effort.step_rms * math.sqrt(entries)
-    both = inverse(torch.stack([lengths, plain_lengths]))
+    both = reciprocal_(torch.stack([lengths, momentum_lengths]))
     own, plain = both.mul_(shares.view(2, len(lengths), -1)).mul_(size)
     return own, plain
 
 
-def _shares(norms: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
+def _mixture(norms: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
     """Slow the step down as its gradient vanishes, as Adam's slows down.
 
     Past a perfect fit, a step that kept its size would grow the logits without end. One that kept
@@ -222,12 +227,15 @@ def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
 
 
 def cap_tokens(direction: Tensor, size: float = 1.0) -> Tensor:
-    """In place. Or a batch's few tokens would share a step that is sized for the whole table."""
+    """Clip each token's step to `TOKEN_CAP`, in place.
+
+    Without that, a batch's few tokens would share a step that is sized for the whole table.
+    """
     cap = TOKEN_CAP * math.sqrt(direction.shape[1]) / size
     tokens = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
     return direction.mul_(cap / tokens.clamp_min_(cap))
 
 
-def inverse(lengths: Tensor) -> Tensor:
-    """In place. Zero stays zero."""
+def reciprocal_(lengths: Tensor) -> Tensor:
+    """`1 / lengths` in place, but zero where a length is zero."""
     return lengths.reciprocal_().nan_to_num_(nan=math.nan, posinf=0)

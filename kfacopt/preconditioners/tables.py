@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kfacopt.estimation.block import State
-from kfacopt.preconditioners.bucket import Bucket, Column, Exchange
+from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
 
 MEMORY = 100
 """That of the running mean, in steps."""
@@ -25,23 +25,23 @@ def step(buckets: Sequence[Bucket], exchange: Exchange) -> None:
     and one divisor for all, rare rows overfit less. There is no momentum, which would only spread a
     rare row's one gradient over later steps. No row moves further than RMSprop's could.
     """
-    sharded = [bucket for bucket in buckets if bucket.columns[0].is_sharded]
+    sharded = [bucket for bucket in buckets if bucket.subgroups[0].is_sharded]
     for bucket in buckets:
-        for column in bucket.selected:
-            for state in column.states:
+        for subgroup in bucket.selected:
+            for state in subgroup.states:
                 state["row_steps"] += 1
             # In place where it can be, as a table is large and its step is little work.
             if bucket.curvature.is_held and bucket not in sharded:
-                gradients = column.gradients()
-                column.descend(gradients, scales=list(map(_scales, gradients, column.states)))
-    for _, column, steps in exchange.steps(sharded, [Column.gradients], _scaled):
-        column.descend(steps)
+                gradients = subgroup.gradients()
+                subgroup.descend(gradients, scales=list(map(_scales, gradients, subgroup.states)))
+    for _, subgroup, steps in exchange.steps(sharded, [Subgroup.gradients], _scaled):
+        subgroup.descend(steps)
 
 
 def _scaled(bucket: Bucket, gradients: Tensor) -> Tensor:
     steps = gradients.clone()
-    for column in bucket.selected:
-        for place, state in zip(column.places, column.states, strict=True):
+    for subgroup in bucket.selected:
+        for place, state in zip(subgroup.places, subgroup.states, strict=True):
             steps[place].T.mul_(_scales(gradients[place].T, state))
     return steps
 

@@ -250,7 +250,7 @@ def failing_eigh(optimizer, here):
 
 def snapshot(model, optimizer):
     """The state is that which all ranks should hold alike."""
-    optimizer._plan.backlog.settle()
+    optimizer._plan.backlog.read()
     owned = optimizer._plan.owners.held
     tensors = [torch.zeros(1)]
     for p, state in optimizer.state.items():

@@ -66,6 +66,18 @@ def test_a_copy_of_model_and_optimizer_goes_on_alone(kind):
     assert_same_state(second.state_dict(), optimizer.state_dict())
 
 
+@pytest.mark.parametrize("update", ["orthogonal", "normalized"])
+def test_a_model_that_is_pickled_with_its_hooks_on_goes_on_as_it_would(update):
+    model, batches = Tagger(), tagger_batches(6)
+    optimizer = KFAC(model, loss="cross_entropy", update=update, factor_every=1)
+    train(model, optimizer, batches[:3])
+    alone, pair = (pickle.loads(pickle.dumps(x)) for x in (model, (model, optimizer)))
+    assert KFAC(alone, update=update).summary().coverage == optimizer.summary().coverage
+    train(model, optimizer, batches[3:])
+    train(*pair, batches[3:])
+    assert torch.equal(flat(pair[0]), flat(model))
+
+
 def test_a_plain_pickle_holds_each_number_once():
     optimizer = KFAC(mlp(*[32] * 13))
     held = sum(
