@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,6 +38,7 @@ MAIN = {
 WORKLOADS = MAIN | {
     "experts": (workloads.experts, "text"),
     "lstm": (workloads.lstm, "text"),
+    **{f"width-{x}": (partial(workloads.of_width, x), "text") for x in (64, 128, 256)},
     "lora": (pretrained.lora, "banking77"),
     "lora-lm": (pretrained.lora_lm, "text"),
     "finetune": (pretrained.finetune, "banking77"),

@@ -20,7 +20,8 @@ from benchmarks.workloads import Workload
 
 Rows = Iterator[list[str]]
 
-SEEDS = 3
+SEEDS = 3, 4, 5
+"""Learning rates are tuned on seed 0, and the package's defaults were chosen on 0 to 2."""
 WARM_UP = 40
 """Steps that the slowest step is not looked for in."""
 SAMPLE = 100
@@ -39,7 +40,6 @@ class Bench:
             length = self.workload.budget if name == BASELINE else steps or old.steps
             record = Record(length, options=old.options)
             self._tune(name, record, centre or (old.lr if old.grid else 0.01))
-            record.losses = [{str(length): record.grid[str(record.lr)]}]
             records.write(self.path, name, record)
             for other, outdated in records.read(self.path).items() if name == BASELINE else ():
                 records.write(self.path, other, replace(outdated, crossings=[]))
@@ -72,9 +72,7 @@ class Bench:
     def compare(self, names: Sequence[str]) -> Rows:
         """Find each contestant's loss after as many steps as AdamW takes."""
         for name in names:
-            losses = (
-                self._recorded_loss(name, seed, self.workload.budget) for seed in range(SEEDS)
-            )
+            losses = (self._recorded_loss(name, seed, self.workload.budget) for seed in SEEDS)
             yield [name, ", ".join(f"{loss:.4g}" for loss in losses)]
 
     def search(self, names: Sequence[str]) -> Rows:
@@ -84,17 +82,18 @@ class Bench:
         with the first seed is out of the running, and is spared the others.
         """
         budget = self.workload.budget
-        targets = [self._recorded_loss(BASELINE, seed, budget) for seed in range(SEEDS)]
         for name in names:
-            found = [float(budget)] * SEEDS if name == BASELINE else []
-            while len(found) < SEEDS and found != [math.inf]:
-                seed = len(found)
+            found = [float(budget)] * len(SEEDS) if name == BASELINE else []
+            for index, seed in enumerate(SEEDS):
+                target = self._recorded_loss(BASELINE, seed, budget)
+                if name == BASELINE or found == [math.inf]:
+                    continue
                 record = self._record(name)
                 first = int(min(budget, 1.1 * median(found))) if found else record.steps
                 # A run that has been made already is a free start.
-                first = min(map(int, chain(*record.losses[seed : seed + 1])), default=first)
+                first = min(map(int, chain(*record.losses[index : index + 1])), default=first)
                 loss_after = partial(self._recorded_loss, name, seed)
-                found.append(search.cross(loss_after, targets[seed], first, budget))
+                found.append(search.cross(loss_after, target, first, budget))
             record = self._record(name)
             record.crossings = [round(x, 1) if math.isfinite(x) else None for x in found]
             records.write(self.path, name, record)
@@ -124,8 +123,8 @@ class Bench:
                 gain = f"{median(gains):.2f} ({gains[0]:.2f} to {gains[-1]:.2f})"
                 outcome = [f"{steps[name]:,.0f}", f"{run.seconds:.1f}", gain]
             else:
-                seed = crossings[name].index(math.inf)
-                ends = (f"{tuned[n].losses[seed][str(budget)]:.4g}" for n in (name, BASELINE))
+                index = crossings[name].index(math.inf)
+                ends = (f"{tuned[n].losses[index][str(budget)]:.4g}" for n in (name, BASELINE))
                 outcome = [f"over {budget:,}", "", "missed: {} against {}".format(*ends)]
             ratios = cost, max(settled) / median(settled), memory[name] / memory[BASELINE]
             ratios += (state[name] / state[BASELINE],)
@@ -151,11 +150,12 @@ class Bench:
     def _recorded_loss(self, name: str, seed: int, steps: int) -> float:
         """A run is made once, so that a search can be stopped and taken up again."""
         record = self._record(name)
-        record.losses += [{} for _ in range(len(record.losses), seed + 1)]
-        if str(steps) not in record.losses[seed]:
-            record.losses[seed][str(steps)] = self._loss(name, record, steps, seed, record.lr)
+        record.losses += [{} for _ in SEEDS[len(record.losses) :]]
+        losses = record.losses[SEEDS.index(seed)]
+        if str(steps) not in losses:
+            losses[str(steps)] = self._loss(name, record, steps, seed, record.lr)
             records.write(self.path, name, record)
-        return record.losses[seed][str(steps)]
+        return losses[str(steps)]
 
     def _peak_memory(self, name: str, record: Record) -> int:
         """Every contestant has collected and decomposed within its first three steps."""

@@ -12,13 +12,13 @@ class Record:
     steps: int
     """The length of the grid's runs."""
     grid: dict[str, float] = field(default_factory=dict)
-    """The validation loss at each learning rate, with the first seed."""
+    """The validation loss at each learning rate, with seed 0."""
     options: dict[str, float] = field(default_factory=dict)
     """The contestant's other arguments."""
     decays: dict[str, float] = field(default_factory=dict)
     """Where weight decay is tuned, the loss at each, at the first grid's best learning rate."""
     losses: list[dict[str, float]] = field(default_factory=list)
-    """For each seed, the validation loss of runs of several lengths at the best learning rate."""
+    """For each seed of the race, the loss of runs of several lengths at the best `lr`."""
     crossings: list[float | None] = field(default_factory=list)
     """For each seed, the steps to AdamW's loss. None is a miss."""
 

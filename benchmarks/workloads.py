@@ -90,6 +90,12 @@ def gpt(text: str, train_characters: int = 1_000_000) -> Workload:
     return next_token("gpt", model, train, validation, batch_size=32, budget=1200)
 
 
+def of_width(width: int, text: str) -> Workload:
+    """gpt with half the batch and a third of the steps. Twice the width is four times the size."""
+    model = partial(models.GPT, len(set(text)), CONTEXT, width)
+    return replace(gpt(text), name=f"width-{width}", model=model, batch_size=16, budget=400)
+
+
 def llama(text: str, train_characters: int = 1_000_000) -> Workload:
     """gpt's task for a Llama-style decoder, with weight decay and three times the steps."""
     base = gpt(text, train_characters)
