@@ -61,7 +61,7 @@ class Factor:
 
     def multiply(self, x: Tensor) -> Tensor:
         """`x F`, for x of `[G, R, size]`."""
-        x, blocks = self._padded(x), self._blocks
+        x, blocks = dense(widened(x, self.size)), self._blocks
         if blocks.shape[0] == x.shape[0]:
             return x.bmm(blocks)
         # Transposed, the blocks' results lie end to end and need no copy to be joined.
@@ -75,9 +75,6 @@ class Factor:
         product = self.multiply(by_group(dense(rows)))
         return product.unflatten(1, (samples, positions)).transpose(0, 1)
 
-    def _padded(self, x: Tensor) -> Tensor:
-        return x if x.shape[2] == self.size else F.pad(x, (0, self.size - x.shape[2]))
-
 
 class Diagonal(Factor):
     """Blocks of width 1."""
@@ -86,7 +83,7 @@ class Diagonal(Factor):
         self.data.add_(rows.square().sum((0, 2))[..., None, None], alpha=weight)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self._padded(x) * self.data.view(-1, 1, self.size)
+        return dense(widened(x, self.size)) * self.data.view(-1, 1, self.size)
 
     def multiply_rows(self, rows: Rows) -> Rows:
         if isinstance(rows, OneHot):
@@ -104,7 +101,7 @@ class Identity(Factor):
         return self
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self._padded(x)
+        return dense(widened(x, self.size))
 
     def multiply_rows(self, rows: Rows) -> Rows:
         return widened(rows, self.size)
