@@ -17,9 +17,9 @@ def mlp(*widths):
 
 
 class Tagger(nn.Module):
-    """One of everything that makes a loop hard: ids `[N, 5]` to logits `[N, 5, 7]`."""
+    """One of everything that makes a loop hard: ids `[N, 5]` to logits `[N, 5, tags]`."""
 
-    def __init__(self):
+    def __init__(self, tags=7):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(7, 6), nn.Embedding(5, 6)
         self.mix = nn.Conv1d(6, 6, 3, padding=1)
@@ -27,7 +27,7 @@ class Tagger(nn.Module):
             nn.LayerNorm(6), nn.Linear(6, 8), nn.ReLU(inplace=True), nn.Linear(8, 6)
         )
         self.gain = nn.Parameter(torch.ones(6))
-        self.head = nn.Linear(6, 7)
+        self.head = nn.Linear(6, tags)
 
     def run_block(self, x):
         return self.block(x)

@@ -17,6 +17,7 @@ from benchmarks import (
     estimate,
     gpu,
     large,
+    measurements,
     models,
     pretrained,
     privacy,
@@ -236,10 +237,19 @@ def test_an_estimate_on_fake_tensors_has_the_counts_of_real_ones():
 
 
 def test_the_gpu_command_on_a_cpu(tmp_path):
-    assert gpu.main(["--device", "cpu", "--tiny", "--out", str(tmp_path / "gpu.md")]) == 0
+    options = ["--device", "cpu", "--tiny", "--out", str(tmp_path / "gpu.md")]
+    assert gpu.main([*options, "--parts", "tests", "eager"]) == 0
     report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
     assert report.startswith("# cpu, torch")
-    assert report.count("| kfac |") == 4
+    assert report.count("| kfac |") == 2
+
+
+@pytest.mark.parametrize("part", ["compiled", "roots", "race"])
+def test_the_gpu_commands_other_parts(part, monkeypatch, capsys):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    assert measurements.PARTS[part](torch.device("cpu"), is_tiny=True) == 0
+    assert ("| 2 × 8 |" if part == "roots" else "| kfac |") in capsys.readouterr().out
 
 
 def test_the_gpu_command_outlives_parts_that_crash_or_hang(tmp_path, monkeypatch):

@@ -48,7 +48,9 @@ def _main(rank, function, size, folder, args, joins):
 def launch(function, size, folder, *args, joins=True, exit_codes=None, timeout=400):
     """What `function(rank, size, folder, *args)` returned on each rank that exited with 0."""
     folder.mkdir(exist_ok=True)
-    context = mp.get_context("spawn")
+    # Ranks are forked from a server that has only imported these, which takes seconds.
+    context = mp.get_context("forkserver")
+    context.set_forkserver_preload(["kfacopt", "pytest", "torch.distributed.fsdp"])
     ranks = [
         context.Process(target=_main, args=(rank, function, size, folder, args, joins))
         for rank in range(size)

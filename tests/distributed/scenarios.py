@@ -21,14 +21,16 @@ from tests.helpers import INTERVALS, Adapted, Tagger, mlp, tagger_batches, token
 
 KINDS = {kind.__name__: kind for kind in (KFAC, EKFAC, DiagGGN)}
 STEPS = 6
+TAGS = 3
+"""Few, as exact curvature takes a pass for each at each position."""
 
 
 class Branching(Tagger):
     """Has a layer that only samples starting with token 0 use."""
 
     def __init__(self):
-        super().__init__()
-        self.rare = nn.Linear(7, 7)
+        super().__init__(TAGS)
+        self.rare = nn.Linear(TAGS, TAGS)
 
     def forward(self, ids):
         logits, rows = super().forward(ids), ids[:, 0] == 0
@@ -56,7 +58,7 @@ class Thrifty(Tagger):
     """Has adapters, and a table of rare rows. Its hidden layers count as a large model's."""
 
     def __init__(self):
-        super().__init__()
+        super().__init__(TAGS)
         self.tokens, self.block = nn.Embedding(99, 6), nn.Sequential(self.block, Adapted(6, 6))
         self.wide = mlp(6, 20, 20, 6)
 
@@ -79,7 +81,7 @@ class Routed(nn.Module):
 
 class Mixture(Tagger):
     def __init__(self):
-        super().__init__()
+        super().__init__(TAGS)
         self.block = Routed()
 
     def forward(self, ids):
@@ -174,7 +176,11 @@ def own_rows(rank, size, empty=False):
     return slice(*list(pairwise(edges))[rank])
 
 
-def build_pair(kind, size, group=None, build=Tagger, wrap=None, given="wrapper", options=None):
+def tagger():
+    return Tagger(TAGS)
+
+
+def build_pair(kind, size, group=None, build=tagger, wrap=None, given="wrapper", options=None):
     torch.manual_seed(0)
     inner = build().to(device()) if size > 1 else build()
     model = (wrap or ddp())(inner, group) if size > 1 else inner
@@ -189,7 +195,7 @@ def batches():
     for x, y in tagger_batches(STEPS):
         # Two samples take the rare branch, and both fall to the last rank.
         x[:, 0] = torch.tensor([1, 2, 3, 4, 5, 6, 0, 0])
-        yield x, y
+        yield x, y % TAGS
 
 
 def run_steps(

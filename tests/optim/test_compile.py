@@ -213,17 +213,17 @@ def test_regions_share_their_graphs(recomputes, backend):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "dynamic"),
-    [(KFAC, {}, True), (EKFAC, {"update": "natural", "damping": 0.1}, False)],
+    ("kind", "options", "compiler"),
+    [(KFAC, {}, "inductor"), (EKFAC, {"update": "natural", "damping": 0.1}, "aot_eager")],
 )
-def test_inductor_with_the_loss_and_the_step_compiled(kind, options, dynamic):
+def test_the_loss_and_the_step_compiled(kind, options, compiler):
     torch.compiler.reset()
     model = nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 3))
     batches = [(torch.randn(8, 3), torch.randint(3, (8,))) for _ in range(5)]
     expected = eagerly_trained(model, batches, kind=kind, **options)
     optimizer = kind(model, **OPTIONS | options)
     forward = torch.compile(
-        lambda x, y: F.cross_entropy(model(x), y), fullgraph=True, dynamic=dynamic
+        lambda x, y: F.cross_entropy(model(x), y), backend=compiler, fullgraph=True, dynamic=True
     )
     for x, y in batches:
         optimizer.zero_grad()

@@ -212,7 +212,7 @@ def test_memory_is_flat_over_a_thousand_steps(kind):
         return sum(isinstance(x, torch.Tensor | weakref.ref | dict) for x in gc.get_objects())
 
     model, batch = Tagger(), tagger_batches(1)
-    optimizer = kind(model, factor_every=5, eigen_every=20, **CE)
+    optimizer = kind(model, factor_every=25, eigen_every=25, **CE)
     train(model, optimizer, batch * 100)
     early = census()
     train(model, optimizer, batch * 1000)

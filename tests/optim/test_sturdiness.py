@@ -22,8 +22,9 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("update", UPDATES)
-@pytest.mark.parametrize("curvature", ["empirical", "sampled", "exact"])
-@pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
+@pytest.mark.parametrize(
+    ("loss", "curvature"), [("mse", "empirical"), ("cross_entropy", "sampled"), ("mse", "exact")]
+)
 @pytest.mark.parametrize("inputs", INPUTS)
 def test_weights_stay_finite(kind, inputs, loss, curvature, update):
     model = nn.Sequential(

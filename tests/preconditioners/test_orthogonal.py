@@ -44,7 +44,7 @@ def test_polar_stays_finite_beyond_float32s_range(scale):
 
 
 def first_step(kind, widths, **options):
-    """The first layer's gradient and step as matrices, and its dense factors and GGN."""
+    """The first layer's gradient and step as matrices, and its dense factors or its GGN."""
     model, x, y = mlp(*widths), torch.randn(ROWS, widths[0]), torch.randint(widths[-1], (ROWS,))
     x = x * torch.logspace(0, -1, widths[0])
     before, loss_of = copy.deepcopy(model), partial(F.cross_entropy, target=y)
@@ -52,10 +52,10 @@ def first_step(kind, widths, **options):
     loss_of(before(x)).backward()
     old, new = (oracles.as_matrix(net[0], torch.clone) for net in (before, model))
     grad = oracles.as_matrix(before[0], lambda p: p.grad)
-    curvature = (
-        oracles.kronecker_factors(before, x, loss_of, before[0]),
-        oracles.ggn_block(before(x), loss_of, before[0]),
-    )
+    if kind is DiagGGN:
+        curvature = oracles.ggn_block(before(x), loss_of, before[0])
+    else:
+        curvature = oracles.kronecker_factors(before, x, loss_of, before[0])
     return grad.view(widths[1], -1), (old - new).view(widths[1], -1), curvature
 
 
@@ -67,7 +67,7 @@ def assert_is_the_step(step, direction):
 @pytest.mark.parametrize("width", [100, 3, 1])
 @pytest.mark.parametrize("widths", [(6, 4, 5), (3, 8, 9), (4, 5, 6)], ids=str)
 def test_kfac_whitens_orthogonalises_and_whitens(widths, width):
-    grad, step, (sides, _) = first_step(KFAC, widths, damping=0.2, max_factor_dim=width)
+    grad, step, sides = first_step(KFAC, widths, damping=0.2, max_factor_dim=width)
     left, right = (root(side, 0.25, 0.2, ROWS, width) for side in sides)
     assert_is_the_step(step, left @ by_svd(left @ grad @ right) @ right)
 
@@ -75,14 +75,14 @@ def test_kfac_whitens_orthogonalises_and_whitens(widths, width):
 @pytest.mark.parametrize("widths", [(6, 4, 5), (3, 8, 9)], ids=str)
 def test_ekfac_whitens_by_its_scales(widths):
     """At the first step they are the eigenvalues' products."""
-    grad, step, (sides, _) = first_step(EKFAC, widths, damping=0.2)
+    grad, step, sides = first_step(EKFAC, widths, damping=0.2)
     whitening = root(torch.kron(*sides), 0.25, 0.2)
     whitened = (whitening @ grad.flatten()).view_as(grad)
     assert_is_the_step(step, (whitening @ by_svd(whitened).flatten()).view_as(grad))
 
 
 def test_diag_ggn_whitens_by_its_diagonal():
-    grad, step, (_, ggn) = first_step(DiagGGN, (6, 4, 5), damping=0.2)
+    grad, step, ggn = first_step(DiagGGN, (6, 4, 5), damping=0.2)
     damped = (ggn.diag() / ggn.diag().mean()).view_as(grad) + 0.2
     scales = (damped + 0.01 * grad**2 / grad.square().mean()) ** -0.25
     assert_is_the_step(step, scales * by_svd(scales * grad))
