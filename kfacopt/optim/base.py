@@ -367,7 +367,7 @@ class CurvatureOptimizer(Optimizer):
                 reviews = Refresh(plan, settings).run(collector, self._objective, step)
                 if reviews and plan.review_efforts():
                     plan.sync_parameters(self.param_groups, self.state)
-        with full_precision(plan.update.devices, allow_tf32=plan.rule.is_coarse):
+        with full_precision(plan.update.devices, allow_tf32=plan.rule.is_approximate):
             plan.update.apply(plan.rule, plan.exchange())
         if plan.owners.held:
             plan.owners.recall(self.state, plan.placement.ranks)

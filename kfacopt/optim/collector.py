@@ -227,7 +227,7 @@ class Collector:
         estimator = self.estimator(block)
         generator = self._generator(key.device)
         elements = traits(key.device).chunk_elements
-        with full_precision([key.device], allow_tf32=self._plan.rule.is_coarse):
+        with full_precision([key.device], allow_tf32=self._plan.rule.is_approximate):
             for joined in chunks(calls, self._most_rows, generator, elements):
                 if not sent:
                     estimator.add_inputs(joined)
@@ -283,7 +283,7 @@ class Collector:
         most = self._settings.max_patches
         if most is None or layer.sliding:
             return most
-        is_sampled = self._plan.rule.is_coarse and not isinstance(layer, Embedding)
+        is_sampled = self._plan.rule.is_approximate and not isinstance(layer, Embedding)
         return _ROWS_PER_PATCH * most if is_sampled else None
 
     def _generator(self, device: torch.device, of_vectors: bool = False) -> torch.Generator:

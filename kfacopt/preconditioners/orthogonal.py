@@ -48,7 +48,7 @@ class Orthogonal(UpdateRule):
 
     head_exponent: float
 
-    is_coarse = finds_weights = shards = True
+    is_approximate = finds_weights = shards = True
 
     def blocks(
         self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]

@@ -24,7 +24,7 @@ class UpdateRule(ABC):
 
     true_scale: ClassVar[bool] = False
     """Whether it needs the curvature of the very loss in `.grad`: its scale, and nothing stale."""
-    is_coarse: ClassVar[bool] = False
+    is_approximate: ClassVar[bool] = False
     """Whether it does as well with TF32's products, and with a sample of a large batch's rows."""
     shards: ClassVar[bool] = False
     """Whether its curvature is sharded by default, where the parameters are."""
