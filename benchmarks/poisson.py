@@ -47,22 +47,21 @@ def first_order(name: str, steps: int, seed: int, lr: float) -> Outcome:
     return _error(model), time.process_time() - start
 
 
-def lbfgs(dtype: torch.dtype, steps: int, seed: int, count: int) -> Outcome:
-    """On fixed points, as its line search needs."""
+def lbfgs(dtype: torch.dtype, seconds: float, seed: int, count: int) -> Outcome:
+    """On fixed points, as its line search needs. It runs until the time is spent."""
     torch.manual_seed(seed)
     model, start = network().to(dtype), time.process_time()
     fixed = [x.to(dtype) for x in points(count)]
     never = {"tolerance_grad": 0, "tolerance_change": 0}
-    optimizer = torch.optim.LBFGS(
-        model.parameters(), max_iter=steps, line_search_fn="strong_wolfe", **never
-    )
+    optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe", **never)
 
     def closure() -> torch.Tensor:
         model.zero_grad()
         (loss := physics_loss(model, *fixed)).backward()
         return loss
 
-    optimizer.step(closure)
+    while time.process_time() - start < seconds:
+        optimizer.step(closure)
     return _error(model.float()), time.process_time() - start
 
 
@@ -76,10 +75,10 @@ def steps_within(seconds: float, run: Callable[[int], Outcome], trial: int) -> i
 
 
 def main(steps: int, seeds: int) -> None:
-    def row(name: str, setting: str, count: int, run: Callable[[int], Outcome]) -> None:
+    def row(name: str, setting: str, length: str, run: Callable[[int], Outcome]) -> None:
         errors, times = zip(*map(run, range(1, seeds + 1)), strict=True)
         spread = f"{median(errors):.1e} ({min(errors):.1e} to {max(errors):.1e})"
-        print(f"| {name} | {setting} | {count:,} | {median(times):.1f} | {spread} |", flush=True)
+        print(f"| {name} | {setting} | {length} | {median(times):.1f} | {spread} |", flush=True)
 
     print("| optimizer | tuned | steps | seconds | relative error (range) |\n|---|---|---|---|---|")
     seconds, trial = first_order("kfac", steps, 0, 0.005)[1], max(1, steps // 5)
@@ -89,15 +88,12 @@ def main(steps: int, seeds: int) -> None:
         run = partial(first_order, name, count)
         grid = search.tune(lambda lr, run=run: run(0, lr)[0], 0.005)
         lr = min(grid, key=grid.__getitem__)
-        row(name, f"lr {lr:g}", count, partial(run, lr=lr))
+        row(name, f"lr {lr:g}", f"{count:,}", partial(run, lr=lr))
     for dtype in torch.float32, torch.float64:
-        counts = {
-            n: steps_within(seconds, partial(lbfgs, dtype, seed=0, count=n), trial)
-            for n in (256, 512, 1024)
-        }
-        best = min(counts, key=lambda n: lbfgs(dtype, counts[n], 0, n)[0])
-        run = partial(lbfgs, dtype, counts[best], count=best)
-        row(f"L-BFGS, {str(dtype).removeprefix('torch.')}", f"{best} points", counts[best], run)
+        within = partial(lbfgs, dtype, seconds)
+        best = min((within(0, count)[0], count) for count in (256, 512, 1024))[1]
+        name = f"L-BFGS, {str(dtype).removeprefix('torch.')}"
+        row(name, f"{best} points", "", partial(within, count=best))
 
 
 if __name__ == "__main__":
