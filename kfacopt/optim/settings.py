@@ -69,12 +69,12 @@ class Settings:
         return defaults_for(self.optimizer, self.update, self.curvature)
 
     def rule(self, kind: type[CurvatureBlock]) -> UpdateRule:
-        if self.update == "natural":
-            return Natural(kind, self.max_factor_dim, self.kl_clip)
-        if self.update == "normalized":
-            return Normalized(kind, self.max_factor_dim, self.defaults.exponent)
-        kind = kind if kind.has_scales else RootBlock
-        return Orthogonal(kind, self.max_factor_dim, self.defaults.exponent)
+        width, exponent = self.max_factor_dim, self.defaults.exponent
+        return {
+            "orthogonal": Orthogonal(kind if kind.has_scales else RootBlock, width, exponent),
+            "normalized": Normalized(kind, width, exponent),
+            "natural": Natural(kind, width, self.kl_clip),
+        }[self.update]
 
     def weight(self, collections: Tensor) -> Tensor:
         """That of new sums in an average of so many collections. The first ones count alike."""

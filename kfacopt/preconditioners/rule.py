@@ -74,7 +74,7 @@ class UpdateRule(ABC):
         """Its first gradient came with no statistics. `is_fused` if a custom kernel takes it."""
 
     def exponents(self, block: Block, role: Role) -> Sequence[float]:
-        """The powers of the two factors whose roots it multiplies by, if it does."""
+        """The powers of the two factors that `Bucket.precondition` divides by, if it is used."""
         return ()
 
     @abstractmethod

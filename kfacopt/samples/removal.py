@@ -72,7 +72,6 @@ class Rerun:
         seed: int,
         parameters: Collection[Tensor] = (),
         shared: Collection[int] = (),
-        axes: Sequence[int] | None = None,
     ) -> Finding:
         """Run two samples, each alone. At most one can be the outlier that sets a statistic.
 
@@ -81,13 +80,12 @@ class Rerun:
                 mixing that changes few rows, and compares these parameters' gradients, for mixing
                 that a zero hides from the output.
             shared: As `subsets.cuts` takes it.
-            axes: Those that the samples may lie along in the inputs. Any one of them will do.
         """
         order = torch.randperm(samples, generator=torch.Generator().manual_seed(seed), device="cpu")
         is_ragged = any(isinstance(part, nn.EmbeddingBag) for part in self.module.modules())
         findings, failures = [], []
         with engine.paused():
-            for axis in axes or sample_axes(self.module):
+            for axis in sample_axes(self.module):
                 finding = Finding(doubt=_UNCUT.format(samples))
                 for cut in subsets.cuts(self.inputs, samples, (axis, 1 - axis), shared, is_ragged):
                     try:

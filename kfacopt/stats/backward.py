@@ -43,8 +43,8 @@ def backward_ggn(
 
     Args:
         output: The logits, with the samples along the first axis.
-        loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` (all means) or torch's module for one
-            of them. Its reduction sets the scale; `"none"` counts as a sum.
+        loss: The name of one that `KFAC` knows, which stands for a mean, or torch's module for it.
+            Its reduction sets the scale; `"none"` counts as a sum.
         target: As the loss takes it. It matters only for class weights and ignored positions.
         class_dim: The axis of cross-entropy's classes: -1 for a language model's `[N, T, V]`. None
             is the one that fits the target. If 1 and -1 both do, it is 1, with a warning.
