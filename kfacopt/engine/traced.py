@@ -284,7 +284,13 @@ def _after_graph(
     _call_eagerly(handle, ordinal, Picked(shown, masked, logits, tensors))
 
 
-@torch.library.custom_op("kfacopt::report", mutates_args=())
+@torch.library.custom_op(
+    "kfacopt::report",
+    mutates_args=(),
+    # torch 2.6 cannot infer this from `list[Tensor]`.
+    schema="(Tensor handle, SymInt ordinal, SymInt number, SymInt shown, Tensor? at_logits, "
+    "Tensor grad, Tensor[] captured) -> Tensor",
+)
 def _report(
     handle: Tensor,
     ordinal: int,
