@@ -236,6 +236,10 @@ def test_an_estimate_on_fake_tensors_has_the_counts_of_real_ones():
     assert (steps[-1].launches, steps[-1].flops) == (meter.counts.launches, meter.counts.flops)
 
 
+needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.11", reason="to stay compiled")
+
+
+@needs_recent_torch
 def test_the_gpu_command_on_a_cpu(tmp_path):
     options = ["--device", "cpu", "--tiny", "--out", str(tmp_path / "gpu.md")]
     assert gpu.main([*options, "--parts", "tests", "eager"]) == 0
@@ -244,6 +248,7 @@ def test_the_gpu_command_on_a_cpu(tmp_path):
     assert report.count("| kfac |") == 2
 
 
+@needs_recent_torch
 @pytest.mark.parametrize("part", ["compiled", "roots", "race"])
 def test_the_gpu_commands_other_parts(part, monkeypatch, capsys):
     torch.compiler.reset()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kfacopt.distributed.ranks import ALONE, ProcessGroup, Ranks, fingerprint
 from kfacopt.distributed.sharding import is_sharded, tensor_peers
+from kfacopt.engine import internals
 
 PATIENCE = 5.0
 """Seconds to wait for ranks that may hold the same gradients, and would just have averaged them."""
@@ -127,8 +128,7 @@ class Placement:
 def _count_holders(value: int, size: int) -> int:
     """How many ranks come with this value, by way of the store. Those in time get one count."""
     _meetings[value] += 1
-    world: Any = dist.group.WORLD
-    store, key = world.get_group_store(), f"kfacopt/{value}/{_meetings[value]}"
+    store, key = internals.world_store(), f"kfacopt/{value}/{_meetings[value]}"
     count = arrival = store.add(key, 1)
     deadline = time.monotonic() + PATIENCE
     while count < size and time.monotonic() < deadline:

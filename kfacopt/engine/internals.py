@@ -1,5 +1,7 @@
 """Questions about torch's state that only its private API answers. No other file uses that API."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,7 +15,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd.graph import Node, get_gradient_edge
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.hooks import RemovableHandle
 
@@ -180,9 +182,14 @@ def in_selective_checkpoint() -> bool:
 
 
 def saved_tensors_hook() -> object:
-    """What packs the tensors that autograd saves now. Each run of a checkpoint has its own."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return None if top is None else (top(True) or [None])[0]
+    """What packs the tensors that autograd saves now. Each run of a checkpoint has its own.
+
+    Where torch is too old to tell, the innermost checkpoint's stack frame stands for it.
+    """
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return (top(True) or [None])[0]
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame for frame in frames if frame.f_globals is vars(checkpoint)), None)
 
 
 def function_modes() -> list[Any]:
@@ -253,6 +260,11 @@ def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
 def finish_setup(wrapper: nn.parallel.DistributedDataParallel) -> None:
     """Make now the collective that DDP would put off until the forward after its first backward."""
     wrapper.reducer._rebuild_buckets()
+
+
+def world_store() -> Any:
+    """The key-value store of all ranks. torch 2.6 has no `ProcessGroup.get_group_store`."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def fill_cpu_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) -> None:

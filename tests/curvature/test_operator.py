@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 from functools import partial
 
 import pytest
@@ -279,11 +280,16 @@ def test_ranks_with_any_share_of_the_data_get_one_operator(tmp_path):
         assert_close(found, on_ranks(0, 1, None))
 
 
+needs_laplace = pytest.mark.skipif(sys.version_info < (3, 11), reason="as laplace-torch 0.5 does")
+
+
+@needs_laplace
 @pytest.mark.parametrize("subset", ["all", "last_layer"])
 @pytest.mark.parametrize("structure", ["kron", "diag"])
 @pytest.mark.parametrize("likelihood", ["classification", "regression"])
 def test_the_laplace_back_end_equals_that_packages_own(likelihood, structure, subset):
-    laplace = pytest.importorskip("laplace")
+    import laplace
+
     from kfacopt.curvature.laplace import GGN
 
     model, x = convnet(), torch.randn(20, 2, 4, 4)
@@ -296,8 +302,10 @@ def test_the_laplace_back_end_equals_that_packages_own(likelihood, structure, su
     assert_close(*found)
 
 
+@needs_laplace
 def test_the_laplace_back_end_takes_a_norm_as_diagonal():
-    laplace = pytest.importorskip("laplace")
+    import laplace
+
     from kfacopt.curvature.laplace import GGN
 
     model, x = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2)), torch.randn(9, 3)

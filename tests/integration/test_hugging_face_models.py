@@ -167,6 +167,8 @@ def test_a_family_trains_on_the_defaults_without_a_warning(name):
 @pytest.mark.float32
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
 def test_experts_have_the_same_factors_however_they_are_run(implementation):
+    if implementation == "grouped_mm" and torch.__version__ < "2.9":
+        pytest.skip("transformers then runs an operator of its own, which hides the weights")
     model, batch, found = families.build("mixtral"), families.FAMILIES["mixtral"].batch(), []
     for name in "eager", implementation:
         model.set_experts_implementation(name)

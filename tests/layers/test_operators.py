@@ -91,6 +91,12 @@ def test_a_bare_matrix_trains_as_a_linear_does(use, stored, curvature):
     assert ours.summary().coverage == 1
 
 
+def test_a_checkpoint_is_noticed_where_torch_does_not_show_its_hooks(monkeypatch):
+    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks", raising=False)
+    test_a_bare_matrix_trains_as_a_linear_does("under a checkpoint", "[O, I]", "sampled")
+    test_the_result_is_the_same_however_the_model_runs("checkpointed")
+
+
 def experts_of(x):
     """Expert 2 gets no row of an input that is all positive."""
     return torch.where(x[:, 0] < 0, 2, torch.arange(len(x)) % 2)
@@ -405,7 +411,7 @@ def test_a_matrix_that_multiplies_nothing_takes_adamw_steps(use):
     trained(KFAC, twin, x, skip=["body"])
     assert_same_weights(model, twin, atol=0)
     assert "no matrix product" in str(optimizer.summary())
-    assert "eagerly" not in str(optimizer.summary())
+    assert "found by their operations" not in str(optimizer.summary())
 
 
 def test_a_linear_that_only_its_parent_uses_comes_under_curvature():

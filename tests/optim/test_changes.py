@@ -112,10 +112,11 @@ def test_many_parts_are_surveyed_in_linear_time():
 def test_a_long_summary_groups_what_repeats():
     blocks = [nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4)) for _ in range(48)]
     lines = repr(KFAC(nn.Sequential(*blocks, nn.Linear(4, 3))).summary()).splitlines()
-    assert [line.split("  ")[0] for line in lines[1:-1]] == [
+    assert [line.split("  ")[0] for line in lines[1:5]] == [
         "96 × vectors",
         "48 × *.1",
         "48 × *.2",
         "48",
     ]
     assert "1,920" in lines[2]
+    assert lines[5].startswith("100.0%")
