@@ -3,6 +3,7 @@
 import gzip
 import math
 import random
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from benchmarks import (
     large,
     measurements,
     models,
+    plot,
     pretrained,
     privacy,
     records,
@@ -147,6 +149,19 @@ def test_the_demo(tmp_path, capsys):
     *_, adamw, muon, kfac, _ = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in (adamw, muon, kfac)] == ["AdamW's", "Muon", "KFAC"]
     assert (tmp_path / "demo.png").stat().st_size > 10_000
+
+
+def test_the_readme_and_its_plot_show_the_races_tables(tmp_path):
+    speedups = plot.read(plot.DOCS / "benchmarks.md")
+    scratch, tuning = (names.split() for names in plot.PANELS.values())
+    raced = [[plot.of(speedups, name, x)[0] for x in ("KFAC", "Muon")] for name in scratch]
+    for row, name in zip(raced, tuning, strict=False):
+        row.append(plot.of(speedups, name, "KFAC")[0])
+    lines = (plot.DOCS.parent / "README.md").read_text(encoding="utf-8").splitlines()
+    shown = [list(map(float, re.findall(r"\| (\d+\.\d+) ", line))) for line in lines]
+    assert [row for row in shown if row] == raced
+    plot.draw(speedups, tmp_path / "speed.png")
+    assert (tmp_path / "speed.png").stat().st_size > 10_000
 
 
 LABELS = b"\0\0\x08\x01\0\0\0\x05abcde"
