@@ -24,6 +24,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 TRACES_HOOKS = torch.__version__ >= "2.11"
 """Whether `torch.compile` is known to have all that the traced hooks need."""
 
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
 _TRUSTED = (
     "kfacopt.",
     "torch.distributed.",
@@ -186,8 +188,8 @@ def saved_tensors_hook() -> object:
 
     Where torch is too old to tell, the innermost checkpoint's stack frame stands for it.
     """
-    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
-        return (top(True) or [None])[0]
+    if _top_hooks is not None:
+        return (_top_hooks(True) or [None])[0]
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next((frame for frame in frames if frame.f_globals is vars(checkpoint)), None)
 
