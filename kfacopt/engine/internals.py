@@ -158,6 +158,11 @@ def is_custom_function(node: Node) -> bool:
     return function is not None and not function.__module__.startswith(_TRUSTED)
 
 
+def is_fused(node: Node) -> bool:
+    """Whether it is a custom Function or operator, whose operations do not show."""
+    return is_custom_function(node) or "CppNode" in node.name()
+
+
 @contextmanager
 def backward_wrapped(node: Node, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Have autograd call `wrapper(backward, node, *gradients)` for a custom Function's node."""

@@ -115,7 +115,7 @@ class Uses:
             for index, _, parameter in self._edges_into(node, self._parameters):
                 if index not in notes.get(self._edges, ()):
                     graph.strays.append(parameter)
-            if internals.is_custom_function(node) or "CppNode" in node.name():
+            if internals.is_fused(node):
                 graph.fused += _leaves_viewed_by(node)
         return graph
 

@@ -54,18 +54,20 @@ class CurvatureBlock:
     """The rank that holds its tensors, unless all do."""
     is_held = True
     """Whether this rank does. Every rank has the rest of its state."""
+    role = Role.HIDDEN
+    fixed_role: Role | None = Role.HIDDEN
+    """The role that its type or its parameter group gives it. None leaves that to its use."""
 
     def __init__(
         self,
         block: Block,
-        role: Role,
         state: State,
         sides: Structures,
         true_scale: bool,
         exponents: Sequence[float] = (),
         extras: State | None = None,
     ) -> None:
-        self.block, self.layer, self.role, self.state = block, block.layer, role, state
+        self.block, self.layer, self.state = block, block.layer, state
         self.exponents, self._extras = exponents, extras or {}
         self.optional: bool = self._extras.get("optional", False)
         """Whether the update can go without this curvature."""
@@ -82,8 +84,13 @@ class CurvatureBlock:
     @property
     def can_step(self) -> bool:
         """Until then its parameters take AdamW steps."""
-        is_opaque = self.visibility is Visibility.OPAQUE and self.role is Role.HIDDEN
+        is_opaque = self.visibility is Visibility.OPAQUE
         return bool(self.state["ready"] or (self.optional and self.state["rows"]) or is_opaque)
+
+    @property
+    def lacks_role(self) -> bool:
+        """Whether a forward pass has yet to show if it is a head."""
+        return self.fixed_role is None and not self.state["has_role"]
 
     @property
     def visibility(self) -> Visibility:
@@ -146,9 +153,10 @@ class CurvatureBlock:
             "ready": False,  # whether it can precondition
         }
 
-    def fits_role(self) -> bool:
-        """Whether the state was made for this role, if the update records one."""
-        return all(self.state.get(key) == self._extras.get(key) for key in ("role", "optional"))
+    def fits_choices(self) -> bool:
+        """Whether the state was made under the same choices of what to keep, if there are any."""
+        keys = "optional", "is_adapter"
+        return all(self.state.get(key) == self._extras.get(key) for key in keys)
 
     def misfit(self) -> str | None:
         """What the state lacks or has in another shape, in words."""

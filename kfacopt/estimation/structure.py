@@ -45,6 +45,11 @@ Structures = dict[str, Structure]
 """By side, in that order."""
 
 
+def has_vocabulary(layer: Layer) -> bool:
+    """Whether one side counts tokens, as an embedding's or a language model's head's does."""
+    return isinstance(layer, Embedding) or max(layer.shape[1:]) > VOCABULARY_SIZE
+
+
 def choose_structures(layer: Layer, max_width: int | None) -> Structures:
     """Split each side into blocks no wider than `max_width`. One-hot inputs have a diagonal.
 

@@ -138,7 +138,8 @@ def survey(
         for key, parameter in module.named_parameters(name, recurse=False):
             found.names.setdefault(parameter, key)
             found.reasons.setdefault(
-                parameter, "named in skip=" if parameter in skipped else reason
+                parameter,
+                "by skip= or its group's role" if parameter in skipped else reason,
             )
         for layer in layers:
             layer.weight, layer.bias = (

@@ -15,6 +15,8 @@ RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 _MATRICES = Linear, TransposedLinear, Convolution, TransposedConvolution, Embedding
 _RESCALINGS = "_WeightNorm", "_SpectralNorm"
+_WIDEST_KERNEL = 16
+"""A wider one is more likely a stack of stacks, whose factors would dwarf it."""
 
 
 class Stack(Linear):
@@ -72,17 +74,18 @@ def as_sought(layer: Layer) -> Layer:
     return layer
 
 
-def is_vector(name: str, parameter: Tensor) -> bool:
-    """Experts' biases count, though they are stacked."""
-    return sum(length > 1 for length in parameter.shape) < 2 or "bias" in name.rpartition(".")[2]
+def is_vector(parameter: Tensor) -> bool:
+    return sum(length > 1 for length in parameter.shape) < 2
 
 
 def _bare(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
     # A first axis of 1 is for broadcasting, as a table of positions has.
-    if is_vector(name, parameter) or len(parameter) == 1 or parameter.dim() > 5:
+    if is_vector(parameter) or len(parameter) == 1 or parameter.dim() > 5:
         return []
     layers: list[Layer]
     if parameter.dim() > 3:
+        if max(parameter.shape[2:]) > _WIDEST_KERNEL:
+            return []
         layers = [kernel := Convolution(name, module, parameter, None)]
         kernel.geometry = Geometry.of(parameter.shape[2:])
     elif isinstance(module, RECURRENT):

@@ -41,6 +41,9 @@ class Findings(NamedTuple):
     """Whether a use of its weight went by its layers."""
     fused: Tensor
     """Whether a custom kernel took its weight."""
+    as_head: Tensor
+    as_hidden: Tensor
+    """Whether any rank saw it in these roles, if it had none yet."""
     averaged: Tensor
     """Whether its sums entered its averages."""
     broken: Tensor
@@ -106,6 +109,9 @@ class Backlog:
         for block, own in found.items():
             is_new = not block.state["offered"]
             block.state["offered"] |= is_offered
+            if own.as_head or own.as_hidden:
+                block.state.update(has_role=True, is_head=not own.as_hidden)
+                rule.adopt_role(block)
             missed.setdefault(_note_misses(block, own, rule, is_new), []).append(block)
             if own.seen and own.rows:
                 rule.note_rows(block, float(own.rows))
@@ -127,11 +133,12 @@ def _note_misses(
         block.state["offered"] = False
         return None
     if not is_unseen:
-        return _STRAY if is_stray and found.rows else None
+        return _STRAY if is_stray and found.rows and not found.fused else None
     is_sought = block.visibility is Visibility.SOUGHT
     if is_sought and not found.stray:  # only a penalty in the loss may have used it so far
         return None if found.had_forward else _MISSING
     rule.note_unseen(block, bool(found.fused))
     # For these there is nothing that the user could mend, and `summary()` tells.
     is_expected = block.block.is_found or found.fused or isinstance(block.layer, Embedding)
-    return None if is_sought and is_expected else _MISSING
+    is_taken_by_loss = found.as_head and not found.stray
+    return None if is_taken_by_loss or (is_sought and is_expected) else _MISSING

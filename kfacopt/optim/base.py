@@ -17,7 +17,7 @@ from kfacopt.distributed.sharding import is_sharded
 from kfacopt.engine.hook import Hook
 from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.optim import checkpoint, groups, schedule, unpickling
+from kfacopt.optim import checkpoint, groups, migrate, schedule
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Losses, Objective, curvature_for
@@ -29,9 +29,7 @@ from kfacopt.optim.watcher import Watcher
 from kfacopt.precision import full_precision
 from kfacopt.preconditioners.bucket import gradient
 
-DEFAULT_LR, DEFAULT_MOMENTUM, DEFAULT_UPDATE = 3e-3, 0.9, "orthogonal"
-
-unpickling.register_old_names()
+DEFAULT_LR, DEFAULT_MOMENTUM = 3e-3, 0.9
 
 
 class CurvatureOptimizer(Optimizer):
@@ -104,7 +102,7 @@ class CurvatureOptimizer(Optimizer):
             update: `"orthogonal"` whitens a layer's momentum half-way, sets its singular values
                 near 1, and whitens it again. `"normalized"` divides it by a power of the curvature.
                 Both take a step of set size, whatever the loss's scale. `"natural"` is the
-                textbook's `(F + damping)⁻¹ g`. None is a loaded checkpoint's, else `"orthogonal"`.
+                textbook's `(F + damping)⁻¹ g`. None is `"orthogonal"`.
             momentum: As AdamW's β₁. The orthogonal update takes Nesterov's momentum at its square,
                 and the normalized one at this value. The natural one's is heavy-ball, on the step.
             damping: Relative to the mean eigenvalue, but absolute if natural. A layer uses that of
@@ -148,10 +146,10 @@ class CurvatureOptimizer(Optimizer):
         if curvature is None and loss is None and self._needs_loss:
             raise ValueError(f'{self._family()} needs loss=, or else curvature="empirical".')
         chosen = curvature_for(loss, curvature, update)
-        self._arguments: dict[str, Any] = {
+        arguments = {
             "optimizer": self._family(),
             "curvature": chosen,
-            "update": update,
+            "update": "orthogonal" if update is None else update,
             "sharing": sharing,
             "max_factor_dim": max_factor_dim,
             "max_patches": max_patches,
@@ -160,9 +158,8 @@ class CurvatureOptimizer(Optimizer):
             "factor_decay": factor_decay,
             "kl_clip": kl_clip,
             "adapts_damping": damping == "auto",
-            "damping": None if damping == "auto" else damping,
         }
-        settings = Settings.of(self._arguments, DEFAULT_UPDATE if update is None else update)
+        settings = Settings.of(arguments)
         rule = settings.rule(self._block)
         self._objective = Objective(chosen, rule.true_scale, loss, class_dim, output, grad_scaler)
         self._plan = Plan(model, rule, layer_types or {}, skip, process_group, shard)
@@ -179,7 +176,8 @@ class CurvatureOptimizer(Optimizer):
         defaults = groups.with_one_momentum(
             {key: value for key, value in given.items() if value is not None},
             {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-            | self._defaults_under(settings),
+            | {"damping": settings.defaults.damping if damping in (None, "auto") else damping}
+            | {"settings": asdict(settings), "format_version": migrate.FORMAT_VERSION},
         )
         if lr is DEFAULT_LR:
             groups.warn_if_built_by_trainer(DEFAULT_LR)
@@ -278,27 +276,16 @@ class CurvatureOptimizer(Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from `state_dict()`, or from AdamW's. If it is refused, nothing changes.
-
-        If no `update` was named, the checkpoint's is taken, as though it had been named.
-        """
+        """Resume from any release's `state_dict()`, or AdamW's. A refusal changes nothing."""
         self._sync()
         with checkpoint.together(plan := self._plan):
             state_dict, saved = checkpoint.checked(state_dict, self.param_groups)
-            settings = Settings.of(self._arguments, self._arguments["update"] or saved.update)
-            checkpoint.check_settings(saved, settings)
-            rule = saved.rule(self._block)
-            objective = self._objective.under(saved.curvature, rule.true_scale)
-        new_rule = None if saved.update == self._settings.update else rule
-        states, on_adamw = checkpoint.states_for(
-            plan, self.state, state_dict, self.param_groups, rule, new_rule
-        )
+            checkpoint.check_settings(saved, self._settings)
+        states = checkpoint.states_for(plan, self.state, state_dict, self.param_groups)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
-        if new_rule is not None:
-            self.defaults.update(self._defaults_under(settings))
-        plan.rule, plan.on_adamw, self._objective = rule, on_adamw, objective
+        plan.rule, plan.given_roles = saved.rule(self._block), groups.given_roles(self.param_groups)
         self._plan.rebuild(self.state)
         self._agreed_on = None
         self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
@@ -320,7 +307,7 @@ class CurvatureOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._sync_to_read()
         self._plan.backlog.read()
-        own = {key: vars(self)[key] for key in ("_arguments", "_objective", "_momenta")}
+        own = {key: vars(self)[key] for key in ("_objective", "_momenta")}
         own["_closed"] = self._watcher.is_closed
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
         return {**super().__getstate__(), **own, "state": state, "_plan": copy.copy(self._plan)}
@@ -328,22 +315,12 @@ class CurvatureOptimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
-            if "_arguments" not in state:
-                unpickling.upgrade(vars(self))
+            migrate.refuse_old_pickle(self._run)
             self._watcher = self._new_watcher(vars(self).pop("_closed"))
             self._plan.owners.check_rank(self._plan.placement.ranks)
             self._plan.rule = self._settings.rule(self._block)
             self._plan.rebuild(self.state)
             self._watcher.prepare()
-
-    def _defaults_under(self, settings: Settings) -> dict[str, Any]:
-        """Those of a group's entries that depend on the update."""
-        damping = self._arguments.get("damping")
-        return {
-            "damping": settings.defaults.damping if damping is None else damping,
-            "settings": asdict(settings),
-            "format_version": checkpoint.FORMAT_VERSIONS[settings.update],
-        }
 
     @classmethod
     def _family(cls) -> str:
@@ -424,11 +401,11 @@ class CurvatureOptimizer(Optimizer):
 def _facts(param_groups: list[groups.Group], plan: Plan) -> dict[str, Any]:
     """What all ranks must have alike, by the names that an error gives."""
     step = param_groups[0]["step"]
-    facts = {**param_groups[0]["settings"], "step": step, "shard": plan.shards_under(plan.rule)}
+    facts = {**param_groups[0]["settings"], "step": step, "shard": plan.shards}
     for index, group in enumerate(param_groups):
         options = ("lr", "momentum", "weight_decay", "damping")
         facts |= {f"{key} of group {index}": float(group[key]) for key in options}
-        facts |= {f"{key} of group {index}": group.get(key) for key in ("eps", "maximize")}
+        facts |= {f"{key} of group {index}": group.get(key) for key in ("eps", "maximize", "role")}
         facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
     for index, parameter in enumerate(plan.trainable):
         block = plan.blocks.get(parameter)

@@ -3,9 +3,7 @@
 Each parameter group holds `format_version`, `settings`, `seed` and `step` beside the usual options,
 as groups are the one place that every checkpointer keeps whole. A parameter's state is a flat dict
 of tensors and primitives: see `Plan`.
-
-Format 2 adds the orthogonal update. The other updates still write format 1, key for key, because
-`torch.distributed.checkpoint` cannot load a checkpoint into an optimizer whose keys differ.
+Older formats go through `migrate.py` first.
 """
 
 import warnings
@@ -17,15 +15,14 @@ from torch import Tensor
 
 from kfacopt.distributed.sharding import is_another_ranks, is_sharded, local_shard
 from kfacopt.estimation.block import CurvatureBlock, State
+from kfacopt.optim import migrate
 from kfacopt.optim.damage import damage_in
 from kfacopt.optim.foreign import from_adamw, is_adamws
 from kfacopt.optim.groups import SHARED, Group, check_group, sync_momentum
+from kfacopt.optim.migrate import FORMAT_VERSION
 from kfacopt.optim.plan import Plan, describe_layout, layout
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import working_dtype
-from kfacopt.preconditioners.rule import UpdateRule
-
-FORMAT_VERSIONS = {"normalized": 1, "natural": 1, "orthogonal": 2}
 
 # These decide what the saved tensors mean. The other settings are taken from the checkpoint.
 _MUST_MATCH = ("optimizer", "curvature", "update", "sharing", "max_factor_dim")
@@ -54,14 +51,14 @@ def checked(saved: Any, own_groups: Sequence[Group]) -> tuple[dict[str, Any], Se
         # torch.distributed.checkpoint gives an empty group back with none of its options.
         pairs = zip(own_groups, saved["param_groups"], strict=True)
         groups = [dict(x) if x["params"] else {**own, **x, **shared} for own, x in pairs]
-        settings = Settings(**run["settings"])
         for group in groups:
-            _check_group(group, shared, settings)
+            _check_group(group, shared)
+        saved = migrate.upgraded({"state": saved["state"], "param_groups": groups}, own_groups)
+        return saved, Settings(**saved["param_groups"][0]["settings"])
     except KeyError as error:
         raise _damaged(f"a group has no {error}") from error
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot load the checkpoint: {error}") from error
-    return {"state": saved["state"], "param_groups": groups}, settings
 
 
 def _is_list_of(kind: Any, value: Any) -> bool:
@@ -74,14 +71,14 @@ def _check_version(version: object) -> None:
             "Cannot load the checkpoint: it has no format_version, so it is damaged or from "
             "another optimizer class. Only kfacopt's and AdamW's can be loaded."
         )
-    if isinstance(version, int) and version > (newest := max(FORMAT_VERSIONS.values())):
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(
             f"Cannot load the checkpoint: its format version is {version}, and this kfacopt reads "
-            f"up to {newest}. Upgrade kfacopt."
+            f"up to {FORMAT_VERSION}. Upgrade kfacopt."
         )
 
 
-def _check_group(group: Group, shared: Group, settings: Settings) -> None:
+def _check_group(group: Group, shared: Group) -> None:
     # A scheduler's last step may take the rate below zero.
     check_group({**group, "lr": abs(group["lr"])} if "initial_lr" in group else group)
     sync_momentum(group, None)
@@ -89,8 +86,8 @@ def _check_group(group: Group, shared: Group, settings: Settings) -> None:
         is_count = key == "settings" or (isinstance(group[key], int) and group[key] >= 0)
         if not is_count or group[key] != shared[key]:
             raise ValueError(f"a group's {key} is {group[key]!r}, which is invalid or not shared.")
-    if group["format_version"] != FORMAT_VERSIONS[settings.update]:
-        raise ValueError(f"format version {group['format_version']} is not its update's.")
+    if group["format_version"] < 1:
+        raise ValueError("there is no format version 0.")
 
 
 def check_settings(saved: Settings, own: Settings) -> None:
@@ -116,15 +113,13 @@ def states_for(
     present: MutableMapping[Any, State],
     saved: Mapping[str, Any],
     groups: Sequence[Group],
-    rule: UpdateRule,
-    new_rule: UpdateRule | None,
-) -> tuple[dict[Tensor, State], frozenset[Tensor]]:
-    """This rank's part of each parameter's saved state, and `left_to_adamw`.
+) -> dict[Tensor, State]:
+    """This rank's part of each parameter's saved state.
 
     If blocks have owners, all ranks must call it, and a refusal by one is a refusal by all.
     """
     plan.allocate_ahead(present)
-    ranks, run, states, options = plan.placement.ranks, saved["param_groups"][0], {}, {}
+    ranks, states, options = plan.placement.ranks, {}, {}
     for theirs, ours in zip(saved["param_groups"], groups, strict=True):
         for key, parameter in zip(theirs["params"], ours["params"], strict=True):
             states[parameter], options[parameter] = saved["state"].get(key, {}), (key, theirs)
@@ -137,67 +132,39 @@ def states_for(
     with ExitStack() as undo:
         undo.callback(setattr, owners, "held", held)
         owners.follow(states, ranks)
-        owners.to_load(states, ranks, keeps_owners=new_rule is None)
+        owners.to_load(states, ranks)
         with together(plan):
             for parameter, state in states.items():
                 key, group = options[parameter]
-                foreign = owners.foreign(parameter, state, ranks) if new_rule is None else set()
+                foreign = owners.foreign(parameter, state, ranks)
                 if state and "momentum" not in foreign | state.keys():
                     raise _partial(f"has no momentum for parameter {key!r}")
                 if state and (fault := damage_in(state, group)):
                     raise _damaged(f"parameter {key!r} has {fault}")
-            on_adamw = left_to_adamw(states, run)
-            blocks = plan.blocks_under(rule, states, on_adamw)
-            found = read(states, run, blocks, plan.survey.names, new_rule)
+            copies = read(states, plan.blocks_for(states), plan.survey.names)
         undo.pop_all()
-    return found, on_adamw
+    return copies
 
 
 def together(plan: Plan) -> AbstractContextManager[None]:
     """Where blocks have owners, one rank's ValueError in this is every rank's."""
-    if not (plan.trainable and plan.shards_under(plan.rule)):
+    if not (plan.trainable and plan.shards):
         return nullcontext()
     return plan.placement.ranks.failing_together(plan.trainable[0].device)
 
 
-def left_to_adamw(saved: Mapping[Tensor, State], run: Group) -> frozenset[Tensor]:
-    """Those that took AdamW steps in no block, unless the run is AdamW's own and starts anew."""
-    took = (p for p, state in saved.items() if state.get("adam_steps") and "layout" not in state)
-    return frozenset(took if run["step"] else ())
-
-
 def read(
     saved: Mapping[Tensor, State],
-    run: Group,
     blocks: Mapping[Tensor, CurvatureBlock],
     names: Mapping[Tensor, str],
-    new_rule: UpdateRule | None,
 ) -> dict[Tensor, State]:
-    """A copy of each parameter's saved state, on its device. Raises if anything does not fit.
-
-    Args:
-        run: Any of the checkpoint's groups.
-        blocks: Those of the checkpoint's update.
-        new_rule: That update's rule, if the optimizer has had another until now.
-    """
+    """A copy of each parameter's saved state, on its device. Raises if anything does not fit."""
     states = {}
     for index, (parameter, state) in enumerate(saved.items()):
         if state:
-            if new_rule is not None and run["step"]:
-                _check_whole(state, parameter in blocks, new_rule, run["settings"])
             _check_fit(state, parameter, blocks.get(parameter), names.get(parameter, index))
             states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
     return states
-
-
-def _check_whole(state: State, has_block: bool, rule: UpdateRule, settings: State) -> None:
-    has_moments = "second_moment" in state
-    if (has_block and not ("layout" in state or has_moments)) or (rule.grafted and not has_moments):
-        raise ValueError(
-            "Cannot load the checkpoint: part of its state was left out, as torch.distributed."
-            "checkpoint loads only the keys that the optimizer has. Build the optimizer with "
-            f"update={settings['update']!r}, and load again."
-        )
 
 
 def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, name: object) -> None:
@@ -208,7 +175,7 @@ def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, na
         if state["layout"] != (here := layout(block.block)):
             was, now = map(describe_layout, (state["layout"], here))
             raise _refusal(f"parameter {name!r} was in a layer with {was}, not {now}")
-        if misfit := block.misfit():
+        if misfit := migrate.MARK not in state and block.misfit():
             raise _refusal(f"parameter {name!r} has {misfit}")
     if state["adam_steps"] and "momentum" in state and "second_moment" not in state:
         warnings.warn(

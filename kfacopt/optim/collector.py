@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from kfacopt.devices import traits
 from kfacopt.distributed.sharding import gather_full, is_sharded, laid_out_as
 from kfacopt.engine import internals
+from kfacopt.engine.flow import Flow
 from kfacopt.engine.listener import Forward, Head, Picked
 from kfacopt.engine.outputs import tensors_in
 from kfacopt.engine.uses import Missed
@@ -26,7 +27,7 @@ from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.objective import Objective
 from kfacopt.optim.plan import Plan, move_state
-from kfacopt.optim.schedule import is_deferred, round_starts
+from kfacopt.optim.schedule import round_starts
 from kfacopt.optim.settings import Settings
 from kfacopt.precision import full_precision, working_dtype
 
@@ -56,7 +57,7 @@ class Collector:
         agree: Callable[[], None],
     ) -> None:
         self._agree = agree
-        self.missed = Missed()
+        self.missed, self.flow = Missed(), Flow()
         self.had_forward = False
         self._plan, self._settings, self._objective = plan, settings, objective
         self._seed, self._step, self._plan_changes = seed, step, plan.changes
@@ -110,8 +111,7 @@ class Collector:
 
     def measures(self, block: CurvatureBlock) -> bool:
         """Whether its statistics are taken. If not, its rows are only counted."""
-        earns = self._plan.efforts[block].earns_curvature
-        return earns and not is_deferred(self._settings, self._step, block)
+        return self._plan.efforts[block].earns_curvature
 
     def sends_to(self, parameter: Tensor) -> bool:
         block = self._block_of(parameter)

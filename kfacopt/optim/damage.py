@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kfacopt.distributed.sharding import local_part
 from kfacopt.estimation.block import State, Visibility
-from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.normalized import GRAFT_BETA2
 
 _LARGEST = 1e15
@@ -24,7 +23,7 @@ _NUMBERS: dict[str, tuple[type, float]] = {
     **dict.fromkeys(["rows", "mean_rows", "damping"], (Real, _LARGEST)),
     **dict.fromkeys(["input_exponent", "output_exponent"], (Real, 1)),
     "visibility": (Integral, max(Visibility)),
-    "role": (Integral, list(Role).index(Role.VECTOR) - 1),
+    **dict.fromkeys(["is_adapter", "is_head", "has_role"], (bool, 1)),
 }
 """The type and the largest value of each. None is negative."""
 
@@ -33,7 +32,7 @@ _TENSORS: dict[str, tuple[float, float]] = {
     **dict.fromkeys(["second_moment", "eigenvalues", "scales", "diagonal"], _SQUARES),
     "row_squares": _SQUARES,
     "momentum": (-_LARGEST, _LARGEST),
-    "gradient_norms": (0, _LARGEST),
+    "history": _SQUARES,
     "variance": (0, 2),
     "basis": (-1.01, 1.01),
     "factor": (-_SQUARES[1], _SQUARES[1]),

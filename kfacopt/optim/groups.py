@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kfacopt.arguments import check_number
+from kfacopt.arguments import check_choice, check_number
+from kfacopt.layers.roles import Role
 from kfacopt.optim.settings import Settings
 
 Group = dict[str, Any]
@@ -36,11 +37,12 @@ def check_group(group: Mapping[str, Any]) -> None:
     check_number("weight_decay", group["weight_decay"])
     check_number("damping", group["damping"], positive=True, note=', or "auto" in the constructor')
     check_switches(group)
+    given_roles([{**group, "params": ()}])
     for name in Settings.__dataclass_fields__.keys() - {"optimizer"} | {"loss"}:
         if name in group:
             raise ValueError(
                 f"{name} holds for the whole optimizer: pass it to the constructor. A parameter "
-                "group can set AdamW's options, momentum and damping."
+                "group can set AdamW's options, momentum, damping and role."
             )
 
 
@@ -56,6 +58,14 @@ def check_switches(group: Mapping[str, Any]) -> None:
         )
     if group.get("maximize") and group.get("settings", {}).get("adapts_damping"):
         raise ValueError('maximize=True cannot go with damping="auto". Negate the loss instead.')
+
+
+def given_roles(groups: Sequence[Group]) -> dict[Tensor, Role]:
+    """Return the role of each parameter whose group names one."""
+    named = [group for group in groups if group.get("role") is not None]
+    for group in named:
+        check_choice("role", group["role"], *(role.value for role in Role))
+    return {parameter: Role(group["role"]) for group in named for parameter in group["params"]}
 
 
 def with_one_momentum(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Group:

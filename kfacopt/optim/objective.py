@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from kfacopt.engine.outputs import logits_in, tensors_in
-from kfacopt.estimation.hessian import Loss
 from kfacopt.estimation.losses import KNOWN_LOSSES, describe
 
 OneLoss = str | Callable[..., Any] | None
@@ -44,9 +43,6 @@ def curvature_for(loss: Losses, curvature: str | None, update: str | None) -> st
 
 
 class Objective:
-    heads: Mapping[Any, Loss] = {}
-    """If there are several, the loss of each head that has a known one."""
-
     def __init__(
         self,
         curvature: str,
@@ -64,13 +60,13 @@ class Objective:
             raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}.")
         self._empirical, self._true_scale = curvature == "empirical", true_scale
         self._output, self._grad_scaler = output, grad_scaler
-        self._given = loss, class_dim
         several = by_head(loss)
         for one in several.values() or [loss]:
             if not (one is None or callable(one) or describe(one)):
                 raise ValueError(f"loss must be one of {KNOWN_LOSSES}, not {one!r}.")
         known = {key: describe(one, class_dim, literal=False) for key, one in several.items()}
         self.heads = {key: one for key, one in known.items() if one and not self._empirical}
+        """If there are several, the loss of each head that has a known one."""
         self.loss = next(iter(self.heads.values()), describe(loss, class_dim, literal=true_scale))
         if self._empirical and not isinstance(loss, _COUNTED):
             self.loss = None
@@ -97,12 +93,6 @@ class Objective:
         if self._empirical and not true_scale:
             self.loss = None  # nothing about it could change the step
         self.name = f"{type(self.loss).__name__} ({self._reduction})"
-
-    def under(self, curvature: str, true_scale: bool) -> "Objective":
-        """The same loss, for another update."""
-        if true_scale == self._true_scale:
-            return self
-        return Objective(curvature, true_scale, *self._given, self._output, self._grad_scaler)
 
     def logits(self, output: object, is_whole: bool, required: bool) -> Tensor | None:
         """The tensor that the loss reads. Parts of a model that run on their own may have none."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from kfacopt.distributed import sharding
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.estimation.block import CurvatureBlock, Shapes, State
-from kfacopt.layers.roles import Role
+from kfacopt.estimation.structure import has_vocabulary
 from kfacopt.precision import zeros
 
 _MOMENTS = "momentum", "second_moment"
@@ -28,9 +28,9 @@ def memory(block: CurvatureBlock) -> int:
 
 
 def work(block: CurvatureBlock) -> int:
-    """About the multiply-adds of one step."""
+    """About the multiply-adds of one step. Owners are chosen before the roles are known."""
     widths = sum(side.width for side in block.structures.values())
-    polar = 2 * min(block.outputs, block.inputs) * (block.role in (Role.HIDDEN, Role.ADAPTER))
+    polar = 2 * min(block.outputs, block.inputs) * (not has_vocabulary(block.layer))
     return math.prod(block.layer.shape) * (1 + widths + polar)
 
 
@@ -180,12 +180,10 @@ class Owners:
                 "that rank's part. Save it with torch.distributed.checkpoint."
             )
 
-    def to_load(
-        self, states: MutableMapping[Tensor, State], ranks: Ranks, keeps_owners: bool
-    ) -> None:
+    def to_load(self, states: MutableMapping[Tensor, State], ranks: Ranks) -> None:
         """The inverse of `to_save`, in place. It is a collective if anything was spread."""
         for parameter, saved in states.items():
-            foreign = self.foreign(parameter, saved, ranks) if keeps_owners else set()
+            foreign = self.foreign(parameter, saved, ranks)
             own = {}
             for key, value in sorted(saved.items(), key=lambda item: str(item[0])):
                 stays = key in _MOMENTS and sharding.is_sharded(parameter)

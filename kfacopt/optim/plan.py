@@ -23,8 +23,10 @@ from kfacopt.layers.discovery import (
     unwrap,
 )
 from kfacopt.layers.found import is_vector
-from kfacopt.layers.roles import roles
+from kfacopt.layers.roles import Role, adapters
+from kfacopt.optim import migrate
 from kfacopt.optim.backlog import Backlog
+from kfacopt.optim.groups import given_roles
 from kfacopt.optim.owners import Owners
 from kfacopt.optim.update import Update
 from kfacopt.precision import working_dtype
@@ -48,8 +50,6 @@ class Plan:
 
     _changed_early = _looked_outdated = False
     _exchange: OwnerExchange | None = None
-    on_adamw: frozenset[Tensor] = frozenset()
-    """Parameters that took AdamW steps in a loaded checkpoint, and are not to be sought."""
 
     def __init__(
         self,
@@ -65,6 +65,8 @@ class Plan:
         self.placement = Placement(process_group, model)
         self.rule, self.layer_types = rule, checked_types(layer_types)
         self.skipped = selected(skip, self.models, "skip")
+        self.given_roles: dict[Tensor, Role] = {}
+        """Those that parameter groups name."""
         self.trainable: list[Tensor] = []
         self.survey = Survey()
         self.changes = 0
@@ -91,18 +93,20 @@ class Plan:
         return {key: value for key, value in vars(self).items() if key not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"_parameters": [], "owners": Owners(None), **state},
-            backlog=Backlog(),
-            _unsurveyed=None,
-        )
+        vars(self).update(state, backlog=Backlog(), _unsurveyed=None)
 
     @property
     def layers(self) -> Iterator[Layer]:
-        """Those to hook when a step collects. Until all are found, any role may change."""
-        for block in self.blocks.values():
-            is_open = self.unplaced and not block.takes_statistics
-            yield from block.block.layers if is_open else block.watched_layers
+        """Those to hook when a step collects."""
+        return (layer for block in self.blocks.values() for layer in block.watched_layers)
+
+    def lacks_roles(self, state: Mapping[Any, State]) -> bool:
+        """Whether the next forward pass may show a matrix's role."""
+        unplaced = (p for p in self.unplaced if p not in self.given_roles and not is_vector(p))
+        return self.rule.finds_weights and (
+            any(block.lacks_role for block in self.blocks.values())
+            or any(not state[parameter].get("offered") for parameter in unplaced)
+        )
 
     def note_bare(self, parameters: set[Tensor]) -> None:
         self.bare |= parameters
@@ -139,6 +143,9 @@ class Plan:
             trainable = [p for p in parameters if p in kept]
         fresh = [p for p in trainable if not _fits(state.get(p, {}), p)]
         changed = list(map(id, trainable)) != list(map(id, self.trainable)) or bool(fresh)
+        roles = given_roles(groups)
+        changed |= roles != self.given_roles
+        self.given_roles = roles
         if changed := changed or any(b.state is not state.get(p) for p, b in self.blocks.items()):
             self._change_to(list(parameters), trainable, fresh, state)
             for group in groups if len(fresh) == len(trainable) > 0 else ():
@@ -211,7 +218,7 @@ class Plan:
         sharding.refuse_other_kinds([module], new)
         if self.models and not self.in_lockstep and not any(p in self.survey.names for p in own):
             # One more of many parts. To survey them all each time would take quadratic time.
-            part = self._survey([module], new, self.rule, self.on_adamw)
+            part = self._survey([module], new)
             self.models.append(module)
             self.survey.names |= part.names
             self.unplaced -= new
@@ -239,7 +246,7 @@ class Plan:
     def rebuild(self, state: MutableMapping[Any, State]) -> None:
         """Survey the models again. A block that is laid out as before keeps its state."""
         self.backlog.read()
-        self.survey = self._survey(self.models, set(self.trainable), self.rule, self.on_adamw)
+        self.survey = self._survey(self.models, set(self.trainable))
         self.unplaced = set(self.trainable) - self.survey.names.keys() - self.bare
         self._unsurveyed = None
         # A frozen layer that is split takes part in backward passes too.
@@ -253,17 +260,19 @@ class Plan:
         self.placement.note_tensor_parallelism(self.models, every)
         for parameter in self.trainable:
             state[parameter].setdefault("adam_steps", 0)
-        self.blocks = self._blocks_of(self.survey, self.rule, state)
+        self.blocks = self._blocks_of(self.survey, state)
         self._places = self._exchange = None
         self._choose_owners(state)
         for block in self.survey.blocks:
             if block.layer.parameters[0] not in self.blocks:
                 self.survey.reasons |= dict.fromkeys(block.layer.parameters, BY_DESIGN)
-        for parameter in self.survey.reasons.keys() - self.skipped:
-            if self.rule.finds_weights and is_vector(self.survey.names[parameter], parameter):
+        for parameter in self.survey.reasons.keys() - self._left_to_adamw:
+            if self.rule.finds_weights and is_vector(parameter):
                 self.survey.reasons[parameter] = BY_DESIGN
         for parameter in self.trainable:
             own = state[parameter]
+            if parameter in self.survey.reasons:
+                migrate.complete_moments(own)
             foreign = self.owners.foreign(parameter, own, self.placement.ranks)
             may_need = parameter in self.blocks and adamw.needs_room(self.blocks[parameter])
             if may_need or parameter in self.survey.reasons or self.rule.grafted:
@@ -274,7 +283,8 @@ class Plan:
             for other in curvature.layer.parameters[1:]:
                 _drop_block(state[other])
             own = state[first]
-            is_alike = own.get("layout") == layout(curvature.block) and curvature.fits_role()
+            migrate.complete(curvature, [state[p] for p in curvature.layer.parameters])
+            is_alike = own.get("layout") == layout(curvature.block) and curvature.fits_choices()
             # As when it was loaded before its layer was known. One with no history loses nothing.
             if is_alike and curvature.misfit() and curvature.has_history:
                 self.backlog.report(_MISFIT, [curvature])
@@ -284,8 +294,10 @@ class Plan:
         self.owners.recall(state, self.placement.ranks)
         self.efforts = {block: self.rule.effort(block) for block in self.blocks.values()}
 
-    def shards_under(self, rule: UpdateRule) -> bool:
-        return self.owners.applies(rule.shards, self.trainable, self.placement.ranks)
+    @property
+    def shards(self) -> bool:
+        """Whether blocks have owners."""
+        return self.owners.applies(self.rule.shards, self.trainable, self.placement.ranks)
 
     def exchange(self) -> Exchange:
         """The first call after a change may be a collective."""
@@ -316,37 +328,30 @@ class Plan:
         owners.held = {p: x for p, x in owners.held.items() if p in state and p not in left}
         # If it may take AdamW steps, every rank has to keep its moments, unless they are sharded.
         blocks = [b for b in blocks if sharding.is_sharded(b.parameter) or not adamw.needs_room(b)]
-        owners.choose(blocks, ranks, self.shards_under(self.rule), self.rule.grafted)
+        owners.choose(blocks, ranks, self.shards, self.rule.grafted)
         owners.recall(state, ranks)
 
-    def blocks_under(
-        self, rule: UpdateRule, state: Mapping[Any, State], on_adamw: frozenset[Tensor]
-    ) -> dict[Tensor, CurvatureBlock]:
-        """The blocks that a rule would keep curvature for. Nothing is allocated or changed."""
-        found = self._survey(self.models, set(self.trainable), rule, on_adamw)
-        blocks = self._blocks_of(found, rule, state)
-        self.owners.mark(blocks.values() if rule == self.rule else (), self.placement.ranks)
+    def blocks_for(self, state: Mapping[Any, State]) -> dict[Tensor, CurvatureBlock]:
+        """The blocks that another state would have. Nothing is allocated or changed."""
+        blocks = self._blocks_of(self._survey(self.models, set(self.trainable)), state)
+        self.owners.mark(blocks.values(), self.placement.ranks)
         return blocks
 
-    def _blocks_of(
-        self, found: Survey, rule: UpdateRule, state: Mapping[Any, State]
-    ) -> dict[Tensor, CurvatureBlock]:
+    def _blocks_of(self, found: Survey, state: Mapping[Any, State]) -> dict[Tensor, CurvatureBlock]:
         # Ranks may have met the modules in different orders, but their groups are alike.
         places = {parameter: index for index, parameter in enumerate(self.trainable)}
         found.blocks.sort(key=lambda block: places[block.layer.parameters[0]])
-        blocks = rule.blocks(roles(self.models, found.blocks), state)
+        blocks = self.rule.blocks(found.blocks, state, self.given_roles, adapters(self.models))
         return {block.parameter: block for block in blocks}
 
-    def _survey(
-        self,
-        models: Sequence[nn.Module],
-        wanted: set[Tensor],
-        rule: UpdateRule,
-        on_adamw: frozenset[Tensor],
-    ) -> Survey:
+    @property
+    def _left_to_adamw(self) -> set[Tensor]:
+        return self.skipped | {p for p, role in self.given_roles.items() if role is Role.ADAMW}
+
+    def _survey(self, models: Sequence[nn.Module], wanted: set[Tensor]) -> Survey:
         sharding.reshard(models)
-        sought = wanted - on_adamw if rule.finds_weights else set()
-        return survey(models, wanted, self.layer_types, self.skipped, sought)
+        sought = wanted if self.rule.finds_weights else set()
+        return survey(models, wanted, self.layer_types, self._left_to_adamw, sought)
 
 
 def layout(block: Block) -> int:

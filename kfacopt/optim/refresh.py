@@ -8,6 +8,7 @@ from torch import Tensor
 from kfacopt.distributed.ranks import ALONE
 from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.estimation.estimator import Estimator, sum_over_ranks, sum_to_owners
+from kfacopt.layers.roles import Role
 from kfacopt.optim.backlog import NOT_FINITE, Findings
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.objective import Objective
@@ -78,6 +79,7 @@ class Refresh:
             may_be_used = self._ranks.size > 1 or _has_gradient(block)
             may_be_used &= block.is_watched or not block.takes_statistics
             is_new = not block.state["offered"] or (may_be_used and not is_ready)
+            is_new |= may_be_used and block.lacks_role
             return is_new or collector.awaits_basis(block)
 
         # With nothing ever to decompose, there would be no later step at which to read them.
@@ -104,9 +106,11 @@ class Refresh:
             rows = collector.rows[block.parameter]
             is_seen = block.parameter in collector.measured if collector.measures(block) else rows
             is_used = block.is_watched and _has_gradient(block)
-            return is_used, is_seen, rows, *(block.parameter in x for x in missed)
+            role = collector.flow.role(block.parameter) if block.lacks_role else None
+            roles = role is Role.HEAD, role is Role.HIDDEN
+            return is_used, is_seen, rows, *(block.parameter in x for x in missed), *roles
 
-        overall = 0, 0, collector.is_incomplete, collector.had_forward, 0
+        overall = 0, 0, collector.is_incomplete, collector.had_forward, 0, 0, 0
         tally = self._on_device([overall, *map(facts, blocks)])
         for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
             place += value.to(place) if isinstance(value, Tensor) else value
@@ -116,10 +120,7 @@ class Refresh:
             tally[1:, 2].sub_(torch.stack(padding))
         totals = self._totals(estimators, tally)
         self._sum(estimators, tally, totals)
-        (count, empty, incomplete, forwards, _), (used, seen, rows, stray, fused) = (
-            tally[0],
-            tally[1:].T,
-        )
+        (count, empty, incomplete, forwards, *_), (used, seen, rows, *uses) = tally[0], tally[1:].T
         seen = (seen > 0) & (used > 0) & ((count > 0) | (empty == 0))
 
         known = [(block.state["collections"], block in estimators) for block in blocks]
@@ -135,7 +136,7 @@ class Refresh:
                 self._weights[block] = weight
                 self._update(block, estimators[block])
         shared = (x.expand_as(seen) for x in (empty + incomplete > 0, forwards))
-        findings = Findings(used, seen, rows, stray, fused, averaged, broken, *shared)
+        findings = Findings._make([used, seen, rows, *uses, averaged, broken, *shared])
         self._backlog.add(blocks, self._rule, findings)
 
     def _totals(self, estimators: Mapping[CurvatureBlock, Estimator], like: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Which steps collect statistics, and which decompose the factors of which blocks."""
 
 from kfacopt.estimation.block import CurvatureBlock
-from kfacopt.layers.roles import Role
 from kfacopt.optim.settings import Settings
 
 SPREAD = 4
@@ -14,15 +13,6 @@ _SPREAD_FROM = 32
 def collects(settings: Settings, step: int) -> bool:
     settled, ramp = settings.defaults.factor_every, settings.defaults.ramps[0]
     return step % (settings.factor_every or _interval(settled, within=step // ramp)) == 0
-
-
-def is_deferred(settings: Settings, step: int, block: CurvatureBlock) -> bool:
-    """Whether it is too early for the statistics of this block, even if it has earned them.
-
-    A large model's rounds are dear, so a short run takes none.
-    """
-    is_dear = block.optional and block.role is Role.HIDDEN
-    return is_dear and not settings.factor_every and step < 2 * settings.defaults.factor_every
 
 
 def decomposes(settings: Settings, step: int, block: CurvatureBlock) -> bool:

@@ -36,9 +36,9 @@ class Settings:
     adapts_damping: bool
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], update: str) -> "Settings":
-        """From the constructor's arguments, with this update's defaults for those not given."""
-        given = {**arguments, "update": update}
+    def of(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """From the constructor's arguments, with the update's defaults for those not given."""
+        given, update = dict(arguments), arguments["update"]
         defaults = defaults_for(given["optimizer"], update, given["curvature"])
         for name in "max_factor_dim", "factor_decay":
             given[name] = getattr(defaults, name) if given[name] is None else given[name]

@@ -17,6 +17,8 @@ from kfacopt.tables import aligned
 SCREEN = 30
 """A table with more rows than this groups those that repeat."""
 
+_UNWHITENED = {"orthogonalised": "only orthogonalised", "row-wise": "row-wise", "AdamW": "on AdamW"}
+
 _UNSEEN = {
     Visibility.OPAQUE: "unseen: no statistics have reached it",
     Visibility.UNMULTIPLIED: "unseen: no matrix product with it has shown",
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     factors: str
     bytes: int
     note: str
+    role: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,29 +49,31 @@ class Summary:
         Those that the update leaves to AdamW by design do not count either way. A layer that goes
         without curvature because of its cost is covered.
         """
-        rows = self._counted
+        rows = [row for row in self._rows if row.note != BY_DESIGN]
         total = sum(row.parameters for row in rows)
         return sum(row.parameters for row in rows if row.treatment != "AdamW") / (total or 1)
 
     @property
-    def _counted(self) -> list[Row]:
-        return [row for row in self._rows if row.note != BY_DESIGN]
+    def shares(self) -> dict[str, float]:
+        """The shares of all trainable parameters that take each kind of step. They add up to 1."""
+        counts = dict.fromkeys(["whitened", *_UNWHITENED.values()], 0)
+        for row in self._rows:
+            counts[_UNWHITENED.get(row.treatment, "whitened")] += row.parameters
+        return {kind: count / (sum(counts.values()) or 1) for kind, count in counts.items()}
 
     def __repr__(self) -> str:
-        table = [("layer", "treatment", "parameters", "output ⊗ input", "memory", "note")]
-        for name, treatment, count, factors, size, note in _grouped(self._rows):
-            table.append((name, treatment, f"{count:,}", factors, _size(size), note))
-        lines = aligned(table, "<<><><")
-        counted, total = (sum(row.parameters for row in x) for x in (self._counted, self._rows))
-        aside = f", and {total - counted:,} more take AdamW steps by design" * (total > counted)
-        lines.append(
-            f"{self.coverage:.1%} of {counted:,} trainable parameters are covered{aside}; "
-            f"the optimizer holds {_size(sum(row.bytes for row in self._rows))}."
-        )
+        table = [("layer", "role", "treatment", "parameters", "output ⊗ input", "memory", "note")]
+        for name, treatment, count, factors, size, note, role in _grouped(self._rows):
+            table.append((name, role, treatment, f"{count:,}", factors, _size(size), note))
+        lines = aligned(table, "<<<><><")
         if self._eagerly is not None:
             reason, whole_process = self._eagerly
             what = "all compiled code" if whole_process else "this model"
             lines.append(f"On steps that collect, {what} runs eagerly: {reason}.")
+        total = sum(row.parameters for row in self._rows)
+        shares = ", ".join(f"{share:.1%} {kind}" for kind, share in self.shares.items())
+        held = _size(sum(row.bytes for row in self._rows))
+        lines.append(f"Of {total:,} trainable parameters: {shares}. The optimizer holds {held}.")
         return "\n".join(lines)
 
 
@@ -128,14 +133,14 @@ def _block_row(
         notes.append(effort.reason)
     if effort.earns_curvature and not (effort.whitens or is_undecided or is_unseen):
         notes.append("no curvature yet")
-    is_plain = is_unseen or not (effort.earns_curvature or is_undecided)
+    is_plain = is_unseen or not (effort.whitens or is_undecided)
     if is_plain:
-        treatment = "row-wise" if block.role in (Role.TABLE, Role.EMBEDDING) else "orthogonalised"
+        treatment = "orthogonalised" if block.role is Role.HIDDEN else "row-wise"
     took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
     if is_private:
         treatment = "AdamW"
         notes.append("it collects nothing once a PrivateOptimizer has wrapped it")
-    elif is_unseen and not block.can_step:
+    elif (is_unseen or (is_undecided and took_adams_steps)) and not block.can_step:
         treatment = "AdamW"
     elif own["offered"] and not block.can_step and took_adams_steps:
         treatment = "AdamW"
@@ -148,6 +153,7 @@ def _block_row(
         "none" if is_plain else block.describe(),
         cached + _bytes(value for p in layer.parameters for value in state[p].values()),
         "; ".join(notes),
+        block.role.value if "has_role" in own and not block.lacks_role else "",
     )
 
 

@@ -45,7 +45,6 @@ class Update:
                 block.state["layout"],
                 block.layer.units,
                 block.layer.is_bare,
-                block.role,
                 efforts[block],
                 *parameters,
             )
@@ -83,7 +82,7 @@ class Update:
                 covered.update(subgroup.parameters)
                 for state in subgroup.states:
                     if "second_moment" in state and not rule.grafted:
-                        adamw.release(state, adamw.needs_room(bucket.curvature))
+                        adamw.release(state, adamw.needs_room(bucket.curvature), rule.true_scale)
         rule.step(list(selected), exchange)
         exchange.share_weights(list(selected))
         for whole in self._subgroups:

@@ -58,6 +58,8 @@ class Watcher:
             return
         settings, step = settings_of(**groups[0]["settings"]), groups[0]["step"]
         has_new = any(not block.state["offered"] for block in plan.blocks.values())
+        if changed:  # a checkpoint may hold such blocks before their modules are known
+            has_new |= any(self._optimizer.state[p].get("offered") is False for p in plan.unplaced)
         collects = schedule.collects(settings, step) or has_new
         self._is_searching = bool(plan.unplaced) and (collects or changed)
         watches = collects or plan.placement.is_open
@@ -72,6 +74,8 @@ class Watcher:
         may_seek = plan.rule.finds_weights and any(b.is_unknown for b in plan.blocks.values())
         if collects and (has_new or self._is_searching or may_seek):
             engine.uses, engine.searched = Uses(plan.trainable), collector.missed
+        if collects and plan.lacks_roles(self._optimizer.state):
+            engine.follow(collector.flow, wants_graph=has_new or changed)
         for model in plan.models if watches else ():
             engine.watch(model, plan.layers if collects else ())
         if self._is_searching:
@@ -109,6 +113,8 @@ class Watcher:
             return Eagerly(
                 "some parameters are in no module that has been seen, or given as model="
             )
+        if any(b.lacks_role and b.state["mean_rows"] for b in self._plan.blocks.values()):
+            return Eagerly('a compiled graph hid which matrices are heads, and no "role" says')
         if not (self.never_collects or all(layer.compiles for layer in self._plan.layers)):
             return Eagerly("some weights are found by their operations")
         return Eagerly("loss= has several heads") if self._has_heads else self._obstacle

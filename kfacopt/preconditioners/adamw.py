@@ -19,10 +19,14 @@ def allocate(state: State, parameter: Tensor) -> None:
         state.update(momentum=first, second_moment=second, adam_steps=0)
 
 
-def release(state: State, keeps_room: bool) -> None:
-    """Hand the parameter over to a curvature block, whose momentum starts from rest."""
+def release(state: State, keeps_room: bool, restarts: bool) -> None:
+    """Hand the parameter over to a curvature block.
+
+    It `restarts` from rest if that block's momentum is no mean of gradients.
+    """
     if state["adam_steps"] or not keeps_room:
-        state["momentum"].zero_()
+        if restarts:
+            state["momentum"].zero_()
         state["adam_steps"] = 0
         state["second_moment"].zero_() if keeps_room else state.pop("second_moment")
 

@@ -121,8 +121,8 @@ class Bucket:
             whole = self.curvature.state[key] = torch.cat([block.state[key] for block in blocks])
             for block, view in zip(blocks, whole.chunk(len(blocks)), strict=True):
                 block.state[key] = view
-        self.norms: Tensor | None = None
-        """`gradient_norms`, where the ranks have summed them from their shards."""
+        self.norms: Sequence[Tensor] = ()
+        """Those of this step's gradients and of the momenta before it, as `measure` gives them."""
         self._selected: dict[int, Subgroup] = {}
         self._roots: tuple[object, Kronecker] | None = None
 
@@ -185,19 +185,20 @@ class Bucket:
         """`[K, *shape]` for each subgroup."""
         return self.layer.unpack(matrices.unflatten(0, (len(self.blocks), -1)))
 
-    def gradient_norms(self) -> Tensor:
-        """Of each block, as `[K]` on the device. Of stacks, each expert's, as `[K·G]`."""
-        if self.norms is not None:
-            return self.norms
-        norms, axes = [], (1, 2) if self.layer.is_stack else None
+    def measure(self) -> None:
+        """Set `norms` to two tensors `[K]` on the device. Of stacks, each expert's, as `[K·G]`."""
+        parts, axes = [], (1, 2) if self.layer.is_stack else None
         for subgroup in self._selected.values():
-            grads = subgroup.raw_gradients()
+            tensors = [*subgroup.raw_gradients(), *(x["momentum"] for x in subgroup.states)]
             if axes or subgroup.is_sharded:
-                own = [gather_full(torch.linalg.vector_norm(grad, dim=axes)) for grad in grads]
+                norms = [gather_full(torch.linalg.vector_norm(x, dim=axes)) for x in tensors]
             else:
-                own = list(torch._foreach_norm(grads))
-            norms.append(self._stacked(subgroup, own).flatten())
-        return reduce(torch.hypot, norms)
+                norms = list(torch._foreach_norm(tensors))
+            if (count := len(subgroup.places)) < len(self.blocks):
+                halves = norms[:count], norms[count:]
+                norms = [norm for half in halves for norm in self._stacked(subgroup, half)]
+            parts.append(torch.stack(norms))
+        self.norms = reduce(torch.hypot, parts).view(2, -1).unbind()
 
     def roots(self) -> Kronecker:
         """`curvature.roots`, kept until a decomposition or the damping changes."""
@@ -248,6 +249,7 @@ class Exchange:
     ) -> Steps:
         """Each subgroup that takes a step here, with this rank's part of it."""
         for bucket in buckets:
+            bucket.measure()
             pairs = bucket.scatter(direction(bucket, *map(bucket.gather, sources)))
             yield from ((bucket, *pair) for pair in pairs)
 

@@ -11,49 +11,37 @@ from typing import NamedTuple
 
 from kfacopt.estimation.block import CurvatureBlock, Visibility
 from kfacopt.estimation.structure import choose_structures
+from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role
 
 SMALL_MODEL = 2**20
-"""Hidden matrices with no more weights than this in all are cheap enough, whatever the batch."""
+"""Matrices with no more weights than this in all, vocabularies aside, are always cheap enough."""
 
 ROWS_PER_WIDTH = 8
 ROWS_PER_HEIGHT = 16
 LEAST_HEIGHT = 8
 
-STEP_RMS = {
-    Role.HIDDEN: 0.7,
-    Role.HEAD: 0.7,
-    Role.EMBEDDING: 2.8,  # a norm follows it, so it can grow without harm
-    Role.TABLE: 0.4,
-    Role.ADAPTER: 0.35,  # both matrices move the product, so they share a step
-}
-"""The root mean square of a whitened step, in units of `lr`, set so that AdamW's `lr` suits."""
+STEP_RMS = {Role.HIDDEN: 0.7, Role.HEAD: 0.7, Role.EMBEDDING: 2.8}
+"""The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
 
-UNWHITENED_STEP_RMS = 0.3
-"""More of such a step lies along the stiff directions, so it has to be shorter."""
+LEAST_STEP_RMS = 0.3
+"""Of a hidden matrix with few rows, and of an adapter's, whose two matrices move one product."""
 
-UNWHITENED_KERNEL_STEP_RMS = 0.55
-"""A convolution's does better when longer, from scratch and in fine-tuning."""
-
-SPARSE_HEAD_STEP_RMS = 1.5
-"""For a head whose batches have fewer rows than it has inputs."""
-
-_REASONS = {
-    Role.HEAD: "the head",
-    Role.TABLE: "a table in a model with no layer norm",
-    Role.ADAPTER: "half of a low-rank adapter",
-}
+MOST_HEAD_STEP_RMS = 1.5
 
 
 class Effort(NamedTuple):
     """How the orthogonal update treats one matrix."""
 
+    role: Role = Role.HIDDEN
     earns_curvature: bool = True
     """Whether its statistics are taken."""
     whitens: bool = True
     """Whether its step uses them."""
     height: int | None = None
     """How many of its rows are orthogonalised together. None is all."""
+    is_row_wise: bool = False
+    """Whether it is a table that `tables.py` steps."""
     step_rms: float = 1.0
     warms_momentum: bool = False
     """Whether its momentum starts low. That helps a matrix without curvature, but not a kernel."""
@@ -62,29 +50,45 @@ class Effort(NamedTuple):
 
 
 def choose_effort(block: CurvatureBlock) -> Effort:
-    """From the block's role and shape, and the rows that its batches have had."""
-    effort = Effort(step_rms=STEP_RMS[block.role], reason=_REASONS.get(block.role, ""))
+    """Return what suits the block's role and shape, and the rows that its batches have had."""
     # A power of two, so that batches of unequal sizes seldom change the choice.
     rows = 2 ** round(math.log2(block.state["rows"])) if block.state["rows"] else 0
+    is_hidden, effort = block.role is Role.HIDDEN, Effort(block.role)
+    is_table = block.optional and isinstance(block.layer, Embedding) and not is_hidden
     if is_unseen := block.visibility >= Visibility.OPAQUE and not rows:
         effort = effort._replace(earns_curvature=block.is_watched)
-    elif block.role is Role.HEAD and rows < block.inputs - 1:
-        # Most of such a step is noise, so it takes a longer one to learn as much.
-        effort = effort._replace(step_rms=SPARSE_HEAD_STEP_RMS)
-    elif block.optional and block.role is Role.EMBEDDING and 0 < 2 * rows < block.inputs:
+    elif not block.takes_statistics:
+        effort = effort._replace(earns_curvature=False, reason="half of a low-rank adapter")
+    elif is_table and 0 < 2 * rows < block.inputs:
         reason = f"about {rows:,} look-ups a step leave most of its rows unseen"
         effort = effort._replace(earns_curvature=False, reason=reason)
-    elif block.optional and block.role is Role.HIDDEN:
+    elif block.optional and is_hidden:
         effort = _limit_cost(effort, block, rows)
-    earns = block.takes_statistics and effort.earns_curvature
+    earns = effort.earns_curvature
     whitens = earns and (block.state["ready"] or not (block.optional or is_unseen))
-    is_kernel = block.layer.sliding and block.role is Role.HIDDEN
-    unwhitened = UNWHITENED_KERNEL_STEP_RMS if is_kernel else UNWHITENED_STEP_RMS
-    size = effort.step_rms if whitens else unwhitened
-    warms = not (earns or is_kernel)
     return effort._replace(
-        earns_curvature=earns, whitens=whitens, step_rms=size, warms_momentum=warms
+        whitens=whitens,
+        is_row_wise=is_table and not whitens,
+        step_rms=_step_rms(block, rows),
+        warms_momentum=is_hidden and not (earns or block.layer.sliding),
     )
+
+
+def _step_rms(block: CurvatureBlock, rows: int) -> float:
+    """Return the size of the block's step. It depends on no choice that is made for its cost."""
+    size = STEP_RMS[block.role]
+    if block.state["is_adapter"]:
+        return LEAST_STEP_RMS
+    if block.layer.sliding or isinstance(block.layer, Embedding):
+        return size
+    if block.role is Role.HEAD:
+        # Few rows teach only a few of its directions, so it takes a longer step to learn as much.
+        return min(size * math.sqrt(max(1, block.inputs / (rows or math.inf))), MOST_HEAD_STEP_RMS)
+    if block.role is Role.HIDDEN:
+        # With few rows, most of the directions that `polar` raises are noise.
+        enough = ROWS_PER_WIDTH * min(block.outputs, block.inputs)
+        return max(size * math.sqrt(min(1, rows / enough)), LEAST_STEP_RMS)
+    return size
 
 
 def _limit_cost(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:

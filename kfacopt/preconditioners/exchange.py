@@ -117,23 +117,27 @@ class OwnerExchange(Exchange):
         return steps_here
 
     def _sum_norms(self, buckets: Sequence[Bucket]) -> None:
-        """Give each bucket its `norms`, by one all-reduce. One of each chunk's holders counts."""
-        sizes = [len(b.blocks) * b.blocks[0].separate_layers for b in buckets]
+        """`Bucket.measure` for them all, by one all-reduce. One of each chunk's holders counts."""
+        sizes = [2 * len(b.blocks) * b.blocks[0].separate_layers for b in buckets]
         total = zeros(buckets[0].curvature.parameter, sum(sizes))
-        for bucket, own in zip(buckets, total.split(sizes), strict=True):
-            rows = own.view(len(bucket.blocks), -1)
+        for bucket, squares in zip(buckets, total.split(sizes), strict=True):
+            of_gradients, of_momenta = squares.view(2, len(bucket.blocks), -1)
             for subgroup in bucket.selected:
-                for place, p, grad in zip(
-                    subgroup.places, subgroup.parameters, subgroup.gradients(), strict=True
-                ):
-                    if self._routes[p].sends and bucket.layer.is_stack:
-                        squares = torch.linalg.vector_norm(grad, dim=(1, 2)).square_()
-                        rows[place, chunk_of(p).index[0]].add_(squares)
-                    elif self._routes[p].sends:
-                        rows[place].add_(torch.linalg.vector_norm(grad).square_())
+                self._add_squares(of_gradients, bucket, subgroup, subgroup.gradients())
+                self._add_squares(of_momenta, bucket, subgroup, subgroup.momenta())
         self.ranks.all_reduce_sum([total])
-        for bucket, own in zip(buckets, total.sqrt_().split(sizes), strict=True):
-            bucket.norms = own.to(working_dtype(bucket.curvature.parameter))
+        for bucket, norms in zip(buckets, total.sqrt_().split(sizes), strict=True):
+            bucket.norms = norms.to(working_dtype(bucket.curvature.parameter)).view(2, -1).unbind()
+
+    def _add_squares(
+        self, rows: Tensor, bucket: Bucket, subgroup: Subgroup, shards: Sequence[Tensor]
+    ) -> None:
+        for place, p, shard in zip(subgroup.places, subgroup.parameters, shards, strict=True):
+            if self._routes[p].sends and bucket.layer.is_stack:
+                squares = torch.linalg.vector_norm(shard, dim=(1, 2)).square_()
+                rows[place, chunk_of(p).index[0]].add_(squares)
+            elif self._routes[p].sends:
+                rows[place].add_(torch.linalg.vector_norm(shard).square_())
 
 
 def rounds(buckets: Sequence[Bucket]) -> Iterator[list[Bucket]]:

@@ -1,20 +1,19 @@
 """Momentum, divided by a power of the curvature, and given a length that is known beforehand."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from kfacopt.estimation.scales import DiagonalBlock
 from kfacopt.layers.discovery import Block
+from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import adamw
 from kfacopt.preconditioners.bucket import Bucket, Exchange, Source, Subgroup
-from kfacopt.preconditioners.orthogonal import cap_tokens, reciprocal_
 from kfacopt.preconditioners.rule import UpdateRule
+from kfacopt.preconditioners.step_size import cap_tokens, keep_masked_entries, lengths
 
 STEP_RMS = 0.4
 """The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
@@ -47,31 +46,24 @@ class Normalized(UpdateRule):
         for bucket in buckets if self.grafted else ():
             for subgroup in () if exchange.takes_part(bucket) else bucket.selected:
                 adams_step(subgroup)  # all ranks keep the moments, as AdamW steps may need them
-        for bucket, subgroup, steps in exchange.steps(buckets, sources, self._direction):
-            subgroup.descend(steps, self._size(bucket))
-
-    def _size(self, bucket: Bucket) -> float:
-        entries = math.prod(bucket.layer.shape) / bucket.layer.units
-        return 1.0 if self.grafted else STEP_RMS * math.sqrt(entries)
+        for _, subgroup, steps in exchange.steps(buckets, sources, self._direction):
+            subgroup.descend(steps)
 
     def _direction(self, bucket: Bucket, *matrices: Tensor) -> Tensor:
         """From Adam's step, if it is grafted, and the momentum."""
-        count, units, role = len(bucket.blocks), bucket.layer.units, bucket.curvature.role
-        length = partial(torch.linalg.vector_norm, dim=(2, 3, 4), keepdim=True)
-
-        def by_unit(matrices: Tensor) -> Tensor:
-            return matrices.unflatten(0, (count, units, -1))
-
-        graft = length(by_unit(matrices[0])) if self.grafted else None
         direction = bucket.precondition(matrices[-1])
-        parts = by_unit(direction)
-        scale = reciprocal_(length(parts))
+        units = len(bucket.blocks) * bucket.layer.units, -1
+        parts, momentum = direction.unflatten(0, units), matrices[-1].unflatten(0, units)
+        if self.grafted:  # a diagonal leaves masked entries as they are
+            wanted = lengths(matrices[0].unflatten(0, units))
+        else:
+            wanted = keep_masked_entries(parts, momentum, lengths(momentum)).sqrt_().mul_(STEP_RMS)
+        scale = wanted.div_(lengths(parts)).nan_to_num_(0, 0)
         # Momentum alone, however faded, would be stretched to a full step.
-        scale *= (bucket.gradient_norms() != 0).view(-1, 1, 1, 1, 1)
-        parts *= scale if graft is None else scale * graft
-        if role in (Role.EMBEDDING, Role.TABLE) and not self.grafted:
-            cap_tokens(direction, self._size(bucket))
-        return direction
+        scale.view(len(bucket.norms[0]), -1).mul_(bucket.norms[0].unsqueeze(1) != 0)
+        parts *= scale
+        is_capped = isinstance(bucket.layer, Embedding) and not self.grafted
+        return cap_tokens(direction) if is_capped else direction
 
     def _with_momentum(self, subgroup: Subgroup) -> Sequence[Tensor]:
         return subgroup.nesterov(subgroup.group["momentum"], is_updated=self.grafted)

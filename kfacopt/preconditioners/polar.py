@@ -55,7 +55,7 @@ def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -
         return inverse_root(x @ x.mT) @ x if rows <= columns else x @ inverse_root(x.mT @ x)
     parts = bands(x, height)
     gram = parts.bmm((parts if partner is None else bands(partner, height)).mT)
-    return scaled_inverse_root(gram).bmm(parts).view(count, -1, parts.shape[2])[:, :rows, :columns]
+    return _scaled_inverse_root(gram).bmm(parts).view(count, -1, parts.shape[2])[:, :rows, :columns]
 
 
 def bands(x: Tensor, height: int) -> Tensor:
@@ -67,7 +67,7 @@ def bands(x: Tensor, height: int) -> Tensor:
     return padded.reshape(-1, (rows + below) // count, columns + beside)
 
 
-def scaled_inverse_root(gram: Tensor) -> Tensor:
+def _scaled_inverse_root(gram: Tensor) -> Tensor:
     """`inverse_root` without its factor, so that one band can be set beside another."""
     top = gram.amax((1, 2), keepdim=True)
     norm = torch.linalg.vector_norm(gram / top, dim=(1, 2), keepdim=True).mul_(top)

@@ -1,7 +1,7 @@
 """What the optimizer asks of an update rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.estimation.structure import choose_structures
 from kfacopt.layers.discovery import Block
+from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket, Exchange
 from kfacopt.preconditioners.effort import Effort
@@ -37,28 +38,35 @@ class UpdateRule(ABC):
         return False
 
     def blocks(
-        self, roles: Mapping[Block, Role], state: Mapping[Tensor, State]
+        self,
+        blocks: Sequence[Block],
+        state: Mapping[Tensor, State],
+        given_roles: Mapping[Tensor, Role],
+        adapters: Collection[Tensor],
     ) -> list[CurvatureBlock]:
         """What is kept for each block that is not left to AdamW."""
-        return [self._block(self.kind, block, role, state) for block, role in roles.items()]
+        return [self._block(self.kind, block, state) for block in blocks]
 
     def _block(
         self,
         kind: type[CurvatureBlock],
         block: Block,
-        role: Role,
         state: Mapping[Tensor, State],
         extras: State | None = None,
     ) -> CurvatureBlock:
-        own, sides = (
-            state[block.layer.parameters[0]],
-            choose_structures(block.layer, self.max_factor_dim),
-        )
-        return kind(block, role, own, sides, self.true_scale, self.exponents(block, role), extras)
+        sides = choose_structures(block.layer, self.max_factor_dim)
+        saved, exponents = state[block.layer.parameters[0]], self.exponents(block, Role.HIDDEN)
+        return kind(block, saved, sides, self.true_scale, exponents, extras)
 
     def effort(self, block: CurvatureBlock) -> Effort:
         """What is spent on the block, which follows from its state alone."""
-        return Effort(reason="the head" * (block.role is Role.HEAD))
+        return Effort()
+
+    def adopt_role(self, block: CurvatureBlock) -> None:
+        """Give the block the role that is fixed for it, or else the one that its use has shown."""
+        other = Role.EMBEDDING if isinstance(block.layer, Embedding) else Role.HIDDEN
+        block.role = block.fixed_role or (Role.HEAD if block.state.get("is_head") else other)
+        block.exponents = self.exponents(block.block, block.role)
 
     def note_rows(self, block: CurvatureBlock, rows: float) -> None:  # noqa: B027
         """A step that collects has brought the block so many rows, over all ranks."""

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from kfacopt.estimation.block import State
+from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
+from kfacopt.preconditioners.effort import STEP_RMS
 
 MEMORY = 100
 """That of the running mean, in steps."""
@@ -33,9 +35,15 @@ def step(buckets: Sequence[Bucket], exchange: Exchange) -> None:
             # In place where it can be, as a table is large and its step is little work.
             if bucket.curvature.is_held and bucket not in sharded:
                 gradients = subgroup.gradients()
-                subgroup.descend(gradients, scales=list(map(_scales, gradients, subgroup.states)))
-    for _, subgroup, steps in exchange.steps(sharded, [Subgroup.gradients], _scaled):
-        subgroup.descend(steps)
+                scales = list(map(_scales, gradients, subgroup.states))
+                subgroup.descend(gradients, _size(bucket), scales)
+    for bucket, subgroup, steps in exchange.steps(sharded, [Subgroup.gradients], _scaled):
+        subgroup.descend(steps, _size(bucket))
+
+
+def _size(bucket: Bucket) -> float:
+    """A role's size holds with or without curvature. A head's step is about RMSprop's."""
+    return bucket.effort.step_rms / STEP_RMS[Role.HEAD]
 
 
 def _scaled(bucket: Bucket, gradients: Tensor) -> Tensor:

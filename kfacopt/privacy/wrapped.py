@@ -39,7 +39,7 @@ def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
 def check_state(state: Mapping[Any, Any]) -> None:
     # A layer that earns no curvature still keeps running sizes of its gradients.
     states = [own for own in state.values() if isinstance(own, Mapping)]
-    if any(own.get("collections") or ("role" in own and own.get("offered")) for own in states):
+    if any(own.get("collections") or ("history" in own and own.get("offered")) for own in states):
         raise ValueError(
             "The optimizer's state holds curvature from earlier batches, which no noise protects. "
             "Wrap a new optimizer."

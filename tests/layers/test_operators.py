@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint
 
 from kfacopt import EKFAC, KFAC
+from kfacopt.preconditioners import step_size
 from tests.helpers import assert_same_weights, factors, flat, hook_count
 
 EXPERTS = 3
@@ -144,7 +145,7 @@ class Listed(nn.ModuleList):
 def test_each_stacked_expert_has_the_factors_of_a_linear(routing):
     if routing == "grouped_mm" and not hasattr(F, "grouped_mm"):
         pytest.skip("this torch has no grouped_mm")
-    stack, x = torch.randn(EXPERTS, 8, 4), torch.randn(40, 4)
+    stack, x = torch.randn(EXPERTS, 8, 4), torch.randn(400, 4)
     bare, plain = Bare(stack, ROUTINGS[routing]), Listed(map(linear_with, stack))
     ours, theirs = (trained(KFAC, Headed(m, 8), x, steps=1) for m in (bare, plain))
     expected = zip(*(factors(theirs.state[layer.weight]) for layer in plain), strict=True)
@@ -159,11 +160,12 @@ def test_stacked_experts_step_as_separate_ones_do(kind):
     torch.testing.assert_close(bare.w, torch.stack([layer.weight for layer in plain]))
 
 
-def test_an_expert_with_no_rows_rests_and_one_with_few_steps_soundly(kind):
+def test_an_expert_with_no_rows_rests_and_one_with_few_steps_soundly(kind, monkeypatch):
+    monkeypatch.setattr(step_size, "LONGER", 0)
     model = Headed(Bare(torch.randn(EXPERTS, 8, 4), by_loop), 8)
     optimizer, stack = kind(model, lr=0.01, loss="mse"), model.body.w
     for step in range(8):
-        x, before = torch.randn(40, 4).abs(), stack.detach().clone()
+        x, before = torch.randn(160, 4).abs(), stack.detach().clone()
         x[0, 0] *= -1 if step in (2, 3) else 1
         optimizer.zero_grad()
         model(x).sub(1).square().mean().backward()
@@ -455,7 +457,7 @@ def test_a_run_resumes_bit_for_bit(kind, skipped):
     steps(model, optimizer, 3, 10)
     twin, (weights, state) = mixed(), torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     twin.load_state_dict(weights)
-    resumed = kind(twin, lr=0.01, loss="mse")
+    resumed = kind(twin, lr=0.01, loss="mse", skip=["body.1", "body.3"] * skipped)
     resumed.load_state_dict(state)
     steps(twin, resumed, 3, 10)
     assert_same_weights(twin, model, atol=0)

@@ -263,7 +263,7 @@ def test_a_batch_that_counts_for_nothing_is_left_out_without_a_wait(kind, fault)
     assert meter.counts.waits == 0
     state = settled(optimizer)[model.weight]
     assert state["collections"] == 1
-    assert all(torch.equal(state[k], kept[k]) for k in kept.keys() - {"momentum", "gradient_norms"})
+    assert all(torch.equal(state[k], kept[k]) for k in kept.keys() - {"momentum", "history"})
     if fault == "overflows":
         with pytest.warns(RuntimeWarning, match="not finite"):
             train(model, optimizer, [(x, y)])

@@ -119,4 +119,4 @@ def test_a_long_summary_groups_what_repeats():
         "48",
     ]
     assert "1,920" in lines[2]
-    assert lines[5].startswith("100.0%")
+    assert lines[5].startswith("Of 4,047 trainable parameters: 90.5% whitened")

@@ -122,10 +122,10 @@ def truncated():
         (other_layer_type, "transposed weight"),
         (truncated, "input_root"),
         (lambda: EKFAC(mlp(3, 4, 3)).state_dict(), "EKFAC"),
-        (lambda: KFAC(mlp(3, 5, 3), update="natural").state_dict(), "another model"),
+        (lambda: KFAC(mlp(3, 5, 3), update="natural").state_dict(), "update='natural'"),
         (lambda: KFAC(mlp(3, 4, 3), loss="mse").state_dict(), "curvature='sampled'"),
         (lambda: KFAC(mlp(3, 4, 3), max_factor_dim=2).state_dict(), "max_factor_dim=2"),
-        (newer, "format version is 3"),
+        (newer, "format version is 4"),
     ],
 )
 def test_what_does_not_fit_is_refused(saved, cause):
@@ -145,28 +145,6 @@ def test_a_named_update_refuses_another():
         )
 
 
-@pytest.mark.parametrize("given", [True, False], ids=["model", "parameters"])
-@pytest.mark.parametrize("update", ["normalized", "natural"])
-def test_an_unnamed_update_is_the_checkpoints_for_later_groups_too(kind, update, given):
-    def build(model, **options):
-        first = [p for name, p in model.named_parameters() if not name.startswith("mix")]
-        return kind(first, model=model if given else None, **CE, **options)
-
-    model, batches = Tagger(), tagger_batches(12)
-    named = build(model, update=update, lr=1e-4)
-    train(model, named, batches[:5])
-    twin = copy.deepcopy(model)
-    unnamed = build(twin, lr=1e-4)
-    saved = through_a_file(named.state_dict())
-    for net, optimizer in (model, named), (twin, unnamed):
-        optimizer.load_state_dict(saved)
-        net.zero_grad()
-        optimizer.add_param_group({"params": net.mix.parameters()})
-        train(net, optimizer, batches[5:])
-    assert torch.equal(flat(twin), flat(model))
-    assert_same_state(unnamed.state_dict(), named.state_dict())
-
-
 def test_adams_count_starts_again_with_moments_that_were_not_loaded():
     """`torch.distributed.checkpoint` loads only the state that a new optimizer has."""
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
@@ -181,7 +159,7 @@ def test_adams_count_starts_again_with_moments_that_were_not_loaded():
     step(first)
     saved = copy.deepcopy(first.state_dict())
     del saved["state"][0]["second_moment"]
-    second = KFAC(model)
+    second = KFAC(model, update="normalized")
     with pytest.warns(RuntimeWarning, match="its moments start again"):
         second.load_state_dict(saved)
     before = model[0].weight.detach().clone()

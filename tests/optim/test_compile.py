@@ -67,7 +67,7 @@ def eagerly_trained(model, batches, loss_of=plain_loss, kind=KFAC, **options):
 
 
 @pytest.mark.parametrize("order", ["compiled first", "warm", "optimizer first", "parameters"])
-def test_every_step_runs_one_of_a_few_graphs(order, backend):
+def test_every_later_step_runs_one_of_a_few_graphs(order, backend):
     model, batches = Tagger(), padded(9)
     expected = eagerly_trained(model, batches)
     if order == "optimizer first":
@@ -78,8 +78,8 @@ def test_every_step_runs_one_of_a_few_graphs(order, backend):
     if order != "optimizer first":
         optimizer = KFAC(compiled.parameters() if order == "parameters" else compiled, **OPTIONS)
     fit(optimizer, partial(plain_loss, compiled), batches)
-    assert backend.frame_count == 2 + (order == "parameters")
-    assert backend.runs == len(batches) + (order == "warm")
+    assert backend.frame_count == 2
+    assert backend.runs == len(batches) - 1 + (order == "warm")  # the first shows the roles
     assert "eagerly" not in str(optimizer.summary())
     assert_same_weights(model, expected)
 
@@ -186,11 +186,11 @@ def test_ways_to_compile(case, backend):
     compiled = partial(torch.compile, backend=backend, fullgraph=case != "graph break")
     optimizer = KFAC(model, **OPTIONS | options)
     step = partial(compiled(loss_of), model) if is_inside else partial(loss_of, compiled(model))
-    fit(optimizer, step, batches[:2])
+    fit(optimizer, step, batches[:3])
     graphs = backend.frame_count
-    fit(optimizer, step, batches[2:])
+    fit(optimizer, step, batches[3:])
     assert backend.frame_count == graphs
-    assert backend.runs >= len(batches)
+    assert backend.runs >= len(batches) - 1
     assert "eagerly" not in str(optimizer.summary())
     assert_same_weights(model, expected)
 
@@ -279,12 +279,31 @@ def test_parameters_alone_are_found_within_a_compiled_function(backend):
     model, batches = Tagger(), padded()
     optimizer = KFAC(model.parameters(), **OPTIONS)
     step = partial(torch.compile(plain_loss, backend=backend, fullgraph=True), model)
-    fit(optimizer, step, batches[:1])
-    assert "given as model=" in str(optimizer.summary())
-    fit(optimizer, step, batches[1:])
+    fit(optimizer, step, batches)
     assert "eagerly" not in str(optimizer.summary())
-    assert optimizer.state_dict()["state"][1]["collections"] == 2
+    assert optimizer.state_dict()["state"][1]["collections"] == 3
     assert backend.runs == len(batches) - 1
+
+
+def test_torch_cond_works_while_the_roles_are_read():
+    def wiring(m, x):
+        return m.g(torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.f(x),)))
+
+    model = Net(wiring, f=nn.Linear(3, 4), g=nn.Linear(4, 2))
+    batches = [(torch.randn(8, 3), torch.randint(2, (8,)))] * 2
+    fit(optimizer := KFAC(model.parameters()), partial(plain_loss, model), batches)
+    assert [row.role for row in optimizer.summary()._rows] == ["hidden", "head"]
+
+
+def test_a_head_that_a_compiled_forward_hides_is_found_a_step_later(backend):
+    model = mlp(3, 4, 2)
+    model.forward = torch.compile(model.forward, backend=backend)
+    optimizer, batches = KFAC(model), [(torch.randn(8, 3), torch.randint(2, (8,)))]
+    fit(optimizer, partial(plain_loss, model), batches)
+    assert "hid which matrices are heads" in str(optimizer.summary())
+    fit(optimizer, partial(plain_loss, model), batches)
+    assert [row.role for row in optimizer.summary()._rows] == ["hidden", "head"]
+    assert "eagerly" not in str(optimizer.summary())
 
 
 def test_a_layers_forward_keeps_its_signature_and_is_put_back():

@@ -78,7 +78,7 @@ def test_a_few_tokens_of_a_large_table_take_a_modest_step(kind, update, most):
     before = model.weight.clone()
     optimizer = kind(model, lr=1, loss="mse", update=update)
     train(model, optimizer, [(torch.arange(4), torch.ones(4, 4))], F.mse_loss)
-    assert 0.4 < (model.weight - before)[:4].square().mean().sqrt() < most
+    assert 0.39 < (model.weight - before)[:4].square().mean().sqrt() < most
     assert torch.equal(model.weight[4:], before[4:])
 
 

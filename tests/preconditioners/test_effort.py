@@ -10,7 +10,7 @@ from torch import nn
 
 from kfacopt import KFAC
 from kfacopt.estimation.roots import shrinkage
-from kfacopt.preconditioners import effort, orthogonal
+from kfacopt.preconditioners import effort, orthogonal, step_size
 from kfacopt.privacy.wrapped import check_state
 from tests import oracles
 from tests.helpers import Adapted, assert_same_state, flat, hook_count, mlp, train
@@ -45,7 +45,8 @@ def test_with_few_rows_a_large_model_is_orthogonalised_in_bands(kind, large, out
     model = mlp(30, outputs, 3)
     optimizer = kind(model, lr=0.1, loss="mse")
     grad, step = last_step(model, optimizer, *regression(1, 64, 30, 3))
-    torch.testing.assert_close(step, 0.03 * step.numel() ** 0.5 * unit(by_bands(grad, height)))
+    size = 0.07 * (64 / (8 * outputs)) ** 0.5
+    torch.testing.assert_close(step, size * step.numel() ** 0.5 * unit(by_bands(grad, height)))
     summary = str(optimizer.summary())
     assert "about 64 rows: too few to pay" in summary
     assert "8 rows at a time" in summary
@@ -55,13 +56,14 @@ def test_with_few_rows_a_large_model_is_orthogonalised_in_bands(kind, large, out
 @pytest.mark.parametrize(
     ("layer", "shape", "size", "powers"),
     [
-        (partial(nn.Linear, 20, 6), (20,), 0.03, [4, 3.5, 3, 2.5, 2, 2]),
-        (partial(nn.Conv1d, 5, 6, 4), (5, 4), 0.055, [2] * 6),
+        (partial(nn.Linear, 20, 6), (20,), 0.07 * (32 / 48) ** 0.5, [4, 3.5, 3, 2.5, 2, 2]),
+        (partial(nn.Conv1d, 5, 6, 4), (5, 4), 0.07, [2] * 6),
     ],
     ids=["matrix", "kernel"],
 )
 def test_the_momentum_and_size_without_curvature(large, layer, shape, size, powers, monkeypatch):
     monkeypatch.setattr(orthogonal, "MOMENTUM_WARM_UP", 4)
+    monkeypatch.setattr(step_size, "LONGER", 0)
     model = nn.Sequential(layer(), nn.Flatten(), nn.Linear(6, 3))
     optimizer, mean = KFAC(model, lr=0.1, loss="mse"), 0
     for power in powers:
@@ -96,16 +98,16 @@ def test_a_layer_that_earns_nothing_is_never_measured_nor_sent_a_pass(large):
     optimizer = KFAC(model, loss="mse")
     train(model, optimizer, regression(9, 16, 30, 3), F.mse_loss)
     assert len(passes) == 9
-    assert [optimizer.state[model[i].weight]["collections"] for i in (0, 2)] == [0, 5]
+    assert [optimizer.state[model[i].weight]["collections"] for i in (0, 2)] == [0, 4]
 
 
-def test_a_large_model_starts_cheaply(kind, large):
+def test_a_large_model_collects_as_soon_as_its_rows_are_known(kind, large):
     model, counts = mlp(6, 5, 3), []
     optimizer = kind(model, loss="mse")
-    for batch in regression(76, 64, 6, 3):
+    for batch in regression(9, 64, 6, 3):
         train(model, optimizer, [batch], F.mse_loss)
         counts.append(optimizer.state[model[0].weight]["collections"])
-    assert [counts.index(count) for count in range(counts[-1] + 1)] == [0, 74]
+    assert [counts.index(count) for count in range(counts[-1] + 1)] == [0, 1, 2, 4, 8]
 
 
 @pytest.mark.parametrize("stop", range(1, 8))
@@ -143,7 +145,7 @@ def test_max_factor_dim_overrides_every_choice(large, build):
     train(model, optimizer, regression(1, 4, 30, 3), F.mse_loss)
     blocks = [state for state in optimizer.state.values() if "layout" in state]
     assert all(state["collections"] == 1 for state in blocks)
-    assert "orthogonalised" not in str(optimizer.summary())
+    assert optimizer.summary().shares["whitened"] == 1
 
 
 def test_adapters_take_muons_step_with_no_hooks_and_half_of_adamws_state(kind):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.preconditioners import step_size
 from kfacopt.preconditioners.normalized import STEP_RMS
 from tests import oracles
 from tests.helpers import factors, mlp, natural_step, train
@@ -160,7 +161,8 @@ def test_one_step_solves_least_squares(kind):
 
 
 @pytest.mark.parametrize("update", ["natural", "normalized", "orthogonal"])
-def test_a_grouped_convolution_is_separate_convolutions(kind, update):
+def test_a_grouped_convolution_is_separate_convolutions(kind, update, monkeypatch):
+    monkeypatch.setattr(step_size, "LONGER", 0)  # the groups lengthen their steps together
     grouped, parts = (
         nn.Conv2d(8, 12, 2, groups=4),
         nn.ModuleList(nn.Conv2d(2, 3, 2) for _ in range(4)),

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
-from kfacopt.layers.discovery import survey
-from kfacopt.layers.roles import roles
+from kfacopt.preconditioners import step_size
 from kfacopt.preconditioners.polar import polar
 from tests import oracles
-from tests.helpers import Adapted, Tagger, factors, flat, mlp, tagger_batches, train
+from tests.helpers import Tagger, factors, flat, mlp, tagger_batches, train
 from tests.preconditioners.references import by_svd, root, unit
 
 EXACT = {"loss": "cross_entropy", "curvature": "exact"}
@@ -93,6 +92,7 @@ def test_diag_ggn_whitens_by_its_diagonal():
 def test_without_factors_it_is_muons_direction(kind, shape, monkeypatch):
     """So much damping leaves no trace of the curvature. Muon's many rounds give the exact polar."""
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(step_size, "LONGER", 0)
     model = nn.Sequential(nn.Linear(*shape, bias=False), nn.Linear(shape[1], 8))
     weight, twin = model[0].weight, nn.Parameter(model[0].weight.detach().clone())
     ours = kind(model, lr=0.01, momentum=0.9, damping=1e12, loss="mse")
@@ -110,7 +110,11 @@ def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps(
     model = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9))
     before = copy.deepcopy(model)
     batch = [(torch.arange(40) % 9, torch.randint(9, (40,)))]
-    train(model, optimizer := KFAC(model, 0.01, **EXACT), batch, F.cross_entropy)
+    groups = [
+        {"params": [model[0].weight], "role": "embedding"},
+        {"params": model[1:].parameters()},
+    ]
+    train(model, optimizer := KFAC(groups, 0.01, **EXACT), batch, F.cross_entropy)
     ours = [flat(before[i]) - flat(model[i]) for i in range(3)]
     F.cross_entropy(before(batch[0][0]), batch[0][1]).backward()
     left, right = (root(x[0], 0.75, 0.03, 40) for x in factors(optimizer.state[model[2].weight]))
@@ -121,7 +125,10 @@ def test_a_head_and_a_table_are_not_orthogonalised_and_a_norm_takes_adamw_steps(
     # Each token's step is capped on its own.
     torch.testing.assert_close(F.normalize(ours[0].view(9, 4)), F.normalize(whitened))
     torch.testing.assert_close(ours[1].abs(), torch.full((8,), 0.01))
-    assert "100.0% of 81 trainable parameters are covered, and 8 more" in str(optimizer.summary())
+    assert (
+        "Of 89 trainable parameters: 91.0% whitened, 0.0% only orthogonalised, "
+        in str(optimizer.summary()).splitlines()[-1]
+    )
 
 
 @pytest.mark.parametrize("earlier", [[0.03] * 8, [0.5] * 7 + [0.03]])
@@ -154,7 +161,7 @@ def test_layers_that_are_found_one_by_one_have_one_head():
     twin = copy.deepcopy(model)
     train(model, KFAC(model), batches, F.mse_loss)
     train(twin.forward, optimizer := KFAC(twin.parameters()), batches, F.mse_loss)
-    assert str(optimizer.summary()).count("the head") == 1
+    assert str(optimizer.summary()).count(" head ") == 1
     torch.testing.assert_close(flat(twin), flat(model))
 
 
@@ -170,39 +177,3 @@ def test_layers_that_are_found_one_by_one_have_one_head():
 )
 def test_blocks_are_half_as_wide_as_the_short_side(shape, factors):
     assert f" {factors} " in str(KFAC(nn.Linear(*shape, device="meta")).summary())
-
-
-def tied():
-    tokens, out = nn.Embedding(5, 3), nn.Linear(3, 5)
-    out.weight = tokens.weight
-    return {"tokens": tokens, "out": out, "body": nn.Linear(3, 3), "last": nn.Linear(3, 3)}
-
-
-@pytest.mark.parametrize(
-    ("parts", "expected"),
-    [
-        (
-            {"a": nn.Embedding(5, 3), "b": nn.Conv1d(3, 3, 1), "c": nn.Linear(3, 3)},
-            "table hidden head",
-        ),
-        (
-            {"a": nn.Linear(3, 3), "b": nn.LayerNorm(3), "c": nn.Embedding(5, 3)},
-            "head vector embedding",
-        ),
-        (
-            {"lm_head": mlp(3, 3, 3), "classifier": nn.Linear(3, 3), "body": nn.Linear(3, 3)},
-            "hidden head head hidden",
-        ),
-        ({"a": nn.Linear(3, 3), "frozen": nn.Linear(3, 3).requires_grad_(False)}, "hidden"),
-        (tied(), "head hidden head"),
-        ({"head": nn.Linear(3, 3), "classifier": nn.Linear(3, 2)}, "hidden head"),
-        ({"a": Adapted(9, 8), "b": Adapted(8, 3)}, "adapter adapter adapter adapter"),
-        ({"a": nn.Linear(9, 9).requires_grad_(False), "b": mlp(9, 2, 7)}, "hidden head"),
-        ({"a": mlp(9, 2, 9, 3)}, "hidden hidden head"),
-    ],
-    ids=["last", "last matrix", "named", "frozen", "tied", "square", "lora", "probe", "bottleneck"],
-)
-def test_roles(parts, expected):
-    model = nn.ModuleDict(parts)
-    blocks = survey([model], {p for p in model.parameters() if p.requires_grad}, {}).blocks
-    assert " ".join(role.value for role in roles([model], blocks).values()) == expected

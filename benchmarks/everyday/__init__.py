@@ -1,0 +1,1 @@
+"""Short training scripts as people write them, at AdamW's best rate and far below it."""
