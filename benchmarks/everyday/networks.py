@@ -99,6 +99,21 @@ class Forecaster(nn.Module):
         return self.output(self.gru(series)[0][:, -1])
 
 
+class VAE(nn.Module):
+    """A variational autoencoder returns its logits, and its codes' summed KL divergence."""
+
+    def __init__(self, pixels: int, width: int = 64, code: int = 8) -> None:
+        super().__init__()
+        self.encoder, self.decoder = mlp(pixels, width, 2 * code), mlp(code, width, pixels)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_variance = self.encoder(x).chunk(2, dim=1)
+        codes = mean + (log_variance / 2).exp() * torch.randn_like(mean)
+        return self.decoder(codes), (
+            mean.square() + log_variance.exp() - log_variance - 1
+        ).sum() / 2
+
+
 class LowRankAdapted(nn.Module):
     """A frozen linear layer with a trained low-rank term beside it (LoRA; Hu et al., 2021)."""
 

@@ -185,6 +185,34 @@ def forecaster(sources: Sources) -> Task:
     return supervised(networks.Forecaster, *examples, F.mse_loss, 300, 32)
 
 
+def vae(sources: Sources) -> Task:
+    pixels = F.avg_pool2d(_fashion(sources.fashion_mnist)[0], 2).flatten(1)
+
+    def negative_elbo(output: tuple[Tensor, Tensor], pixels: Tensor) -> Tensor:
+        logits, divergence = output
+        misfit = F.binary_cross_entropy_with_logits(logits, pixels, reduction="sum")
+        return (misfit + divergence) / len(pixels)
+
+    return supervised(partial(networks.VAE, 196), *_split(pixels, pixels), negative_elbo, 300)
+
+
+def tags(sources: Sources) -> Task:
+    """An MLP predicts ten tags from sparse word counts, with Zipf's frequencies."""
+    counts = torch.poisson((8 / torch.arange(1, 301)).expand(12_000, -1))
+    logits = (counts - counts.mean(0)) @ (torch.randn(300, 10) / counts.std(0).sqrt()[:, None] / 3)
+    examples = _split(counts, torch.bernoulli(logits.sigmoid()))
+    return supervised(partial(mlp, 300, 64, 10), *examples, F.binary_cross_entropy_with_logits, 400)
+
+
+def census(sources: Sources) -> Task:
+    """A classifier reads a raw table: four columns in the tens, and sixteen of zeros and ones."""
+    numbers, flags = torch.randn(12_000, 4), (torch.rand(12_000, 16) < 0.2).float()
+    logits = mlp(20, 16, 3, activation=nn.Tanh)(torch.cat([numbers, 3 * flags], 1)).detach()
+    labels = torch.multinomial((10 * (logits - logits.mean(0))).softmax(1), 1).squeeze(1)
+    examples = _split(torch.cat([40 + 12 * numbers, flags], 1), labels)
+    return supervised(partial(mlp, 20, 64, 64, 3), *examples, F.cross_entropy, 400)
+
+
 def _next_character(model: Callable[[], nn.Module], text: str, steps: int) -> Task:
     ids = torch.tensor(list(text.encode("ascii", "replace")))
     cut = len(ids) // 10
@@ -261,8 +289,10 @@ SEARCHED = [
     decoder,
     finetune,
     lora,
+    prices,
+    convnet,
 ]
-HELD_OUT = [prices, convnet, gan, graph, forecaster]
+HELD_OUT = [gan, graph, forecaster, vae, tags, census]
 """These had no part in choosing the update's constants."""
 
 TASKS = {task.__name__: task for task in (*SEARCHED, *HELD_OUT, minilm)}

@@ -205,9 +205,13 @@ class Backward:
             self._awaited_logits = None
         return None
 
+    @property
+    def may_break(self) -> bool:
+        """Whether the model's graph may break, so that it alone can be run eagerly."""
+        return self._tracer is None or self._tracer.may_break
+
     def _give_up(self, reason: str) -> None:
-        may_break = self._tracer is None or self._tracer.may_break
-        self.obstacle = self.obstacle or Eagerly(reason, whole_process=not may_break)
+        self.obstacle = self.obstacle or Eagerly(reason, whole_process=not self.may_break)
 
     def _is_wanted(self, key: Tensor) -> bool:
         """Whether the listener is to hear of what the running pass brings to this matrix."""

@@ -43,9 +43,8 @@ class Engine(Backward):
         """If set, it is told of every layer's call."""
         self.searched: Missed | None = None
         """If set as well, it gains what each forward's graph holds that no layer accounts for."""
-        self._flow: Flow | None = None
-        self._wants_graph = False
-        self._entered_eagerly: nn.Module | None = None
+        self.flow: Flow | None = None
+        """If set, it is shown every module's output."""
         self.is_incomplete = False
         """Whether some calls are known to have gone unreported."""
         self._late = self._cleanup.enter_context(ExitStack())
@@ -92,17 +91,6 @@ class Engine(Backward):
             if parameter.requires_grad and parameter not in self._guarded:
                 self._guarded.add(parameter)
                 self.on_accumulate(parameter, self._guard)
-
-    def follow(self, flow: Flow, wants_graph: bool) -> None:
-        """Show every module's output to the flow.
-
-        If it `wants_graph`, a compiled model is entered eagerly, as a compiled graph is one node.
-        Within the model compiling goes on, since `torch.cond` and flex attention depend on that.
-        """
-        self._flow, self._wants_graph = flow, wants_graph
-        if wants_graph:
-            eager.hold(Flow)
-            self._cleanup.callback(eager.release, Flow)
 
     def forget(self) -> None:
         """Report no layer until it is watched again."""
@@ -232,9 +220,6 @@ class Engine(Backward):
             method(module)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        if self._wants_graph and self._entered_eagerly is None:
-            self._entered_eagerly = module
-            eager.release(Flow)
         if internals.backward_id() is None:
             if not self._is_bystander():
                 self._nesting.enter(module)
@@ -257,15 +242,12 @@ class Engine(Backward):
         output: Any = None,
         ordinal: int = traced.ENCLOSED,
     ) -> None:
-        if module is self._entered_eagerly and internals.backward_id() is None:
-            self._entered_eagerly = None
-            eager.hold(Flow)  # or `fullgraph=True` would raise, having compiled nothing
         if module is self._late_module:
             self._late.close()
         if self._is_bystander():
             return
-        if self._flow is not None:
-            self._flow.follow(tensors_in(output))
+        if self.flow is not None:
+            self.flow.follow(tensors_in(output))
         if self._listener.sends:
             stored = [x for x in vars(module).values() if isinstance(x, Tensor)]
             self._sent.keep_gradients(tensors_in((args, kwargs, output, stored)))
@@ -273,11 +255,11 @@ class Engine(Backward):
         if ended is None or output is None or not torch.is_grad_enabled():  # None: an exception
             return
         forward, result, taps, shown = ended
-        if self._flow is not None:  # a weight that a fused loss takes has had no tap to note it
+        if self.flow is not None:  # a weight that a fused loss takes has had no tap to note it
             layers = (x for part in module.modules() for x in self._layers.get(part, {}).values())
             for layer in layers:
                 if (live := self._trained(layer)) is not None:
-                    self._flow.stand_ins.setdefault(layer.parameters[0], live)
+                    self.flow.stand_ins.setdefault(layer.parameters[0], live)
         ends = [x.grad_fn for x in tensors_in(output)]
         if taps:
             broadcast.keep_unreduced(taps, ends)
@@ -365,8 +347,8 @@ class Engine(Backward):
             self._anchors[key] = anchor = torch.zeros((), device=y.device, requires_grad=True)
             self.keep(anchor.register_hook(Hook(self._after_anchor, key)))
         self._hook_accumulation(key, live)
-        if self._flow is not None:
-            self._flow.stand_ins[key] = live
+        if self.flow is not None:
+            self.flow.stand_ins[key] = live
         if isinstance(layer, Replayed):
             captured = layer.capture_all(inputs, y)
         else:

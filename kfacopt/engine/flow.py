@@ -11,7 +11,7 @@ from kfacopt.engine import internals, traced
 from kfacopt.engine.outputs import marks
 from kfacopt.layers.roles import Role
 
-_PRODUCT = re.compile("[Mm]mBackward|Matmul|^Linear|Convolution|Attention|Rnn|Lstm")
+_PRODUCT = re.compile("[Mm]mBackward|Matmul|^Linear|Trilinear|Convolution|Attention|Rnn|Lstm")
 
 
 class _Sources(NamedTuple):
@@ -33,6 +33,8 @@ class Flow:
     def __init__(self) -> None:
         self.stand_ins: dict[Tensor, Tensor] = {}
         """The tensor that a module runs on in place of a parameter, as under FSDP."""
+        self.last_weight: Tensor | None = None
+        """The one that a backward pass reached first."""
         self._used: set[Tensor] = set()
         self._hidden: set[object] = set()
         self._links: list[tuple[frozenset[object], frozenset[object]]] = []
@@ -64,12 +66,14 @@ class Flow:
         in_graph = self.stand_ins.get(weight, weight)
         if in_graph in self._hidden:
             return Role.HIDDEN
-        if in_graph in self._used:
-            return None if in_graph in self._compiled else Role.HEAD
-        if weight.grad is None or self._compiled or not self._used:
-            return None
-        # The loss took it after the last module had run, unless a checkpoint hid its use.
-        return Role.HIDDEN if self._has_checkpoints else Role.HEAD
+        return Role.HEAD if in_graph in self._used and in_graph not in self._compiled else None
+
+    def is_likely_head(self, weight: Tensor) -> bool:
+        """Guess for a weight whose role no graph has shown. One that does will overrule this."""
+        if self._compiled:
+            return weight is self.last_weight
+        # A fused loss may have taken it after the last module, unless a checkpoint hid its use.
+        return weight.grad is not None and bool(self._used) and not self._has_checkpoints
 
     def _mark_sources(self, start: Node, inputs: _Sources) -> None:
         """Mark each node behind `start` with its sources, in the order of the forward pass."""

@@ -1,8 +1,8 @@
 """The part that each matrix plays in its model. No name or order of parameters counts."""
 
-import math
 from collections.abc import Sequence
 from enum import Enum
+from itertools import product
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,26 +38,31 @@ def role_by_type(block: Block) -> Role | None:
 def adapters(models: Sequence[nn.Module]) -> set[Tensor]:
     """Return the matrices of low-rank adapters, such as LoRA's (Hu et al., 2021).
 
-    They are pairs within the module of a frozen layer, whose product has that layer's size.
+    They are pairs of matrices beside a frozen layer, whose product has that layer's shape.
     """
     pairs: set[Tensor] = set()
     for module in (module for model in models for module in model.modules()):
-        sizes = {size for part in (module, *module.children()) for size in _frozen_sizes(part)}
-        trained = (p for p in module.parameters() if p.requires_grad) if sizes else ()
-        matrices = [p for p in trained if p.dim() > 1 and p.numel()]
-        for down in matrices:
-            rank, inputs = len(down), down.numel() // len(down)
-            for up in (p for p in matrices if p.numel() == len(p) * rank):
-                if rank < min(inputs, len(up)) and inputs * len(up) in sizes:
-                    pairs.update((down, up))
+        shapes = {shape for part in (module, *module.children()) for shape in _frozen_shapes(part)}
+        by_shape: dict[tuple[int, int], list[Tensor]] = {}
+        for parameter in module.parameters() if shapes else ():
+            if parameter.requires_grad and parameter.dim() > 1:
+                by_shape.setdefault(_as_matrix(parameter), []).append(parameter)
+        for (outputs, inputs), (rank, columns) in product(shapes, by_shape):
+            if columns == inputs and rank < min(outputs, inputs) and (outputs, rank) in by_shape:
+                pairs.update(by_shape[rank, inputs], by_shape[outputs, rank])
     return pairs
 
 
-def _frozen_sizes(module: nn.Module) -> list[int]:
-    """Return those of the module's frozen matrices. A quantised weight does not show its size."""
-    matrices = [p for p in module.parameters(recurse=False) if p.dim() > 1]
-    sizes = [p.numel() for p in matrices if not p.requires_grad]
-    if len(sizes) == len(matrices):
-        sides: list[Any] = [getattr(module, side, None) for side in ("in_features", "out_features")]
-        sizes += [math.prod(sides)] if all(isinstance(side, int) for side in sides) else []
-    return sizes
+def _as_matrix(weight: Tensor) -> tuple[int, int]:
+    return len(weight), weight.shape[1:].numel()
+
+
+def _frozen_shapes(module: nn.Module) -> list[tuple[int, int]]:
+    """Return the shapes of the module's frozen matrices, each both ways round."""
+    tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
+    frozen = [x for x in tensors if x.dim() > 1 and not x.requires_grad]
+    shapes = [_as_matrix(x) for x in frozen if isinstance(x, nn.Parameter)]
+    sides: Any = tuple(getattr(module, side, None) for side in ("out_features", "in_features"))
+    if None not in sides and not all(x.is_floating_point() for x in frozen):
+        shapes.append(sides)  # a quantised weight does not show its shape
+    return shapes + [(inputs, outputs) for outputs, inputs in shapes]

@@ -44,6 +44,7 @@ class Findings(NamedTuple):
     as_head: Tensor
     as_hidden: Tensor
     """Whether any rank saw it in these roles, if it had none yet."""
+    is_likely_head: Tensor
     averaged: Tensor
     """Whether its sums entered its averages."""
     broken: Tensor
@@ -109,8 +110,8 @@ class Backlog:
         for block, own in found.items():
             is_new = not block.state["offered"]
             block.state["offered"] |= is_offered
-            if own.as_head or own.as_hidden:
-                block.state.update(has_role=True, is_head=not own.as_hidden)
+            if (is_shown := bool(own.as_head or own.as_hidden)) or own.is_likely_head:
+                block.state.update(has_role=is_shown, is_head=not own.as_hidden)
                 rule.adopt_role(block)
             missed.setdefault(_note_misses(block, own, rule, is_new), []).append(block)
             if own.seen and own.rows:
@@ -140,5 +141,5 @@ def _note_misses(
     rule.note_unseen(block, bool(found.fused))
     # For these there is nothing that the user could mend, and `summary()` tells.
     is_expected = block.block.is_found or found.fused or isinstance(block.layer, Embedding)
-    is_taken_by_loss = found.as_head and not found.stray
+    is_taken_by_loss = found.is_likely_head and not (found.as_head or found.as_hidden)
     return None if is_taken_by_loss or (is_sought and is_expected) else _MISSING

@@ -51,8 +51,10 @@ def checked(saved: Any, own_groups: Sequence[Group]) -> tuple[dict[str, Any], Se
         # torch.distributed.checkpoint gives an empty group back with none of its options.
         pairs = zip(own_groups, saved["param_groups"], strict=True)
         groups = [dict(x) if x["params"] else {**own, **x, **shared} for own, x in pairs]
-        for group in groups:
+        for own, group in zip(own_groups, groups, strict=True):
             _check_group(group, shared)
+            if "role" in own:  # so that a run can be resumed with a role put right
+                group["role"] = own["role"]
         saved = migrate.upgraded({"state": saved["state"], "param_groups": groups}, own_groups)
         return saved, Settings(**saved["param_groups"][0]["settings"])
     except KeyError as error:

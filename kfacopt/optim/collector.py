@@ -214,6 +214,8 @@ class Collector:
                 replace(c, captured=list(map(gather_full, c.captured)), grad=gather_full(c.grad))
                 for c in calls
             ]
+        if self.flow.last_weight is None:
+            self.flow.last_weight = key
         if not self._counts_its_batch:
             return
         move_state(block.state, key)

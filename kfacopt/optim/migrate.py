@@ -35,12 +35,8 @@ def upgraded(saved: dict[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
     run, settings = saved["param_groups"][0], groups[0]["settings"]
     if run["format_version"] == FORMAT_VERSION:
         return saved
-    old, changes = run["settings"], {"format_version": FORMAT_VERSION}
-    pairs = zip(groups, saved["param_groups"], strict=True)
-    new_groups = [
-        theirs | changes | {key: ours[key] for key in ours.keys() & {"role"}}
-        for ours, theirs in pairs
-    ]
+    old = run["settings"]
+    new_groups = [group | {"format_version": FORMAT_VERSION} for group in saved["param_groups"]]
     if settings["update"] != "orthogonal":  # the other updates keep what they kept
         return {**saved, "param_groups": new_groups}
     if old["update"] == "normalized":

@@ -107,10 +107,11 @@ class Refresh:
             is_seen = block.parameter in collector.measured if collector.measures(block) else rows
             is_used = block.is_watched and _has_gradient(block)
             role = collector.flow.role(block.parameter) if block.lacks_role else None
-            roles = role is Role.HEAD, role is Role.HIDDEN
+            is_likely = block.lacks_role and collector.flow.is_likely_head(block.parameter)
+            roles = role is Role.HEAD, role is Role.HIDDEN, is_likely
             return is_used, is_seen, rows, *(block.parameter in x for x in missed), *roles
 
-        overall = 0, 0, collector.is_incomplete, collector.had_forward, 0, 0, 0
+        overall = 0, 0, collector.is_incomplete, collector.had_forward, 0, 0, 0, 0
         tally = self._on_device([overall, *map(facts, blocks)])
         for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
             place += value.to(place) if isinstance(value, Tensor) else value

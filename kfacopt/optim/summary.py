@@ -153,7 +153,7 @@ def _block_row(
         "none" if is_plain else block.describe(),
         cached + _bytes(value for p in layer.parameters for value in state[p].values()),
         "; ".join(notes),
-        block.role.value if "has_role" in own and not block.lacks_role else "",
+        block.role.value if "has_role" in own and (own["is_head"] or not block.lacks_role) else "",
     )
 
 

@@ -44,6 +44,7 @@ class Watcher:
         self._obstacle = None if internals.TRACES_HOOKS else Eagerly("torch is before 2.11")
         """What has kept hooks from being compiled."""
         self._is_searching = self._saw_forward = self._search_failed = False
+        self._may_break = True
 
     def prepare(self, changed: bool = True) -> None:
         """Put on what the coming step needs. `changed` if the parameters may have."""
@@ -75,7 +76,7 @@ class Watcher:
         if collects and (has_new or self._is_searching or may_seek):
             engine.uses, engine.searched = Uses(plan.trainable), collector.missed
         if collects and plan.lacks_roles(self._optimizer.state):
-            engine.follow(collector.flow, wants_graph=has_new or changed)
+            engine.flow = collector.flow
         for model in plan.models if watches else ():
             engine.watch(model, plan.layers if collects else ())
         if self._is_searching:
@@ -86,6 +87,7 @@ class Watcher:
         engine, collector, self._engine, self.collector = self._engine, self.collector, None, None
         if engine is not None:
             engine.close()
+            self._may_break &= engine.may_break
             if collector is not None:
                 collector.is_incomplete = engine.is_incomplete or engine.obstacle is not None
                 self._obstacle = engine.obstacle or self._obstacle
@@ -113,11 +115,15 @@ class Watcher:
             return Eagerly(
                 "some parameters are in no module that has been seen, or given as model="
             )
-        if any(b.lacks_role and b.state["mean_rows"] for b in self._plan.blocks.values()):
-            return Eagerly('a compiled graph hid which matrices are heads, and no "role" says')
         if not (self.never_collects or all(layer.compiles for layer in self._plan.layers)):
             return Eagerly("some weights are found by their operations")
-        return Eagerly("loss= has several heads") if self._has_heads else self._obstacle
+        if self._has_heads:
+            return Eagerly("loss= has several heads")
+        if self._obstacle is None and any(
+            block.lacks_role and block.state["mean_rows"] for block in self._plan.blocks.values()
+        ):
+            return Eagerly("its compiled graph hid which matrices are heads", not self._may_break)
+        return self._obstacle
 
     def never_collect(self) -> None:
         """Take no statistics from now on. A layer without any takes AdamW steps."""

@@ -27,7 +27,8 @@ STEP_RMS = {Role.HIDDEN: 0.7, Role.HEAD: 0.7, Role.EMBEDDING: 2.8}
 LEAST_STEP_RMS = 0.3
 """Of a hidden matrix with few rows, and of an adapter's, whose two matrices move one product."""
 
-MOST_HEAD_STEP_RMS = 1.5
+LEAST_ROWS = 512
+"""A batch counts as this many, so that a narrow matrix keeps its size."""
 
 
 class Effort(NamedTuple):
@@ -79,16 +80,11 @@ def _step_rms(block: CurvatureBlock, rows: int) -> float:
     size = STEP_RMS[block.role]
     if block.state["is_adapter"]:
         return LEAST_STEP_RMS
-    if block.layer.sliding or isinstance(block.layer, Embedding):
+    if block.role is not Role.HIDDEN or block.layer.sliding:
         return size
-    if block.role is Role.HEAD:
-        # Few rows teach only a few of its directions, so it takes a longer step to learn as much.
-        return min(size * math.sqrt(max(1, block.inputs / (rows or math.inf))), MOST_HEAD_STEP_RMS)
-    if block.role is Role.HIDDEN:
-        # With few rows, most of the directions that `polar` raises are noise.
-        enough = ROWS_PER_WIDTH * min(block.outputs, block.inputs)
-        return max(size * math.sqrt(min(1, rows / enough)), LEAST_STEP_RMS)
-    return size
+    # With few rows for its width, most of the directions that `polar` raises are noise.
+    enough = ROWS_PER_WIDTH * min(block.outputs, block.inputs)
+    return max(size * math.sqrt(min(1, max(rows, LEAST_ROWS) / enough)), LEAST_STEP_RMS)
 
 
 def _limit_cost(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:

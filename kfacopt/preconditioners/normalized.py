@@ -57,7 +57,10 @@ class Normalized(UpdateRule):
         if self.grafted:  # a diagonal leaves masked entries as they are
             wanted = lengths(matrices[0].unflatten(0, units))
         else:
-            wanted = keep_masked_entries(parts, momentum, lengths(momentum)).sqrt_().mul_(STEP_RMS)
+            free_entries = keep_masked_entries(
+                parts, momentum.square(), lengths(momentum).square_()
+            )
+            wanted = free_entries.sqrt_().mul_(STEP_RMS)
         scale = wanted.div_(lengths(parts)).nan_to_num_(0, 0)
         # Momentum alone, however faded, would be stretched to a full step.
         scale.view(len(bucket.norms[0]), -1).mul_(bucket.norms[0].unsqueeze(1) != 0)

@@ -1,7 +1,8 @@
 """How far a matrix steps: further while its gradient agrees with itself, less as that vanishes.
 
     share = clamp(share + RATE · (sign⟨g, m⟩ − THRESHOLD), 0, 1)
-    step  = lr · min(1, SLACK · ‖M‖ / √v) · (size · D / rms(D) + LONGER · share · M / rms(M))
+    P     = M / (its column's mean square / that of all columns + FLOOR)^BALANCE
+    step  = lr · min(1, SLACK · ‖M‖ / √v) · (size · D / rms(D) + LONGER · share · P / rms(P))
 
 for the gradient g, the momentum m before it, Nesterov's momentum M, the running mean v of ‖g‖², and
 the update's direction D. The manual's "The orthogonal update" gives each constant's reason.
@@ -26,6 +27,9 @@ Only the sign counts, because noise makes the cosine small even where a directio
 """
 
 LONGER = 1.5
+BALANCE, FLOOR = 0.75, 1e-4
+"""Without these, the inputs of the largest scale would take all of the longer step."""
+
 SLACK = 16
 MEMORY = 1000
 """That of v, in steps, as for Adam's second moment."""
@@ -46,18 +50,22 @@ def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> T
     """Turn the direction into the step over `lr`, in place. Both are `[K·G, O, I]`, as M is."""
     units = len(bucket.blocks) * bucket.layer.units, -1
     parts, momentum_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
-    momentum_lengths = lengths(momentum_parts)
-    free_entries = keep_masked_entries(parts, momentum_parts, momentum_lengths)
+    squares = momentum_parts.square()
+    columns = squares.sum(2, keepdim=True)
+    totals = _total(columns)
+    free_entries = keep_masked_entries(parts, squares, totals)
     history = bucket.curvature.state["history"]
-    # A matrix's units have one history, and lengths of their own.
-    of_units = momentum_lengths.view(len(history), -1)
-    whole = of_units if of_units.shape[1] == 1 else vector_norm(of_units, dim=1)
+    # A matrix's units, such as a convolution's groups, have one history and lengths of their own.
+    by_matrix = totals.view(len(history), -1)
+    whole = by_matrix if by_matrix.shape[1] == 1 else by_matrix.sum(1)
     squared_scale, share = _scale_and_share(history, bucket.norms, whole.flatten(), beta)
-    wanted = free_entries.view_as(of_units).mul_(squared_scale.unsqueeze(1)).sqrt_()
-    of_momentum = (wanted * share.unsqueeze(1)).div_(of_units).nan_to_num_(0, 0)
-    of_direction = wanted.view_as(free_entries).div_(lengths(parts)).nan_to_num_(0, 0)
+    wanted = free_entries.view_as(by_matrix).mul_(squared_scale.unsqueeze(1)).sqrt_()
+    of_plain = (wanted * share.unsqueeze(1)).view_as(totals)
+    balance = (columns / totals).add_(FLOOR / columns.shape[3]).pow_(-BALANCE)
+    of_plain.mul_(_total(columns.mul_(balance).mul_(balance)).rsqrt_())
+    of_direction = wanted.view_as(totals).div_(lengths(parts)).nan_to_num_(0, 0)
     parts.mul_(of_direction.mul_(SLACK * bucket.effort.step_rms))
-    parts.addcmul_(momentum_parts, of_momentum.view_as(free_entries), value=SLACK * LONGER)
+    parts.addcmul_(momentum_parts, balance.mul_(of_plain).nan_to_num_(0, 0), value=SLACK * LONGER)
     return cap_tokens(direction) if isinstance(bucket.layer, Embedding) else direction
 
 
@@ -66,23 +74,30 @@ def lengths(parts: Tensor) -> Tensor:
     return vector_norm(parts, dim=(1, 2, 3), keepdim=True)
 
 
-def keep_masked_entries(parts: Tensor, momentum: Tensor, momentum_lengths: Tensor) -> Tensor:
+def _total(parts: Tensor) -> Tensor:
+    return parts.sum((1, 2, 3), keepdim=True)
+
+
+def keep_masked_entries(parts: Tensor, squares: Tensor, totals: Tensor) -> Tensor:
     """Zero the step's entries that have no momentum, in place, and count the others.
 
     People prune and freeze by masking gradients, but whitening and `polar` fill every entry. The
     cut is gradual, so that the result does not depend on whether rounding left an exact zero.
+
+    Args:
+        squares: Those of M's entries, which this overwrites. `totals` has each unit's sum of them.
     """
-    least = momentum_lengths * (NEGLIGIBLE / math.sqrt(math.prod(momentum.shape[1:])))
-    least.clamp_min_(torch.finfo(least.dtype).tiny)
-    is_free = momentum.abs().div_(least).clamp_max_(1)
+    limits = torch.finfo(totals.dtype)
+    least = totals * (NEGLIGIBLE**2 / math.prod(squares.shape[1:]))
+    is_free = squares.div_(least.clamp_(limits.tiny, limits.max)).clamp_max_(1)
     parts.mul_(is_free)
-    return is_free.sum((1, 2, 3), keepdim=True)
+    return _total(is_free)
 
 
 def _scale_and_share(
-    history: Tensor, norms: Sequence[Tensor], nesterov: Tensor, beta: float
+    history: Tensor, norms: Sequence[Tensor], of_nesterov: Tensor, beta: float
 ) -> tuple[Tensor, Tensor]:
-    """Update the `[K, 3]` history from the `[K]` norms of g, m and M.
+    """Update the `[K, 3]` history from the `[K]` norms of g and m, and M's squared norms.
 
     A gradient of zero, or one whose square overflows, counts for nothing and takes no step.
 
@@ -90,7 +105,7 @@ def _scale_and_share(
         `min(1 / SLACK, ‖M‖ / √v)²`, and the share.
     """
     (gradient, before), (count, mean_square, share) = norms, history.unbind(1)
-    of_gradient, of_nesterov = gradient.square().nan_to_num_(0, 0), nesterov.square()
+    of_gradient = gradient.square().nan_to_num_(0, 0)
     seen = of_gradient.sign()
     mean_square.lerp_(of_gradient, seen / count.add_(seen).clamp(1, MEMORY))
     # M = (1 − β²) g + β² m, so the law of cosines gives ⟨g, m⟩ without a pass over them.
@@ -98,7 +113,7 @@ def _scale_and_share(
     cross.addcmul_(before, before, value=-(beta**4))
     agreement = cross.div_(before).nan_to_num_(0, 0, 0).sign_()
     share.addcmul_(agreement.sub_(THRESHOLD), seen, value=RATE * (beta > 0)).clamp_(0, 1)
-    return of_nesterov.div_(mean_square).clamp_max_(SLACK**-2).mul_(seen), share
+    return (of_nesterov / mean_square).clamp_max_(SLACK**-2).mul_(seen), share
 
 
 def cap_tokens(direction: Tensor) -> Tensor:

@@ -145,7 +145,7 @@ class Listed(nn.ModuleList):
 def test_each_stacked_expert_has_the_factors_of_a_linear(routing):
     if routing == "grouped_mm" and not hasattr(F, "grouped_mm"):
         pytest.skip("this torch has no grouped_mm")
-    stack, x = torch.randn(EXPERTS, 8, 4), torch.randn(400, 4)
+    stack, x = torch.randn(EXPERTS, 8, 4), torch.randn(40, 4)
     bare, plain = Bare(stack, ROUTINGS[routing]), Listed(map(linear_with, stack))
     ours, theirs = (trained(KFAC, Headed(m, 8), x, steps=1) for m in (bare, plain))
     expected = zip(*(factors(theirs.state[layer.weight]) for layer in plain), strict=True)
@@ -165,7 +165,7 @@ def test_an_expert_with_no_rows_rests_and_one_with_few_steps_soundly(kind, monke
     model = Headed(Bare(torch.randn(EXPERTS, 8, 4), by_loop), 8)
     optimizer, stack = kind(model, lr=0.01, loss="mse"), model.body.w
     for step in range(8):
-        x, before = torch.randn(160, 4).abs(), stack.detach().clone()
+        x, before = torch.randn(40, 4).abs(), stack.detach().clone()
         x[0, 0] *= -1 if step in (2, 3) else 1
         optimizer.zero_grad()
         model(x).sub(1).square().mean().backward()
@@ -399,7 +399,7 @@ def test_a_matrix_in_a_fused_kernel_is_orthogonalised():
     before = bare.w.detach().clone()
     optimizer = trained(KFAC, Headed(bare, 6), torch.randn(50, 4), steps=1)
     u, _, v = torch.linalg.svd(bare.w.grad, full_matrices=False)
-    expected = 0.01 * 0.3 * 6**0.5 * u @ v
+    expected = 0.01 * 0.7 * 6**0.5 * u @ v
     assert (before - bare.w - expected).norm() < 0.15 * expected.norm()
     assert "unseen" in str(optimizer.summary())
     assert optimizer.summary().coverage == 1

@@ -186,6 +186,32 @@ def test_a_head_that_first_runs_late_is_found():
     assert roles(optimizer) == {"model.0": "hidden", "model.2": "head", "other": "head"}
 
 
+def test_a_layer_that_only_a_penalty_has_reached_is_no_head_for_good():
+    model = Model("a b c", lambda m, x: m.c(m.b(m.a(x)) if m.training else m.a(x)))
+    optimizer = KFAC(model)
+    for is_training in False, True, True:
+        optimizer.zero_grad()
+        penalty = sum(p.square().sum() for p in model.parameters())
+        (model.train(is_training)(torch.randn(8, 4)).sin().sum() + penalty).backward()
+        optimizer.step()
+    assert roles(optimizer) == {"a": "hidden", "b": "hidden", "c": "head"}
+
+
+def test_a_role_that_is_given_on_resuming_holds():
+    model = Model("a b", lambda m, x: m.b(m.a(x)))
+    take_steps(model, first := KFAC(model))
+    second = KFAC([{"params": model.parameters(), "role": "hidden"}])
+    second.load_state_dict(first.state_dict())
+    take_steps(model, second)
+    assert roles(second) == {"a": "hidden", "b": "hidden"}
+
+
+def test_a_bottleneck_is_no_adapter():
+    bottleneck = mlp(8, 4, 8)
+    bottleneck.in_features = bottleneck.out_features = 8
+    assert not adapters([nn.Sequential(nn.Embedding(16, 4).requires_grad_(False), bottleneck)])
+
+
 def test_adapters_are_known_by_their_shapes_beside_a_frozen_layer():
     model = nn.Sequential(Adapted(9, 8), nn.Linear(8, 2, bias=False), mlp(9, 2, 8))
     expected = {model[0].down.weight, model[0].up.weight}

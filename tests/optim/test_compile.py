@@ -67,7 +67,7 @@ def eagerly_trained(model, batches, loss_of=plain_loss, kind=KFAC, **options):
 
 
 @pytest.mark.parametrize("order", ["compiled first", "warm", "optimizer first", "parameters"])
-def test_every_later_step_runs_one_of_a_few_graphs(order, backend):
+def test_steps_run_one_of_a_few_graphs(order, backend):
     model, batches = Tagger(), padded(9)
     expected = eagerly_trained(model, batches)
     if order == "optimizer first":
@@ -78,8 +78,8 @@ def test_every_later_step_runs_one_of_a_few_graphs(order, backend):
     if order != "optimizer first":
         optimizer = KFAC(compiled.parameters() if order == "parameters" else compiled, **OPTIONS)
     fit(optimizer, partial(plain_loss, compiled), batches)
-    assert backend.frame_count == 2
-    assert backend.runs == len(batches) - 1 + (order == "warm")  # the first shows the roles
+    assert backend.frame_count == 2 + (order == "parameters")
+    assert backend.runs == len(batches) - 1 + (order == "warm")  # one step shows the roles
     assert "eagerly" not in str(optimizer.summary())
     assert_same_weights(model, expected)
 
@@ -186,7 +186,8 @@ def test_ways_to_compile(case, backend):
     compiled = partial(torch.compile, backend=backend, fullgraph=case != "graph break")
     optimizer = KFAC(model, **OPTIONS | options)
     step = partial(compiled(loss_of), model) if is_inside else partial(loss_of, compiled(model))
-    fit(optimizer, step, batches[:3])
+    fit(optimizer, partial(loss_of, model), batches[:1])  # which shows the roles
+    fit(optimizer, step, batches[1:3])
     graphs = backend.frame_count
     fit(optimizer, step, batches[3:])
     assert backend.frame_count == graphs
@@ -207,7 +208,8 @@ def test_regions_share_their_graphs(recomputes, backend):
     expected = eagerly_trained(model, batches)
     for index, block in enumerate(model.blocks):
         model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
-    fit(KFAC(model, **OPTIONS), partial(plain_loss, model), batches)
+    groups = [{"params": model.parameters(), "role": "hidden"}]
+    fit(KFAC(groups, model=model, **OPTIONS), partial(plain_loss, model), batches)
     assert backend.frame_count == 2
     assert_same_weights(model, expected)
 
@@ -279,9 +281,11 @@ def test_parameters_alone_are_found_within_a_compiled_function(backend):
     model, batches = Tagger(), padded()
     optimizer = KFAC(model.parameters(), **OPTIONS)
     step = partial(torch.compile(plain_loss, backend=backend, fullgraph=True), model)
-    fit(optimizer, step, batches)
+    fit(optimizer, step, batches[:1])
+    assert "given as model=" in str(optimizer.summary())
+    fit(optimizer, step, batches[1:])
     assert "eagerly" not in str(optimizer.summary())
-    assert optimizer.state_dict()["state"][1]["collections"] == 3
+    assert optimizer.state_dict()["state"][1]["collections"] == 2
     assert backend.runs == len(batches) - 1
 
 

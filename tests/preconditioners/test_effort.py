@@ -45,8 +45,7 @@ def test_with_few_rows_a_large_model_is_orthogonalised_in_bands(kind, large, out
     model = mlp(30, outputs, 3)
     optimizer = kind(model, lr=0.1, loss="mse")
     grad, step = last_step(model, optimizer, *regression(1, 64, 30, 3))
-    size = 0.07 * (64 / (8 * outputs)) ** 0.5
-    torch.testing.assert_close(step, size * step.numel() ** 0.5 * unit(by_bands(grad, height)))
+    torch.testing.assert_close(step, 0.07 * step.numel() ** 0.5 * unit(by_bands(grad, height)))
     summary = str(optimizer.summary())
     assert "about 64 rows: too few to pay" in summary
     assert "8 rows at a time" in summary
@@ -56,7 +55,7 @@ def test_with_few_rows_a_large_model_is_orthogonalised_in_bands(kind, large, out
 @pytest.mark.parametrize(
     ("layer", "shape", "size", "powers"),
     [
-        (partial(nn.Linear, 20, 6), (20,), 0.07 * (32 / 48) ** 0.5, [4, 3.5, 3, 2.5, 2, 2]),
+        (partial(nn.Linear, 20, 6), (20,), 0.07, [4, 3.5, 3, 2.5, 2, 2]),
         (partial(nn.Conv1d, 5, 6, 4), (5, 4), 0.07, [2] * 6),
     ],
     ids=["matrix", "kernel"],

@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks import past_the_fit
 from benchmarks.everyday import runs, tasks
 from kfacopt import KFAC
-from kfacopt.preconditioners import orthogonal
+from kfacopt.preconditioners import effort, orthogonal
 from tests.helpers import mlp, train
 from tests.preconditioners.references import by_svd
 
@@ -50,7 +50,8 @@ def test_the_steps_follow_the_manuals_rule(seed):
         squares.append(g.square().sum())
         scale = min(1, 16 * ahead.norm() / torch.stack(squares).mean().sqrt())
         direction = by_svd(ahead)
-        expected = scale * (0.7 * direction / rms(direction) + 1.5 * share * ahead / rms(ahead))
+        plain = ahead / (ahead.square().mean(0) / ahead.square().mean() + 1e-4) ** 0.75
+        expected = scale * (0.7 * direction / rms(direction) + 1.5 * share * plain / rms(plain))
         assert (step - expected).norm() < 1e-6 + 5e-3 * expected.norm()
 
 
@@ -75,6 +76,7 @@ def test_a_gradient_of_zero_or_too_large_to_square_takes_no_step_and_stalls_none
 
 @pytest.mark.parametrize("rows", [4, 64, 1024])
 def test_the_size_is_the_same_in_a_small_and_a_large_model_at_every_step(rows, monkeypatch):
+    monkeypatch.setattr(effort, "LEAST_ROWS", 0)
     gradient, sizes = torch.randn(16, 20), []
     for small_model in 2**20, 0:
         monkeypatch.setattr(orthogonal, "SMALL_MODEL", small_model)
