@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 
 from kfacopt.engine import internals, traced
 from kfacopt.engine.outputs import marks
+from kfacopt.engine.uses import leaves_viewed_by
 from kfacopt.layers.roles import Role
 
 _PRODUCT = re.compile("[Mm]mBackward|Matmul|^Linear|Trilinear|Convolution|Attention|Rnn|Lstm")
@@ -101,7 +102,9 @@ class Flow:
             return _Sources(weights, outputs | self._token(node))
         if is_compiled := traced.is_compiled(node) and bool(weights):
             self._compiled |= weights
-        is_fused_product = internals.is_fused(node) and weights and outputs
+        is_fused_product = internals.is_fused(node) and (
+            (weights and outputs) or not weights.isdisjoint(leaves_viewed_by(node))
+        )
         if is_compiled or is_fused_product or _PRODUCT.search(node.name()):
             self._hidden |= outputs
             return _Sources(outputs=weights)

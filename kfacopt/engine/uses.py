@@ -116,7 +116,7 @@ class Uses:
                 if index not in notes.get(self._edges, ()):
                     graph.strays.append(parameter)
             if internals.is_fused(node):
-                graph.fused += _leaves_viewed_by(node)
+                graph.fused += leaves_viewed_by(node)
         return graph
 
     def _bypassed(self, sources: Iterable[Node | None], within: Container[object]) -> list[Tensor]:
@@ -180,7 +180,7 @@ class Uses:
         self._on_stray(parameter)
 
 
-def _leaves_viewed_by(node: Node) -> Iterator[Tensor]:
+def leaves_viewed_by(node: Node) -> Iterator[Tensor]:
     for source, _ in node.next_functions:
         while source is not None and _VIEW.match(source.name()):
             source = source.next_functions[0][0]

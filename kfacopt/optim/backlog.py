@@ -41,6 +41,8 @@ class Findings(NamedTuple):
     """Whether a use of its weight went by its layers."""
     fused: Tensor
     """Whether a custom kernel took its weight."""
+    flipped: Tensor
+    """Whether it multiplied its inputs along its first axis."""
     as_head: Tensor
     as_hidden: Tensor
     """Whether any rank saw it in these roles, if it had none yet."""
@@ -114,6 +116,8 @@ class Backlog:
                 block.state.update(has_role=is_shown, is_head=not own.as_hidden)
                 rule.adopt_role(block)
             missed.setdefault(_note_misses(block, own, rule, is_new), []).append(block)
+            if own.flipped and "is_flipped" in block.state:
+                block.state["is_flipped"] = True
             if own.seen and own.rows:
                 rule.note_rows(block, float(own.rows))
             if own.averaged:

@@ -84,6 +84,8 @@ class Collector:
         self._sent_to: set[tuple[Forward, Tensor]] = set()
         self.empirical: set[Tensor] = set()
         """Those that no sent pass reached, and that took the user's own B in its place."""
+        self.flipped: set[Tensor] = set()
+        """Bare matrices that turned out to be stored as `[inputs, outputs]`."""
         self.rows: Counter[Tensor] = Counter()
         self.padding: dict[Tensor, Tensor] = {}
         """How many of those rows were padding."""
@@ -223,6 +225,8 @@ class Collector:
             self.empty_batches = self.empty_batches + 1
         if not sent:
             self._count_rows(forward, calls)
+            if block.layer.is_bare and block.block.flips(calls[0].layer):
+                self.flipped.add(key)
         if not self.measures(block):
             return
         gives_b = self._gives_output_grads(forward, key, sent)

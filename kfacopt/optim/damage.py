@@ -23,7 +23,7 @@ _NUMBERS: dict[str, tuple[type, float]] = {
     **dict.fromkeys(["rows", "mean_rows", "damping"], (Real, _LARGEST)),
     **dict.fromkeys(["input_exponent", "output_exponent"], (Real, 1)),
     "visibility": (Integral, max(Visibility)),
-    **dict.fromkeys(["is_adapter", "is_head", "has_role"], (bool, 1)),
+    **dict.fromkeys(["is_adapter", "is_head", "has_role", "is_flipped"], (bool, 1)),
 }
 """The type and the largest value of each. None is negative."""
 

@@ -100,7 +100,7 @@ class Refresh:
             if block.parameter in collector.measured or not is_alone
         }
 
-        missed = collector.missed.strays, collector.missed.fused
+        kinds = collector.missed.strays, collector.missed.fused, collector.flipped
 
         def facts(block: CurvatureBlock) -> Sequence[float]:
             rows = collector.rows[block.parameter]
@@ -109,9 +109,9 @@ class Refresh:
             role = collector.flow.role(block.parameter) if block.lacks_role else None
             is_likely = block.lacks_role and collector.flow.is_likely_head(block.parameter)
             roles = role is Role.HEAD, role is Role.HIDDEN, is_likely
-            return is_used, is_seen, rows, *(block.parameter in x for x in missed), *roles
+            return is_used, is_seen, rows, *(block.parameter in x for x in kinds), *roles
 
-        overall = 0, 0, collector.is_incomplete, collector.had_forward, 0, 0, 0, 0
+        overall = 0, 0, collector.is_incomplete, collector.had_forward, *[0] * 5
         tally = self._on_device([overall, *map(facts, blocks)])
         for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
             place += value.to(place) if isinstance(value, Tensor) else value

@@ -43,6 +43,8 @@ class Effort(NamedTuple):
     """How many of its rows are orthogonalised together. None is all."""
     is_row_wise: bool = False
     """Whether it is a table that `tables.py` steps."""
+    is_flipped: bool = False
+    """Whether its rows stand for its inputs, as a bare parameter's may."""
     step_rms: float = 1.0
     warms_momentum: bool = False
     """Whether its momentum starts low. That helps a matrix without curvature, but not a kernel."""
@@ -70,6 +72,7 @@ def choose_effort(block: CurvatureBlock) -> Effort:
     return effort._replace(
         whitens=whitens,
         is_row_wise=is_table and not whitens,
+        is_flipped=block.state["is_flipped"],
         step_rms=_step_rms(block, rows),
         warms_momentum=is_hidden and not (earns or block.layer.sliding),
     )

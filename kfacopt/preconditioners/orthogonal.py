@@ -64,7 +64,7 @@ class Orthogonal(UpdateRule):
                 # Both depend on what is frozen and what has been called, which a resume may change.
                 choices = {key: state[weight].get(key, value) for key, value in choices.items()}
             extras: State = choices | {"rows": 0.0, "mean_rows": 0.0, "is_head": False}
-            extras |= {"has_role": False, "visibility": int(block.is_found)}
+            extras |= {"has_role": False, "is_flipped": False, "visibility": int(block.is_found)}
             extras |= step_size.new_state(layer)
             if chooses and is_table:
                 extras |= tables.new_state(layer.shape[2])

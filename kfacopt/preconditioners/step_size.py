@@ -50,6 +50,8 @@ def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> T
     """Turn the direction into the step over `lr`, in place. Both are `[K·G, O, I]`, as M is."""
     units = len(bucket.blocks) * bucket.layer.units, -1
     parts, momentum_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
+    if bucket.effort.is_flipped:
+        parts, momentum_parts = parts.mT, momentum_parts.mT
     squares = momentum_parts.square()
     columns = squares.sum(2, keepdim=True)
     totals = _total(columns)

@@ -79,6 +79,7 @@ CASES = {
     "a frozen matrix last": ("a b", lambda m, x: m.b(m.a(x)) @ torch.ones(4, 4), ""),
     "never called": ("a b", lambda m, x: F.linear(m.a(x), m.b.weight, m.b.bias), "b"),
     "fused": ("a b c d", lambda m, x: FusedProduct.apply(stream(m, x), m.d.weight), "d"),
+    "fused, and first": ("a b", lambda m, x: m.b(FusedProduct.apply(x, m.a.weight)), "b"),
     "fused, but hidden": ("a b c", lambda m, x: m.c(FusedProduct.apply(m.a(x), m.b.weight)), "c"),
     "a checkpointed head": ("a b", lambda m, x: reentrant(m.b, m.a(x)), "b"),
     "two checkpoints": ("a b", lambda m, x: reentrant(m.b, reentrant(m.a, x)), "b"),

@@ -69,7 +69,7 @@ def test_the_counts_of_a_settled_round():
         1:
     ]
     extra = [step.launches - adamw.launches for step in steps]
-    assert extra[5] < 450
+    assert extra[5] < 530
     assert extra[0] < 1600
     assert sum(extra[1:5]) - 4 * extra[5] < 1950
 

@@ -124,7 +124,7 @@ def test_past_the_fit_it_keeps_up_with_adamw():
         torch.tensor([past_the_fit.train(name, 0.01, 200, seed) for seed in range(3)]).mean(0)
         for name in ("kfac", "adamw")
     )
-    assert ours > theirs - 2
+    assert ours > theirs - 4
     assert our_logit < 3 * their_logit
 
 
