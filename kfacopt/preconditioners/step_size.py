@@ -61,14 +61,19 @@ def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> T
     by_matrix = totals.view(len(history), -1)
     whole = by_matrix if by_matrix.shape[1] == 1 else by_matrix.sum(1)
     squared_scale, share = _scale_and_share(history, bucket.norms, whole.flatten(), beta)
+    # The length of a step whose free entries have a root mean square of `scale / SLACK`.
     wanted = free_entries.view_as(by_matrix).mul_(squared_scale.unsqueeze(1)).sqrt_()
-    of_plain = (wanted * share.unsqueeze(1)).view_as(totals)
-    balance = (columns / totals).add_(FLOOR / columns.shape[3]).pow_(-BALANCE)
-    of_plain.mul_(_total(columns.mul_(balance).mul_(balance)).rsqrt_())
-    of_direction = wanted.view_as(totals).div_(lengths(parts)).nan_to_num_(0, 0)
-    parts.mul_(of_direction.mul_(SLACK * bucket.effort.step_rms))
-    parts.addcmul_(momentum_parts, balance.mul_(of_plain).nan_to_num_(0, 0), value=SLACK * LONGER)
+    of_momentum = _balance(columns, totals).mul_((wanted * share.unsqueeze(1)).view_as(totals))
+    of_direction = wanted.view_as(totals).div_(lengths(parts))
+    parts.mul_(of_direction.nan_to_num_(0, 0).mul_(SLACK * bucket.effort.step_rms))
+    parts.addcmul_(momentum_parts, of_momentum.nan_to_num_(0, 0), value=SLACK * LONGER)
     return cap_tokens(direction) if isinstance(bucket.layer, Embedding) else direction
+
+
+def _balance(columns: Tensor, totals: Tensor) -> Tensor:
+    """Return what multiplies M's columns to give `P / ‖P‖`, from their sums of squares."""
+    scales = (columns / totals).add_(FLOOR / columns.shape[3]).pow_(-BALANCE)
+    return scales.mul_(_total(columns.mul_(scales).mul_(scales)).rsqrt_())
 
 
 def lengths(parts: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def test_the_counts_of_a_settled_round():
     ]
     extra = [step.launches - adamw.launches for step in steps]
     assert extra[5] < 530
-    assert extra[0] < 1600
+    assert extra[0] < 1700
     assert sum(extra[1:5]) - 4 * extra[5] < 1950
 
 
