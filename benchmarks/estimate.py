@@ -23,7 +23,11 @@ def count(case: Case, name: str) -> tuple[list[Counts], int]:
     def read(table: torch.Tensor) -> list:
         """Fake tensors have no values. These are those of a step in which nothing went wrong."""
         steps, blocks, _ = table.shape
-        return [[Findings(1, 1, case.rows, 0, 0, 1, 0, 0, 1)] * blocks] * steps
+        usual = Findings._make([0] * len(Findings._fields))
+        usual = usual._replace(used=1, seen=1, rows=case.rows, averaged=1, had_forward=1)
+        hidden = usual._replace(as_hidden=1)
+        last = usual._replace(as_head=1) if case.ends_in_head else hidden
+        return [[hidden] * (blocks - 1) + [last]] * steps
 
     with FakeTensorMode(), as_on_a_gpu(meter, FakeTensor, read):
         model, (x, y) = case.build(), case.batch()

@@ -23,6 +23,8 @@ class Case(NamedTuple):
     batch: Callable[[], tuple[Tensor, Tensor]]
     rows: int
     """The fewest tokens or pixels that a hidden layer sees in a batch."""
+    ends_in_head: bool = True
+    """Whether its last matrix is its head. A tied head comes first, with its embedding."""
 
 
 def tokens(size: int, context: int, vocabulary: int) -> tuple[Tensor, Tensor]:
@@ -34,7 +36,7 @@ def images(size: int, channels: int, side: int, classes: int) -> tuple[Tensor, T
 
 
 CASES = {
-    "GPT-2 small": Case(models.gpt2_small, partial(tokens, 16, 1024, 50_257), 16 * 1024),
+    "GPT-2 small": Case(models.gpt2_small, partial(tokens, 16, 1024, 50_257), 16 * 1024, False),
     "ResNet-50": Case(models.resnet50, partial(images, 256, 3, 224, 1000), 256 * 7 * 7),
 }
 TINY = {

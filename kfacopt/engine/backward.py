@@ -206,12 +206,13 @@ class Backward:
         return None
 
     @property
-    def may_break(self) -> bool:
-        """Whether the model's graph may break, so that it alone can be run eagerly."""
-        return self._tracer is None or self._tracer.may_break
+    def may_break(self) -> bool | None:
+        """Whether the model's graph may break, or None if it has not been compiled."""
+        tracer = self._tracer
+        return tracer.may_break if tracer is not None and tracer.has_traced else None
 
     def _give_up(self, reason: str) -> None:
-        self.obstacle = self.obstacle or Eagerly(reason, whole_process=not self.may_break)
+        self.obstacle = self.obstacle or Eagerly(reason, whole_process=self.may_break is False)
 
     def _is_wanted(self, key: Tensor) -> bool:
         """Whether the listener is to hear of what the running pass brings to this matrix."""

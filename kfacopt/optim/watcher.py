@@ -44,7 +44,8 @@ class Watcher:
         self._obstacle = None if internals.TRACES_HOOKS else Eagerly("torch is before 2.11")
         """What has kept hooks from being compiled."""
         self._is_searching = self._saw_forward = self._search_failed = False
-        self._may_break = True
+        self._may_break: bool | None = None
+        """As the last engine that saw compiled code gave it."""
 
     def prepare(self, changed: bool = True) -> None:
         """Put on what the coming step needs. `changed` if the parameters may have."""
@@ -87,7 +88,8 @@ class Watcher:
         engine, collector, self._engine, self.collector = self._engine, self.collector, None, None
         if engine is not None:
             engine.close()
-            self._may_break &= engine.may_break
+            if engine.may_break is not None:
+                self._may_break = engine.may_break
             if collector is not None:
                 collector.is_incomplete = engine.is_incomplete or engine.obstacle is not None
                 self._obstacle = engine.obstacle or self._obstacle
@@ -119,9 +121,8 @@ class Watcher:
             return Eagerly("some weights are found by their operations")
         if self._has_heads:
             return Eagerly("loss= has several heads")
-        if self._obstacle is None and any(
-            block.lacks_role and block.state["mean_rows"] for block in self._plan.blocks.values()
-        ):
+        undecided = (b for b in self._plan.blocks.values() if b.lacks_role and b.state["mean_rows"])
+        if self._obstacle is None and self._may_break is not None and any(undecided):
             return Eagerly("its compiled graph hid which matrices are heads", not self._may_break)
         return self._obstacle
 

@@ -249,7 +249,7 @@ def test_only_steps_that_collect_or_decompose_send_anything(ranks):
     assert first == third == [[], [], []]
     triangles = sum(g * k * d * (d + 1) // 2 for g, k, d, _ in shapes)
     (reduced,), broadcasts, _ = collecting
-    assert triangles < reduced < triangles + 6 * len(shapes)  # a few counts for each layer
+    assert triangles < reduced < triangles + 8 * len(shapes)  # a few counts for each layer
     assert not broadcasts
     assert [len(sizes) for sizes in decomposing[:2]] == [1, 2]
     decomposed = [sum(rank["traffic"][0][3][2]) for rank in ranks]

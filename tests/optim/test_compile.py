@@ -310,6 +310,22 @@ def test_a_head_that_a_compiled_forward_hides_is_found_a_step_later(backend):
     assert "eagerly" not in str(optimizer.summary())
 
 
+def test_a_whole_graph_resumes_from_a_checkpoint_that_has_no_roles(backend):
+    model, batches = mlp(3, 4, 2), [(torch.randn(8, 3), torch.randint(2, (8,)))]
+    step = partial(plain_loss, torch.compile(model, backend=backend, fullgraph=True))
+    fit(first := KFAC(model), step, batches)
+    saved = first.state_dict()
+    first.close()
+    second = KFAC(model := copy.deepcopy(model))
+    second.load_state_dict(saved)
+    fit(
+        second,
+        partial(plain_loss, torch.compile(model, backend=backend, fullgraph=True)),
+        batches * 2,
+    )
+    assert [row.role for row in second.summary()._rows] == ["hidden", "head"]
+
+
 def test_a_layers_forward_keeps_its_signature_and_is_put_back():
     model, x = mlp(3, 4, 2), torch.randn(5, 3)
     model[0].forward = own = partial(nn.Linear.forward, model[0])
