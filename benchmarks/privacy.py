@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from opacus import GradSampleModule
@@ -49,22 +50,15 @@ def noise_alone(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     return stepping(sgd(model), backward)
 
 
-def private(model: nn.Module, x: Tensor) -> PrivateOptimizer:
-    sizes = {"expected_batch_size": len(x), "dataset_size": 60_000}
-    return PrivateOptimizer(sgd(model), model, max_norm=BOUND, noise_multiplier=NOISE, **sizes)
-
-
-def by_function(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+def private(model: nn.Module, x: Tensor, y: Tensor, secure_mode: bool = False) -> Step:
     def loss_of(one: tuple[Tensor, Tensor]) -> Tensor:
         return losses(model(one[0]), one[1])
 
-    optimizer = private(model, x)
+    options = {"expected_batch_size": len(x), "dataset_size": 60_000, "secure_mode": secure_mode}
+    optimizer = PrivateOptimizer(
+        sgd(model), model, max_norm=BOUND, noise_multiplier=NOISE, **options
+    )
     return stepping(optimizer, lambda: optimizer.backward(loss_of, (x, y)))
-
-
-def by_losses(model: nn.Module, x: Tensor, y: Tensor) -> Step:
-    optimizer = private(model, x)
-    return stepping(optimizer, lambda: optimizer.backward(losses(model(x), y)))
 
 
 def opacus_options(x: Tensor) -> dict[str, float]:
@@ -104,13 +98,13 @@ def by_vmap(model: nn.Module, x: Tensor, y: Tensor) -> Step:
 TASKS = {
     "SGD": plain,
     "SGD with noise, not clipped": noise_alone,
-    "kfacopt, a function": by_function,
-    "kfacopt, losses": by_losses,
+    "kfacopt": private,
+    "kfacopt, secure_mode": partial(private, secure_mode=True),
     "Opacus, hooks": opacus_hooks,
     "Opacus, ghost": opacus_ghost,
     "vmap": by_vmap,
 }
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", UserWarning)  # the peers' own
+    warnings.simplefilter("ignore", UserWarning)  # every step has the same batch
     rounds.run(__doc__, CASES, TASKS)

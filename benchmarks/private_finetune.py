@@ -1,10 +1,11 @@
-"""MiniLM with LoRA learns BANKING77 privately, beside Opacus. Both clip at 1 and step with Adam."""
+"""MiniLM with LoRA learns BANKING77 privately, beside Opacus. All clip at 1."""
 
 import argparse
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,11 +14,13 @@ from opacus import PrivacyEngine
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Adam
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
 from benchmarks import data, pretrained
 from benchmarks.training import schedule
+from kfacopt import KFAC
 from kfacopt.privacy import PrivateOptimizer, noise_multiplier_for
 
 DELTA, BATCH, PHYSICAL, TOKENS = 1e-5, 500, 64, 24
@@ -43,7 +46,7 @@ def ours(
     options = {"noise_multiplier": noise, "physical_batch_size": PHYSICAL, **sizes, **whiten}
     optimizer = PrivateOptimizer(inner, model, max_norm=1.0, **options)
     for _ in range(epochs):
-        for batch in optimizer.loader(rows, alone=True, collate_fn=partial(collate, multiple=4)):
+        for batch in optimizer.loader(rows, collate_fn=partial(collate, multiple=4)):
             optimizer.backward(lambda one: F.cross_entropy(model(one[0]), one[1]), batch)
             optimizer.step()
             yield
@@ -76,12 +79,12 @@ def opacus(
                     yield stepped.pop()
 
 
-def run(train: Callable[..., Iterator[None]], rows: Rows, lr: float, epochs: int, seed: int):
+def run(train: Callable, kind: type, rows: Rows, lr: float, epochs: int, seed: int):
     """The model, and the processor's seconds."""
     torch.manual_seed(seed)
     encoder = pretrained.with_lora(pretrained.encoder())
     model = pretrained.TextClassifier(encoder, classes=77).train()
-    inner = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
+    inner = kind([p for p in model.parameters() if p.requires_grad], lr)
     factor = partial(schedule, steps=epochs * (len(rows) // BATCH))
     start, scheduler = time.process_time(), torch.optim.lr_scheduler.LambdaLR(inner, factor)
     for _ in train(model, inner, rows, epochs=epochs):
@@ -106,28 +109,37 @@ def main(options: argparse.Namespace) -> None:
         [(torch.tensor(x), 0) for x in encode(lines).input_ids], 256, collate_fn=collate
     )
     whitened = partial(ours, whiten=public, loss="cross_entropy")
-    trainers = {"opacus": opacus, "kfacopt": ours, "whitened": whitened}
-    print("| ε | trainer | test accuracy, % | seconds |\n|---|---|---|---|")
-    for epsilon in options.epsilons:
-        for name in options.trainers:
-            trainer = partial(trainers[name], epsilon=epsilon)
-            model, seconds = run(trainer, train, options.lr, options.epochs, options.seed)
-            with torch.no_grad():
-                batches = DataLoader(test, 256, collate_fn=collate)
-                right = sum(int((model.eval()(x).argmax(1) == y).sum()) for x, y in batches)
-            accuracy = 100 * right / len(test)
-            print(f"| {epsilon:g} | {name} | {accuracy:.1f} | {seconds:.0f} |", flush=True)
+    trainers = {
+        "opacus": (opacus, Adam),
+        "adam": (ours, Adam),
+        "kfac": (ours, KFAC),
+        "whitened-adam": (whitened, Adam),
+        "whitened-kfac": (whitened, KFAC),
+    }
+    print("| ε | trainer | lr | seed | test accuracy, % | seconds |\n|---|---|---|---|---|---|")
+    for epsilon, name, lr, seed in product(
+        options.epsilons, options.trainers, options.lrs, options.seeds
+    ):
+        trainer, kind = trainers[name]
+        trainer = partial(trainer, epsilon=epsilon)
+        model, seconds = run(trainer, kind, train, lr, options.epochs, seed)
+        with torch.no_grad():
+            batches = DataLoader(test, 256, collate_fn=collate)
+            right = sum(int((model.eval()(x).argmax(1) == y).sum()) for x, y in batches)
+        accuracy = 100 * right / len(test)
+        cells = f"{epsilon:g} | {name} | {lr:g} | {seed} | {accuracy:.1f} | {seconds:.0f}"
+        print(f"| {cells} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.private_finetune", description=__doc__)
     parser.add_argument("--banking77", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True, help="public text, to whiten by")
-    parser.add_argument("--epsilons", type=float, nargs="+", default=[3, 8])
-    parser.add_argument("--trainers", nargs="+", default=["opacus", "kfacopt", "whitened"])
-    parser.add_argument("--lr", type=float, default=0.02)
+    parser.add_argument("--epsilons", type=float, nargs="+", default=[3])
+    parser.add_argument("--trainers", nargs="+", default=["adam", "kfac", "whitened-adam"])
+    parser.add_argument("--lrs", type=float, nargs="+", default=[0.02])
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)  # the peer's own
     main(parser.parse_args())

@@ -50,7 +50,8 @@ def test_a_file_keeps_to_its_place(path):
     assert {name.split(".")[1] for name in imports(path) if name.startswith("kfacopt.")} <= allowed
 
     source = path.read_text(encoding="utf-8")
-    assert part == "engine" or not re.search(r"register_\w*hook", source)
+    # Private training keeps watch over its optimizer, and taps nothing.
+    assert part in ("engine", "privacy") or not re.search(r"register_\w*hook", source)
     assert part == "distributed" or not any("torch.distributed" in name for name in imports(path))
     # The foreach operations are documented, despite their underscore.
     private = re.search(r"torch(\.\w+)*\._(?!foreach_)[a-zA-Z]", source)

@@ -216,7 +216,7 @@ def test_the_private_contestants_take_the_same_step(peer, monkeypatch):
         return TINY.start(task, torch.get_default_device())
 
     monkeypatch.setattr(privacy, "NOISE", 0.0)
-    torch.testing.assert_close(moved(peer), moved("kfacopt, a function"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(moved(peer), moved("kfacopt"), atol=1e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -92,13 +92,6 @@ class Engine(Backward):
                 self._guarded.add(parameter)
                 self.on_accumulate(parameter, self._guard)
 
-    def forget(self) -> None:
-        """Report no layer until it is watched again."""
-        for layers in self._layers.values():
-            layers.clear()
-        for sought in self._sought_in.values():
-            sought.clear()
-
     def search(self, method: Callable[[nn.Module], None]) -> None:
         """Call `method(module)` before any module runs. If that watches it, `catch_up` follows."""
         hook = Hook(self._before_any_module, Hook(method), traced=ignore)
@@ -117,20 +110,6 @@ class Engine(Backward):
             self._late.close()
             self._late.enter_context(context)
             self._late_module, self.is_incomplete = module, True
-
-    def around(
-        self,
-        module: nn.Module,
-        enter: Callable[..., None],
-        leave: Callable[..., None] | None = None,
-    ) -> None:
-        """Call `enter(module, args)` and `leave(module, args, output)`, even after an error."""
-        self.keep(module.register_forward_pre_hook(Hook(enter)))
-        self.keep(module.register_forward_hook(Hook(leave), always_call=True))
-
-    def before_step(self, optimizer: torch.optim.Optimizer, method: Callable[..., None]) -> None:
-        """Call `method(optimizer, args, kwargs)` ahead of each of its steps."""
-        self.keep(optimizer.register_step_pre_hook(Hook(method)))
 
     def at_node(self, node: Node, method: Callable[..., Any], *bound: Any) -> None:
         """Call `method(*bound, gradients)` before the node runs. It may return other gradients."""

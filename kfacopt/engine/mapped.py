@@ -5,9 +5,11 @@ gives A and B for the common products, and for any other use of a parameter, its
 that each example has to itself.
 """
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,11 +29,18 @@ from kfacopt.layers.linear import Linear, TransposedLinear
 
 _VIEWS = "T", "mT", "H", "mH", "real"
 """The attributes of a tensor that its gradient passes through."""
+_QUERIES = "size", "dim", "numel", "__len__"
+_GRADIENT_COPIES = 3
+"""How many tensors of a parameter's size an example holds, for each use that no rule knows."""
 _DRAWS = re.compile("rand|bernoulli|multinomial|uniform_|normal_?$|exponential_|poisson$")
 
 
 class DivergedError(Exception):
     """The examples take different branches. `args[0]`, `[N]`, says which each takes."""
+
+
+class TooLargeError(Exception):
+    """The examples are too many to run at once. Each has made `args[0]` numbers so far."""
 
 
 def mapped_gradients(
@@ -40,15 +49,21 @@ def mapped_gradients(
     parameters: Collection[Tensor],
     layers: Mapping[Tensor, Layer],
     receive: Callable[[Call], None],
-) -> tuple[Tensor, dict[Tensor, Tensor]]:
-    """The `[N]` losses, and the part of each parameter's `[N, *shape]` gradients that no call has.
+    limit: int,
+) -> tuple[Tensor, dict[Tensor, Tensor], int]:
+    """Run the function on every example, and send its losses backward.
 
-    Raises whatever `vmap` does, if it cannot run the function.
+    It raises whatever `vmap` does, if it cannot run the function.
 
     Args:
         loss_of: Gives a scalar from one row of each of the `tensors`.
         layers: Under its weight, a known layer, whose bias is then a column of its calls.
         receive: Is given each call as the backward pass reaches it. Row n is example n.
+        limit: The most numbers that several examples may make together.
+
+    Returns:
+        The `[N]` losses, the part of each parameter's `[N, *shape]` gradients that no call has,
+        and about how many numbers each example made.
     """
     if any(map(internals.has_gradient_hooks, parameters)):
         raise RuntimeError("A parameter has a hook on its gradient.")
@@ -56,8 +71,11 @@ def mapped_gradients(
     copies = {p: p.detach().expand(count, *p.shape).requires_grad_() for p in parameters}
     anchor = torch.zeros((), requires_grad=True)
 
+    meter = _Meter(limit // count if count > 1 else math.inf)
+
     def one(own: Sequence[Tensor], place: Tensor, *row: Tensor) -> Tensor:
-        with _PerExample(dict(zip(copies, own, strict=True)), place, layers, anchor, receive):
+        by_parameter = dict(zip(copies, own, strict=True))
+        with _PerExample(by_parameter, place, layers, anchor, receive, meter):
             return loss_of(*row)
 
     with warnings.catch_warnings():
@@ -70,7 +88,21 @@ def mapped_gradients(
     grads = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)
     if any(grad is not None for grad in grads[len(copies) : -1]):
         raise RuntimeError("A parameter was used in a way that no torch function shows.")
-    return losses.detach(), {p: x for p, x in zip(copies, grads, strict=False) if x is not None}
+    others = {p: x for p, x in zip(copies, grads, strict=False) if x is not None}
+    return losses.detach(), others, meter.elements
+
+
+@dataclass
+class _Meter:
+    """Counts the numbers that one example makes, and stops the run at a limit."""
+
+    limit: float
+    elements: int = 1
+
+    def add(self, elements: int) -> None:
+        self.elements += elements
+        if self.elements > self.limit:
+            raise TooLargeError(self.elements)
 
 
 class _Stacked(torch.autograd.Function):
@@ -106,9 +138,10 @@ class _PerExample(TorchFunctionMode):
         layers: Mapping[Tensor, Layer],
         anchor: Tensor,
         receive: Callable[[Call], None],
+        meter: _Meter,
     ) -> None:
         super().__init__()
-        self._has_drawn = False
+        self._has_drawn, self._meter = False, meter
         self._copies = {id(parameter): own for parameter, own in copies.items()}
         self._place, self._layers, self._anchor, self._receive = place, layers, anchor, receive
 
@@ -123,19 +156,24 @@ class _PerExample(TorchFunctionMode):
         attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None  # type: ignore[attr-defined]
         if attribute == "requires_grad":  # vmap says False, and code may then leave out a hook
             return internals.unmapped(args[0]).requires_grad
-        if attribute is not None and attribute not in _VIEWS:
+        if name in _QUERIES or (attribute is not None and attribute not in _VIEWS):
             return func(*args, **kwargs)
         self._has_drawn |= bool(_DRAWS.match(name))
         rule = None if attribute else _RULES.get(func)
-        if rule is not None and (result := rule(self, *args, **kwargs)) is not None:
-            return result
-        if not torch.is_grad_enabled():
-            return func(*args, **kwargs)
-        return func(*map(self._own, args), **{key: self._own(x) for key, x in kwargs.items()})
+        if rule is None or (result := rule(self, *args, **kwargs)) is None:
+            if torch.is_grad_enabled():
+                args, kwargs = self._own(args), {key: self._own(x) for key, x in kwargs.items()}
+            result = func(*args, **kwargs)
+        for x in result if isinstance(result, tuple) else [result]:
+            self._meter.add(x.numel() if internals.is_mapped(x) else 0)
+        return result
 
     def _own(self, x: Any) -> Any:
+        """Put the example's own copy in place of each trainable parameter."""
         if type(x) in (list, tuple):
             return type(x)(map(self._own, x))
+        if id(x) in self._copies:
+            self._meter.add(_GRADIENT_COPIES * x.numel())
         return self._copies.get(id(x), x)
 
     def _stacked(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

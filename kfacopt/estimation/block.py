@@ -54,6 +54,8 @@ class CurvatureBlock:
     """The rank that holds its tensors, unless all do."""
     is_held = True
     """Whether this rank does. Every rank has the rest of its state."""
+    is_private = False
+    """Whether its uses may not be looked at. It then steps as one whose uses cannot be seen."""
     role = Role.HIDDEN
     fixed_role: Role | None = Role.HIDDEN
     """The role that its type or its parameter group gives it. None leaves that to its use."""
@@ -94,7 +96,7 @@ class CurvatureBlock:
 
     @property
     def visibility(self) -> Visibility:
-        return Visibility(self.state.get("visibility", 0))
+        return Visibility.OPAQUE if self.is_private else Visibility(self.state.get("visibility", 0))
 
     @property
     def is_unknown(self) -> bool:
@@ -260,4 +262,4 @@ class BareBlock(CurvatureBlock):
 
     @property
     def can_step(self) -> bool:
-        return bool(self.state["offered"])
+        return bool(self.state["offered"] or self.is_private)

@@ -295,9 +295,7 @@ class CurvatureOptimizer(Optimizer):
     def summary(self) -> Summary:
         """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
         self._sync_to_read()
-        return summarize(
-            self._plan, self.state, self._watcher.never_collects, self._watcher.why_eager()
-        )
+        return summarize(self._plan, self.state, self._watcher.why_eager())
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""

@@ -48,6 +48,8 @@ class Plan:
     known, because `torch.distributed.checkpoint` loads only into state that exists.
     """
 
+    is_private = False
+    """Whether a `PrivateOptimizer` wraps the optimizer, so that no statistics may be taken."""
     _changed_early = _looked_outdated = False
     _exchange: OwnerExchange | None = None
 
@@ -342,6 +344,8 @@ class Plan:
         places = {parameter: index for index, parameter in enumerate(self.trainable)}
         found.blocks.sort(key=lambda block: places[block.layer.parameters[0]])
         blocks = self.rule.blocks(found.blocks, state, self.given_roles, adapters(self.models))
+        for block in blocks:
+            block.is_private = self.is_private
         return {block.parameter: block for block in blocks}
 
     @property

@@ -97,9 +97,7 @@ def _grouped(rows: list[Row]) -> Iterator[Row]:
         yield first
 
 
-def summarize(
-    plan: Plan, state: Mapping[Any, State], is_private: bool, eagerly: Eagerly | None
-) -> Summary:
+def summarize(plan: Plan, state: Mapping[Any, State], eagerly: Eagerly | None) -> Summary:
     covered = {p for block in plan.blocks.values() for p in block.layer.parameters}
     cached = {b: bucket.cached_bytes() for bucket in plan.update.buckets for b in bucket.blocks}
     rows = []
@@ -107,7 +105,7 @@ def summarize(
         if not parameter.requires_grad:
             continue
         if block := plan.blocks.get(parameter):
-            rows.append(_block_row(block, plan.efforts[block], state, cached[block], is_private))
+            rows.append(_block_row(block, plan.efforts[block], state, cached[block]))
         elif parameter not in covered:
             name = plan.survey.names.get(parameter, f"parameter {index}")
             reason = plan.survey.reasons.get(parameter, "in no module that has been called")
@@ -117,15 +115,17 @@ def summarize(
 
 
 def _block_row(
-    block: CurvatureBlock, effort: Effort, state: Mapping[Any, State], cached: int, is_private: bool
+    block: CurvatureBlock, effort: Effort, state: Mapping[Any, State], cached: int
 ) -> Row:
     layer, *others = block.block.layers
     own, treatment = block.state, block.treatment
     names = dict.fromkeys(other.name for other in others if other.name != layer.name)
     notes = [f"shared with {', '.join(names)}"] if names else []
-    is_unseen = block.visibility in _UNSEEN and not own["rows"]
+    is_unseen = block.visibility in _UNSEEN and not own.get("rows")
     is_undecided = block.optional and not (own["rows"] or is_unseen)
-    if is_unseen:
+    if block.is_private:
+        notes.append("a PrivateOptimizer lets it see only the noised gradient")
+    elif is_unseen:
         notes.append(_UNSEEN[block.visibility])
     elif is_undecided:
         notes.append("its first batch will show whether curvature pays")
@@ -137,10 +137,7 @@ def _block_row(
     if is_plain:
         treatment = "orthogonalised" if block.role is Role.HIDDEN else "row-wise"
     took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
-    if is_private:
-        treatment = "AdamW"
-        notes.append("it collects nothing once a PrivateOptimizer has wrapped it")
-    elif (is_unseen or (is_undecided and took_adams_steps)) and not block.can_step:
+    if (is_unseen or (is_undecided and took_adams_steps)) and not block.can_step:
         treatment = "AdamW"
     elif own["offered"] and not block.can_step and took_adams_steps:
         treatment = "AdamW"

@@ -36,8 +36,6 @@ class Watcher:
     ) -> None:
         self._optimizer: Optimizer = weakref.proxy(optimizer)
         self._plan, self._new_collector, self.is_closed = plan, new_collector, is_closed
-        self.never_collects = False
-        """Whether it takes no statistics, as in private training."""
         self.collector: Collector | None = None
         self._engine: Engine | None = None
         self._has_heads = has_heads
@@ -56,7 +54,7 @@ class Watcher:
             return
         if changed:
             plan.sync_parameters(groups, self._optimizer.state)
-        if self.never_collects:
+        if plan.is_private:
             return
         settings, step = settings_of(**groups[0]["settings"]), groups[0]["step"]
         has_new = any(not block.state["offered"] for block in plan.blocks.values())
@@ -117,7 +115,7 @@ class Watcher:
             return Eagerly(
                 "some parameters are in no module that has been seen, or given as model="
             )
-        if not (self.never_collects or all(layer.compiles for layer in self._plan.layers)):
+        if not (self._plan.is_private or all(layer.compiles for layer in self._plan.layers)):
             return Eagerly("some weights are found by their operations")
         if self._has_heads:
             return Eagerly("loss= has several heads")
@@ -126,10 +124,13 @@ class Watcher:
             return Eagerly("its compiled graph hid which matrices are heads", not self._may_break)
         return self._obstacle
 
-    def never_collect(self) -> None:
-        """Take no statistics from now on. A layer without any takes AdamW steps."""
-        self.never_collects = True
-        self._plan.placement.take_as_known()
+    def never_collect(self, model: nn.Module) -> None:
+        """Take no statistics from now on, so that each step follows from the gradients alone."""
+        plan, state = self._plan, self._optimizer.state
+        plan.is_private = True
+        plan.placement.take_as_known()
+        plan.adopt(model, state)
+        plan.rebuild(state)
         self.prepare()
 
     def _adopt(self, module: nn.Module) -> None:

@@ -51,7 +51,7 @@ class Normalized(UpdateRule):
 
     def _direction(self, bucket: Bucket, *matrices: Tensor) -> Tensor:
         """From Adam's step, if it is grafted, and the momentum."""
-        direction = bucket.precondition(matrices[-1])
+        direction = (bucket.precondition if bucket.effort.whitens else Tensor.clone)(matrices[-1])
         units = len(bucket.blocks) * bucket.layer.units, -1
         parts, momentum = direction.unflatten(0, units), matrices[-1].unflatten(0, units)
         if self.grafted:  # a diagonal leaves masked entries as they are

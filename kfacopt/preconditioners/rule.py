@@ -60,7 +60,7 @@ class UpdateRule(ABC):
 
     def effort(self, block: CurvatureBlock) -> Effort:
         """What is spent on the block, which follows from its state alone."""
-        return Effort()
+        return Effort(whitens=not block.is_private)
 
     def adopt_role(self, block: CurvatureBlock) -> None:
         """Give the block the role that is fixed for it, or else the one that its use has shown."""

@@ -1,7 +1,4 @@
-"""DP-SGD: per-example clipping in one backward pass, Gaussian noise, and its accounting.
-
-`backward(loss_of, batch)` keeps the examples apart by construction. `backward(losses)` checks that.
-"""
+"""DP-SGD: per-example clipping in one backward pass, Gaussian noise, and its accounting."""
 
 from kfacopt.privacy.accounting import noise_multiplier_for
 from kfacopt.privacy.batch_norm import replace_batch_norm

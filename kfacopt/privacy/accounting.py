@@ -1,67 +1,48 @@
-"""The ledger of released steps, and the privacy that they cost."""
+"""Works out what Poisson-sampled Gaussian steps cost, by dp-accounting's PLD accountant."""
 
-import json
 import math
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
 
 from kfacopt.arguments import check_count, check_number
 
-FORMAT_VERSION = 1
+Steps = Mapping[tuple[float, float], int]
+"""The number of steps at each sampling rate and noise multiplier."""
 
-_MOST_LEVELS = 16
-"""Each level of noise takes the accountant about a second. More are rounded down, by up to 2%."""
+_MOST_LEVELS = 32
+"""The accountant's time grows with the number of different noise multipliers."""
+
+_MOST_POINTS = 400_000
+"""Its time and memory also grow with its grids of privacy losses. They hold about so many."""
+
+_FINEST_INTERVAL = 1e-4
+"""That between a grid's points. It is the library's default."""
+
+_LEAST_NOISE = 0.05
+"""Below this, one step's privacy loss overflows the accountant's exponentials."""
+
+_TOLERANCE = 5e-4
 
 
-class Entry(NamedTuple):
-    """A kind of step. Each optimizer has its own `run`, so that ledgers can be merged."""
-
-    run: int
-    rate: float
-    noise_multiplier: float
-    sampled: bool
-    """Whether the optimizer's loader drew a batch for it."""
-
-
-class Ledger:
-    """How many steps of each kind have been released."""
-
-    def __init__(self) -> None:
-        self.steps: Counter[Entry] = Counter()
-
-    def dump(self) -> str:
-        """One string, since some checkpointers load only into containers of the same shape."""
-        entries = [[*entry, count] for entry, count in self.steps.items()]
-        return json.dumps({"format_version": FORMAT_VERSION, "entries": entries})
-
-    @classmethod
-    def parse(cls, text: str) -> "Ledger":
-        saved, ledger = json.loads(text), cls()
-        if saved["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint's privacy ledger has format {saved['format_version']}, and this "
-                f"kfacopt reads up to {FORMAT_VERSION}. Upgrade kfacopt."
-            )
-        ledger.steps.update({Entry(*entry): count for *entry, count in saved["entries"]})
-        return ledger
-
-    def merge(self, other: "Ledger") -> None:
-        """Count every step in either, once. Going back to a checkpoint gives no budget back."""
-        self.steps |= other.steps
-
-    def epsilon(self, delta: float) -> float:
-        check_number("delta", delta, positive=True, below=1)
-        if 0 in (levels := {entry.noise_multiplier for entry in self.steps}):
-            return math.inf
-        totals: Counter[tuple[float, float]] = Counter()
-        for (_, rate, sigma, _), count in self.steps.items():
-            if len(levels) > _MOST_LEVELS:
-                sigma = min(sigma, 1.02 ** math.floor(math.log(sigma, 1.02)))
-            totals[rate, sigma] += count
-        accountant = _library().pld.PLDAccountant()
-        for (rate, sigma), count in totals.items():
-            accountant.compose(_event(rate, sigma, count))
-        return float(accountant.get_epsilon(delta))
+def epsilon_of(steps: Steps, delta: float) -> float:
+    """Return an upper bound on ε, for data sets that differ by adding or removing one example."""
+    check_number("delta", delta, positive=True, below=1)
+    library = _library()
+    if not steps or not (least_noise := min(noise for _, noise in steps)):
+        return math.inf if steps else 0.0
+    # Without the gain from sampling, Gaussian steps have a closed form (Bun and Steinke, 2016).
+    rho = sum(count / 2 / noise / noise for (_, noise), count in steps.items())
+    loose_bound = rho + 2 * math.sqrt(rho * math.log(1 / delta))
+    steps = steps if least_noise < _LEAST_NOISE else _with_few_levels(steps)
+    if least_noise < _LEAST_NOISE or (interval := _grid_interval(steps)) > 1:
+        return loose_bound
+    accountant = library.pld.PLDAccountant(value_discretization_interval=interval)
+    for (rate, noise), count in steps.items():
+        step = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise))
+        accountant.compose(step, count)
+    return min(loose_bound, float(accountant.get_epsilon(delta)))
 
 
 def noise_multiplier_for(
@@ -73,43 +54,39 @@ def noise_multiplier_for(
     steps: int | None = None,
     epochs: float | None = None,
 ) -> float:
-    """The least noise, to within 0.1%, at which so many steps cost no more than `epsilon`.
+    """Return the least noise, to within 0.1%, at which so many steps cost no more than `epsilon`.
 
     Give `steps`, or `epochs`: so many passes over `PrivateOptimizer.loader(dataset)`.
     """
     check_number("epsilon", epsilon, positive=True)
     check_number("delta", delta, positive=True, below=1)
-    rate, library = sampling_rate(expected_batch_size, dataset_size), _library()
+    rate = sampling_rate(expected_batch_size, dataset_size)
     if (steps is None) == (epochs is None):
         raise ValueError("Give either steps= or epochs=.")
     if steps is None:
         check_number("epochs", epochs, positive=True)
         steps = math.ceil((epochs or 0) * steps_per_epoch(rate))
     check_count("steps", steps)
+    _library()
+    from scipy.optimize import brentq  # dp-accounting installs it
 
-    def suffices(sigma: float) -> bool:
-        spent = library.pld.PLDAccountant().compose(_event(rate, sigma, steps))
-        return bool(spent.get_epsilon(delta) <= epsilon)
+    @cache
+    def excess(log_noise: float) -> float:
+        """Return ln(spent / epsilon), which is nearly a straight line in ln(noise)."""
+        spent = epsilon_of({(rate, math.exp(log_noise)): steps}, delta)
+        return math.log(spent / epsilon + 1e-9)
 
-    # From above, since the accountant's time and memory soar as the noise falls.
-    high = 2.0
-    while not suffices(high):
-        if (high := 2 * high) > 1e6:
+    high = 1.0
+    while excess(high) > 0:
+        if (high := high + 1) > math.log(1e6):
             raise ValueError(f"The accountant cannot resolve an epsilon as small as {epsilon}.")
-    while suffices(low := high / 1.4):
-        if (high := low) < 0.2:
+    while excess(high - 1) <= 0:
+        if (high := high - 1) <= -2:
             raise ValueError(f"epsilon={epsilon}, delta={delta} needs almost no noise. Lower them.")
-    bracket = library.ExplicitBracketInterval(low, high)
-    return float(
-        library.calibrate_dp_mechanism(
-            library.pld.PLDAccountant,
-            lambda sigma: _event(rate, sigma, steps),
-            epsilon,
-            delta,
-            bracket,
-            tol=low / 1000,
-        )
-    )
+    log_noise = brentq(excess, high - 1, high, xtol=_TOLERANCE)
+    while excess(log_noise) > 0:
+        log_noise += _TOLERANCE
+    return math.exp(log_noise)
 
 
 def steps_per_epoch(rate: float) -> int:
@@ -126,10 +103,27 @@ def sampling_rate(expected_batch_size: float, dataset_size: Any) -> float:
     return float(expected_batch_size / dataset_size)
 
 
-def _event(rate: float, sigma: float, steps: int) -> Any:
-    library = _library()
-    step = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(sigma))
-    return library.SelfComposedDpEvent(step, steps)
+def _grid_interval(steps: Steps) -> float:
+    """Return the finest interval at which the grids stay small. A coarser one only raises ε."""
+    ranges = variance = 0.0
+    for (rate, noise), count in steps.items():
+        ranges += (largest_loss := 0.5 / noise**2 + 10 / noise)
+        variance += count * min(rate**2 * math.expm1(noise**-2), rate * largest_loss**2)
+    # Each level's grid spans one step's losses, and the last one spans their sum's tails.
+    width = ranges + 20 * math.sqrt(variance) + variance * len(steps) / ranges
+    return max(_FINEST_INTERVAL, width / _MOST_POINTS)
+
+
+def _with_few_levels(steps: Steps) -> Steps:
+    """Round a long schedule's noise down to a few levels, which can only raise ε."""
+    levels = {noise for _, noise in steps}
+    if len(levels) <= _MOST_LEVELS:
+        return steps
+    least, rounded = min(levels), Counter[tuple[float, float]]()
+    ratio = max(1.005, (max(levels) / least) ** (1 / _MOST_LEVELS))
+    for (rate, noise), count in steps.items():
+        rounded[rate, least * ratio ** math.floor(math.log(noise / least, ratio))] += count
+    return rounded
 
 
 def _library() -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kfacopt.privacy.entropy import secret_generator
+from kfacopt.privacy.noise import noise_like
 
 _RATE = 0.2
 """The paper's learning rate for the bound's logarithm."""
@@ -26,10 +26,11 @@ class AdaptiveClipping:
     def gradient_noise(self, multiplier: float) -> float:
         return multiplier and (multiplier**-2 - (2 * self._deviation(multiplier)) ** -2) ** -0.5
 
-    def count(self, unclipped: Tensor | int, examples: int, multiplier: float) -> float:
-        cpu = torch.device("cpu")
-        noise = float(torch.randn((), generator=secret_generator(cpu), device=cpu))
-        return int(unclipped) - examples / 2 + (multiplier and noise * self._deviation(multiplier))
+    def noised_count(self, unclipped: Tensor | int, examples: int, multiplier: float) -> float:
+        """Return how many more examples than half are within the bound, plus noise."""
+        deviation, like = multiplier and self._deviation(multiplier), torch.empty(1, device="cpu")
+        noise = noise_like([like], deviation, secure=True)[like]
+        return int(unclipped) - examples / 2 + float(noise)
 
     def factor(self, count: float) -> float:
         """What multiplies the bound, given the sum of all ranks' counts."""

@@ -5,16 +5,18 @@ import math
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kfacopt.arguments import check_number
+from kfacopt.privacy.trainable import Trainable
 from kfacopt.samples.factored import Factored
 
 
 class Bounds:
     """One bound for the whole model, or one for each of several modules."""
 
-    def __init__(self, max_norm: float | Mapping[str, float], model: nn.Module) -> None:
+    def __init__(self, max_norm: float | Mapping[str, float], trainable: Trainable) -> None:
+        model = trainable.model
         given = max_norm if isinstance(max_norm, Mapping) else {"": max_norm}
         modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
         for name, bound in given.items():
@@ -24,6 +26,8 @@ class Bounds:
         self.of_module = {name: float(bound) for name, bound in given.items()}
         self._model = model
         self._owners: dict[Tensor, str] = {}
+        for parameter in trainable.names:
+            self.owner(parameter)
 
     @property
     def total(self) -> float:

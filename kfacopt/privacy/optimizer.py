@@ -15,19 +15,29 @@ from torch.utils.data import DataLoader, default_collate
 from kfacopt.arguments import check_count, check_number
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import ProcessGroup
+from kfacopt.engine.hook import Hook
 from kfacopt.layers.discovery import LayerTypes
 from kfacopt.privacy import wrapped
-from kfacopt.privacy.accounting import Ledger, sampling_rate, steps_per_epoch
+from kfacopt.privacy.accounting import sampling_rate, steps_per_epoch
 from kfacopt.privacy.adaptive import AdaptiveClipping
-from kfacopt.privacy.bookkeeping import LEDGER, saved_values
 from kfacopt.privacy.clipping import Bounds
-from kfacopt.privacy.examples import LossOf
-from kfacopt.privacy.guard import Guard
-from kfacopt.privacy.mechanism import BOUND, Mechanism
-from kfacopt.privacy.sampling import Collate, PoissonBatches, describe_data
+from kfacopt.privacy.gradients import LossOf
+from kfacopt.privacy.ledger import LEDGER, parse, saved_values, set_in_groups
+from kfacopt.privacy.mechanism import Mechanism
+from kfacopt.privacy.sampling import OneAtATime, PoissonBatches
+from kfacopt.privacy.trainable import Trainable
 from kfacopt.privacy.whitening import Whitening
 
 _DAMPING, _WHITEN_EVERY = 1.0, 10
+
+_ADAPTIVE_BOUND = "privacy_max_norm"
+"""Its key in a checkpoint's parameter groups. It follows from noised counts alone."""
+
+_UPGRADE = """backward takes a function of one example and a batch, since losses that were computed
+together can leak each other. In place of
+    optimizer.backward(F.cross_entropy(model(x), y, reduction="none"))
+write
+    optimizer.backward(lambda one: F.cross_entropy(model(one[0]), one[1]), (x, y))"""
 
 
 class PrivateOptimizer(Optimizer):
@@ -41,7 +51,10 @@ class PrivateOptimizer(Optimizer):
         noise_multiplier: The noise has deviation `noise_multiplier · C`. Zero only clips.
         expected_batch_size: A public number, for all ranks together.
         dataset_size: A public number, for all ranks together. Clipping alone does without it.
-        physical_batch_size: The most examples that `backward(loss_of, batch)` runs at once.
+        physical_batch_size: The most examples that `backward` runs at once, if fewer than its own
+            memory budget allows.
+        secure_mode: Whether all of the noise comes from the operating system's cryptographic
+            generator. Otherwise that only seeds one of torch's, which is quicker.
         clip_quantile: If given, `max_norm` moves so that this share of the examples is within it.
             That costs no more ε, but up to 3.3% more noise.
         whiten: Batches of public or synthetic inputs, for private K-FAC. Each is the model's input,
@@ -67,6 +80,7 @@ class PrivateOptimizer(Optimizer):
         expected_batch_size: float,
         dataset_size: int | None = None,
         physical_batch_size: int | None = None,
+        secure_mode: bool = False,
         clip_quantile: float | None = None,
         whiten: Iterable[Any] | None = None,
         loss: str | nn.Module | None = None,
@@ -78,7 +92,7 @@ class PrivateOptimizer(Optimizer):
     ) -> None:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, PrivateOptimizer):
             raise TypeError(f"optimizer must be a plain optimizer, not {type(optimizer).__name__}.")
-        wrapped.check_optimizer(optimizer, whitens=whiten is not None)
+        wrapped.check_optimizer(optimizer)
         check_number("noise_multiplier", noise_multiplier)
         check_number("expected_batch_size", expected_batch_size, positive=True)
         check_count("physical_batch_size", physical_batch_size, optional=True)
@@ -96,25 +110,35 @@ class PrivateOptimizer(Optimizer):
             )
         self._optimizer, self._dataset_size = optimizer, dataset_size
 
-        with ExitStack() as stack:
-            guard = Guard(model, optimizer, layer_types)
-            stack.callback(guard.close)
-            self._mechanism = Mechanism(
+        cleanup = ExitStack()
+        self._finalizer = weakref.finalize(self, cleanup.close)
+        try:
+            trainable = Trainable(model, optimizer, layer_types, cleanup)
+            mechanism = self._mechanism = Mechanism(
                 optimizer,
-                guard,
-                Placement(process_group, guard.wrapper),
-                _bounds(max_norm, guard),
+                trainable,
+                Placement(process_group, trainable.wrapper),
+                Bounds(max_norm, trainable),
                 float(noise_multiplier),
                 float(expected_batch_size),
                 rate,
                 whitening,
                 adaptive,
                 physical_batch_size,
+                secure_mode,
             )
-            stack.enter_context(wrapped.without_reduction(model, guard.wrapper))
-            self._mechanism.synchronize()
-            self._finalizer = weakref.finalize(self, stack.pop_all().close)
-        wrapped.stop_collecting(optimizer)
+            cleanup.enter_context(wrapped.without_reduction(model, trainable.wrapper))
+            mechanism.synchronize()
+            # The wrapped optimizer's own checkpoint must have every step too.
+            mechanism.ledger.write()
+            hook = Hook(mechanism.ledger.write)
+            cleanup.enter_context(optimizer.register_state_dict_pre_hook(hook))
+            cleanup.callback(mechanism.ledger.write)
+        except BaseException:
+            self.close()
+            raise
+        wrapped.stop_collecting(optimizer, trainable.model)
+        wrapped.forward_assignments()
         super().__setstate__({})  # torch's bookkeeping of hooks, without groups of our own
 
     @property
@@ -131,7 +155,7 @@ class PrivateOptimizer(Optimizer):
 
     @property
     def noise_multiplier(self) -> float:
-        """It may be assigned between steps. Each step is accounted at its own."""
+        """This may be assigned between steps. Each step is accounted at its own."""
         return self._mechanism.noise_multiplier
 
     @noise_multiplier.setter
@@ -140,10 +164,11 @@ class PrivateOptimizer(Optimizer):
         if value:
             sampling_rate(self.expected_batch_size, self._dataset_size)
         self._mechanism.noise_multiplier = float(value)
+        self._mechanism.ledger.assigned["noise_multiplier"] = float(value)
 
     @property
     def max_norm(self) -> float | dict[str, float]:
-        """It may be assigned between steps."""
+        """This may be assigned between steps."""
         bounds = self._mechanism.bounds.of_module
         return bounds[""] if bounds.keys() == {""} else dict(bounds)
 
@@ -151,13 +176,14 @@ class PrivateOptimizer(Optimizer):
     def max_norm(self, value: float | Mapping[str, float]) -> None:
         if self._mechanism.sum.examples:
             raise RuntimeError("max_norm cannot change between backward() and step().")
-        self._mechanism.bounds = _bounds(value, self._mechanism.guard)
+        self._mechanism.bounds = Bounds(value, self._mechanism.trainable)
+        self._mechanism.ledger.assigned["max_norm"] = self.max_norm
 
     max_grad_norm = max_norm  # the name that Opacus's schedulers assign to
 
     @property
     def expected_batch_size(self) -> float:
-        return self._mechanism.divisor
+        return self._mechanism.expected_batch_size
 
     @property
     def dataset_size(self) -> int | None:
@@ -172,13 +198,15 @@ class PrivateOptimizer(Optimizer):
         accumulation_steps: int = 1,
         **options: Any,
     ) -> DataLoader[Any]:
-        """Poisson-sampled batches, one for each step. Some may be empty, and need a step too.
+        """Return Poisson-sampled batches, one for each step. Some may be empty, and need one too.
+
+        Each example is fetched and collated on its own. Where all have one shape, they are then
+        joined into ordinary tensors.
 
         Args:
             dataset: The whole data set, in the same order on every rank. Each draws from its share.
             steps: The number of batches. By default, an epoch's worth.
-            alone: Whether `collate_fn` gets one example at a time, so that no example's padding
-                depends on another. Such a batch is for `backward(loss_of, batch)`.
+            alone: Whether a batch is one object that only `backward` opens, as frameworks need.
             accumulation_steps: Each batch comes in so many parts, with one step after the last.
             options: For `DataLoader`, such as `num_workers` or `collate_fn`.
         """
@@ -193,40 +221,37 @@ class PrivateOptimizer(Optimizer):
                 RuntimeWarning,
                 stacklevel=2,
             )
+        if not options.get("in_order", True):
+            raise ValueError("Each step must get the batch drawn for it. Leave out in_order=False.")
         mechanism = self._mechanism
-        if (ranks := mechanism.placement.ranks).size > 1:
-            mechanism.data = describe_data(dataset)
-        share, rate = range(ranks.rank, len(dataset), ranks.size), mechanism.rate
-        steps = steps or steps_per_epoch(rate)
-        batches = PoissonBatches(share, rate, steps, accumulation_steps, mechanism.draws)
-        collate = Collate(options.pop("collate_fn", None) or default_collate, dataset, alone)
-        return DataLoader(dataset, batch_sampler=batches, collate_fn=collate, **options)
+        batches = PoissonBatches(
+            dataset,
+            mechanism.rate,
+            steps or steps_per_epoch(mechanism.rate),
+            accumulation_steps,
+            mechanism.draws,
+            mechanism.placement,
+        )
+        singles: Any = OneAtATime(
+            dataset, options.pop("collate_fn", None) or default_collate, alone
+        )
+        return DataLoader(singles, batch_sampler=batches, collate_fn=singles.join, **options)
 
     @torch.compiler.disable
-    def backward(self, losses: Tensor | LossOf, batch: Any = None) -> Tensor:
+    def backward(self, loss_of: LossOf, batch: Any = None) -> Tensor:
         """Clip each example's gradient, and add it to the step's sum. `.grad` does not change.
 
-        Each example may come once in a step. Returns the `[N]` losses, which no noise protects.
-
         Args:
-            losses: A function from a batch of one example to its loss, which cannot mix examples.
-                Or the `[N]` losses themselves, of which loss i must depend on example i alone.
-            batch: For the function: tensors with a row for each example, in any containers.
+            loss_of: A function from a batch of one example to its loss.
+            batch: The loader's, or tensors made from it that have a row for each example.
+
+        Returns:
+            The `[N]` losses, which no noise protects.
         """
         self._check_open()
-        if callable(losses) != (batch is not None):
-            raise TypeError("backward takes a function and a batch, or else the losses alone.")
-        if callable(losses):
-            return self._mechanism.add_examples(losses, batch)
-        if not (isinstance(losses, Tensor) and losses.dim() == 1):
-            given = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
-            raise ValueError(
-                f"backward needs one loss for each example, [N], not {given}. Use "
-                'reduction="none", and sum over all axes but the first, or divide by the '
-                "example's own count of tokens. A mean over padding breaks the guarantee."
-            )
-        self._mechanism.add_losses(losses)
-        return losses.detach()
+        if not callable(loss_of) or batch is None:
+            raise TypeError(_UPGRADE)
+        return self._mechanism.add(loss_of, batch)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -249,10 +274,10 @@ class PrivateOptimizer(Optimizer):
                 "The closure called zero_grad() after backward(), so the step would be all noise. "
                 "Under Lightning, set automatic_optimization = False."
             )
-        if mechanism.guard.saw_ordinary_backward:
+        if mechanism.trainable.saw_ordinary_backward:
             raise RuntimeError(
                 "An ordinary backward() has put gradients in .grad that were not clipped. Call "
-                "zero_grad(), and use optimizer.backward(losses) in its place."
+                "zero_grad(), and use optimizer.backward(loss_of, batch) in its place."
             )
         mechanism.step()
         return loss
@@ -261,55 +286,51 @@ class PrivateOptimizer(Optimizer):
         """Clear `.grad`, and any clipped sum that has not been stepped on."""
         self._optimizer.zero_grad(set_to_none)
         self._mechanism.discard()
-        self._mechanism.guard.saw_ordinary_backward = False
+        self._mechanism.trainable.saw_ordinary_backward = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._optimizer.add_param_group(param_group)
 
     def epsilon(self, delta: float) -> float:
-        """An upper bound on ε for all private steps that these weights have taken.
+        """Return an upper bound on ε for all private steps that these weights have taken.
 
-        Neighbouring data sets differ by adding or removing one example.
+        Neighbouring data sets differ by adding or removing one example. It raises if any step's
+        batch did not come from `loader`.
         """
-        ledger = self._mechanism.books.ledger()
-        epsilon = ledger.epsilon(delta)
-        unsampled = sum(count for entry, count in ledger.steps.items() if not entry.sampled)
-        if unsampled and epsilon < torch.inf:
-            warnings.warn(
-                f"The batches of {unsampled:,} steps did not come from this optimizer's "
-                "loader. This epsilon holds only if they were Poisson-sampled at the same rate.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return epsilon
+        return self._mechanism.ledger.epsilon(delta)
 
     def reset_ledger(self) -> None:
         """Count from zero, for new data in which nobody from the earlier data has an example."""
-        self._mechanism.books.reset()
+        self._mechanism.ledger.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        """That of `optimizer`, with the ledger. It holds no random state and nothing un-noised."""
-        self._mechanism.books.ledger()
-        self._mechanism.note_bound()
+        """Return that of `optimizer`, with the ledger. It has no random state or private data."""
+        wrapped.forward_assignments()
+        if self._mechanism.adaptive is not None:
+            bounds = json.dumps(self._mechanism.bounds.of_module)
+            set_in_groups(self._optimizer, _ADAPTIVE_BOUND, bounds)
+        self._mechanism.ledger.write()
         return self._optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume. Steps that these weights have taken since the checkpoint still count."""
+        """Resume, with any noise and bound that had been assigned. Later steps still count."""
         mechanism, groups = self._mechanism, state_dict["param_groups"]
-        if not list(map(Ledger.parse, saved_values(groups, LEDGER))):
+        if not (ledgers := list(map(parse, saved_values(groups, LEDGER)))):
             raise ValueError(
                 "The checkpoint has no privacy ledger. If it is from public training, load it into "
                 "the wrapped optimizer; if not, save PrivateOptimizer's own state_dict()."
             )
         wrapped.check_state(state_dict["state"])
-        saved = saved_values(groups, BOUND) if mechanism.adaptive else ()
-        bounds = [_bounds(json.loads(text), mechanism.guard) for text in saved]
-        mechanism.books.ledger()
+        _, assigned = ledgers[0]
+        for text in saved_values(groups, _ADAPTIVE_BOUND) if mechanism.adaptive else ():
+            assigned["max_norm"] = json.loads(text)
+        Bounds(assigned.get("max_norm", self.max_norm), mechanism.trainable)  # it may refuse
+        mechanism.ledger.write()
         self._optimizer.load_state_dict(state_dict)
-        mechanism.books.ledger()
-        mechanism.discard()
-        mechanism.bounds = next(iter(bounds), mechanism.bounds)
-        mechanism.refit()
+        mechanism.resume()
+        for name in assigned.keys() & {"noise_multiplier", "max_norm"}:
+            setattr(self, name, assigned[name])
+        mechanism.ledger.write()
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The ledger stays."""
@@ -322,10 +343,4 @@ class PrivateOptimizer(Optimizer):
         if not self._finalizer.alive:
             raise RuntimeError("This optimizer has been closed. Build a new one to go on training.")
         wrapped.check_state(self._optimizer.state)
-
-
-def _bounds(max_norm: float | Mapping[str, float], guard: Guard) -> Bounds:
-    bounds = Bounds(max_norm, guard.model)
-    for parameter in guard.names:
-        bounds.owner(parameter)
-    return bounds
+        wrapped.forward_assignments()

@@ -1,175 +1,120 @@
-"""A forward must not write what it has seen into the model, where no noise covers it."""
+"""Keeps a forward pass from writing what it has seen into the model, where no noise covers it."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from kfacopt.engine import internals
-from kfacopt.engine.engine import Engine
 from kfacopt.inputs import leaves_of
-from kfacopt.privacy.spectral import PowerIterations
-from kfacopt.samples import independence
+from kfacopt.samples.independence import batch_norm_problem
 
-_TABLES = nn.Embedding, nn.EmbeddingBag
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_LARGEST_COPY = 2**16
-"""Of a larger parameter only a checksum is kept, so a change is found but not undone."""
+_COPIED_AT_FIRST, _COPIED_LATER = 2**26, 2**18
+"""How many parameter entries are copied. Of the rest, a change is found but cannot be undone."""
 
 
-def refuse(problem: str) -> NoReturn:
+@contextmanager
+def leaving_no_trace(model: nn.Module, is_first: bool) -> Iterator[None]:
+    """Raise if the block changes the model's state, and put that back.
+
+    Args:
+        is_first: Whether no batch has passed yet. A model that writes nearly always does so then.
+    """
+    if problem := batch_norm_problem(model):
+        _refuse(f"{problem} kfacopt.privacy.replace_batch_norm(model) does that.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            _refuse(f"{name!r} rescales the rows that a batch looks up. Drop its max_norm=.")
+    snapshot = _Snapshot(model, _COPIED_AT_FIRST if is_first else _COPIED_LATER)
+    try:
+        yield
+    finally:
+        if changed := snapshot.undo():
+            lost = [name for name in changed if name in snapshot.checksums]
+            _refuse(
+                f"The forward changed {changed[0]!r}, which would keep a trace of the examples "
+                "with no noise on it. Put its module in eval mode, stop it from tracking "
+                "statistics, or initialize it on public data first."
+                + (f" Load {lost} again, as no copy was kept." if lost else "")
+            )
+
+
+def _refuse(problem: str) -> NoReturn:
     raise RuntimeError(f"The privacy guarantee would not hold. {problem}")
 
 
-class Snapshot:
-    """All that a module's `state_dict()` holds, and its other buffers."""
+class _Snapshot:
+    """All that a model's `state_dict()` holds, and its other buffers."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._held = module, _held(module)
-        self._copies = {
-            key: x.detach().clone()
-            for key, x in self._held.items()
-            if not isinstance(x, nn.Parameter) or x.numel() <= _LARGEST_COPY or x.is_sparse
-        }
-        self._sums = {k: _checksum(x) for k, x in self._held.items() if k not in self._copies}
-        self._extras = copy.deepcopy(_extra_states(module))
-
-    def undo(self) -> str | None:
-        """Put back what has changed, as far as it can be. Returns the first one's name."""
-        now, changed = _held(self._module), []
-        for key in now.keys() - self._held.keys():
-            if internals.is_saved(self._module, key):
-                changed.append(key)
-                self._put(key, None)
-        for key, old in self._held.items():
-            x = now.get(key)
-            if x is None or internals.is_mapped(x):
-                is_same = False
-            elif key in self._copies:
-                is_same = _same(x, self._copies[key])
+    def __init__(self, model: nn.Module, most_copied: int) -> None:
+        self._model, self._tensors = model, _tensors(model)
+        self._copies: dict[str, Tensor] = {}
+        self.checksums: dict[str, Tensor] = {}
+        for name, x in sorted(self._tensors.items(), key=lambda item: item[1].numel()):
+            if not isinstance(x, nn.Parameter) or x.is_sparse or x.numel() <= most_copied:
+                self._copies[name] = x.detach().clone()
+                most_copied -= x.numel() if isinstance(x, nn.Parameter) else 0
             else:
-                is_same = torch.equal(_checksum(x), self._sums[key])
-            if not is_same:
-                changed.append(key)
-                old.data = self._copies.get(key, old.data)
-                self._put(key, old)
-        for name, extra in _extra_states(self._module).items():
-            pairs = zip(leaves_of(extra), leaves_of(self._extras[name]), strict=False)
+                self.checksums[name] = _checksums(x)
+        self._extra_states = copy.deepcopy(_extra_states(model))
+
+    def undo(self) -> list[str]:
+        """Put back what has changed, as far as it can be, and return its names."""
+        now, changed = _tensors(self._model), []
+        for name in now.keys() - self._tensors.keys():
+            if internals.is_saved(self._model, name):
+                changed.append(name)
+                self._put(name, None)
+        for name, old in self._tensors.items():
+            if not self._matches(name, now.get(name)):
+                changed.append(name)
+                old.data = self._copies.get(name, old.data)
+                self._put(name, old)
+        for name, extra in _extra_states(self._model).items():
+            pairs = zip(leaves_of(extra), leaves_of(self._extra_states[name]), strict=False)
             if not all(_same(*pair) for pair in pairs):
                 changed.append(f"{name}._extra_state".lstrip("."))
-                self._module.get_submodule(name).set_extra_state(self._extras[name])
-        return next(iter(changed), None)
+                self._model.get_submodule(name).set_extra_state(self._extra_states[name])
+        return changed
 
-    def _put(self, key: str, value: Tensor | None) -> None:
-        path, _, name = key.rpartition(".")
-        setattr(self._module.get_submodule(path), name, value)
+    def _matches(self, name: str, x: Tensor | None) -> bool:
+        if x is None or internals.is_mapped(x):
+            return False
+        if name in self._copies:
+            return _same(x, self._copies[name])
+        return torch.equal(_checksums(x), self.checksums[name])
 
-
-class Traces:
-    """Compares the model's state before and after each forward."""
-
-    def __init__(self, model: nn.Module, engine: Engine) -> None:
-        self._model, self._engine = model, engine
-        self._hooked: set[nn.Module] = set()
-        self._outermost: nn.Module | None = None
-        self._before: Snapshot | None = None
-        self._running = ExitStack()
-        self.iterations = PowerIterations(model)
-        self.watch()
-
-    def watch(self) -> None:
-        """The model's parts may be called on their own, so each is hooked."""
-        for module in set(self._model.modules()) - self._hooked:
-            has_state = next(module.parameters(), next(module.buffers(), None)) is not None
-            is_suspect = has_state or isinstance(module, independence.BATCH_NORMS)
-            if (is_suspect or not any(True for _ in module.children())) and not isinstance(
-                module, torch.jit.ScriptModule
-            ):
-                self._hooked.add(module)
-                self._engine.around(module, self._enter, self._leave)
-
-    @contextmanager
-    def around_all(self) -> Iterator[None]:
-        """For many forwards, during which the engine is paused."""
-        self._begin(self._model)
-        try:
-            with self._engine.paused():
-                yield
-        finally:
-            self._end(self._model)
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Within `around_all`, for a run under `vmap`, whose tensors are of no use afterwards."""
-        before = [(vars(m), dict(vars(m))) for m in self._model.modules()]
-        try:
-            yield
-        finally:
-            for now, old in before:
-                for key in [k for k, x in now.items() if internals.is_mapped(x)]:
-                    now[key] = old.get(key)
-
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        if (self._outermost is None or module is self._model) and not self._is_skipped():
-            self._begin(module)
-
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if module is self._outermost and not self._is_skipped():
-            self._end(module)
-
-    def _begin(self, module: nn.Module) -> None:
-        self._running.close()
-        self._outermost = None
-        if problem := independence.batch_norm_problem(self._model):
-            refuse(f"{problem} kfacopt.privacy.replace_batch_norm(model) does that.")
-        for name, part in self._model.named_modules():
-            if isinstance(part, _TABLES) and part.max_norm is not None:
-                refuse(f"{name!r} rescales the rows that a batch looks up. Drop its max_norm=.")
-        self._outermost = module
-        self._running.enter_context(self.iterations.held())
-        self._before = Snapshot(module) if module.training or torch.is_grad_enabled() else None
-
-    def _end(self, module: nn.Module) -> None:
-        before, self._before, self._outermost = self._before, None, None
-        self._running.close()
-        if before is not None and (changed := before.undo()) is not None:
-            prefix = next(name for name, part in self._model.named_modules() if part is module)
-            refuse(
-                f"The forward changed {f'{prefix}.{changed}'.lstrip('.')!r}, which would keep a "
-                "trace of the examples with no noise on it. Put its module in eval mode, stop it "
-                "from tracking statistics, or initialize it on public data first. If it is a "
-                f"parameter of over {_LARGEST_COPY:,} entries, load it again."
-            )
-
-    def _is_skipped(self) -> bool:
-        is_ours = self._engine.is_paused or internals.backward_id() is not None
-        return is_ours or internals.is_transformed()
+    def _put(self, name: str, value: Tensor | None) -> None:
+        path, _, attribute = name.rpartition(".")
+        setattr(self._model.get_submodule(path), attribute, value)
 
 
-def _held(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
-def _extra_states(module: nn.Module) -> dict[str, Any]:
-    parts = module.named_modules()
+def _extra_states(model: nn.Module) -> dict[str, Any]:
+    parts = model.named_modules()
     usual = nn.Module.get_extra_state
     return {k: x.get_extra_state() for k, x in parts if type(x).get_extra_state is not usual}
 
 
-def _checksum(x: Tensor) -> Tensor:
-    """Of its bits, so that no change is lost to rounding."""
+def _checksums(x: Tensor) -> Tensor:
+    """Sum the bits of each row and each column, so that neither rounding nor a swap is missed."""
     integer = _INTEGERS[x.element_size()]
-    return x.detach().view(integer).sum(dtype=integer)
+    bits = torch.atleast_2d(x.detach().view(integer)).flatten(1)
+    return torch.cat([bits.sum(0, dtype=integer), bits.sum(1, dtype=integer)])
 
 
 def _same(x: Any, y: Any) -> bool:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return repr(x) == repr(y)
-    if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
+    if internals.is_mapped(x) or (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
         return False
     x, y = x.to_dense(), y.to_dense()
     return torch.equal(x, y) or torch.allclose(x, y, 0, 0, equal_nan=True)

@@ -3,8 +3,8 @@
 The method is DP-KFC (arXiv 2605.13418).
 """
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -30,9 +30,10 @@ from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
 from kfacopt.optim.defaults import MAX_FACTOR_DIM, MAX_PATCHES
 from kfacopt.precision import full_precision, working_dtype, zeros
-from kfacopt.privacy.guard import Guard
+from kfacopt.privacy.trainable import Trainable
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
+from kfacopt.samples.recorder import Recorder
 
 
 class Whitener:
@@ -121,13 +122,15 @@ class Whitening:
         self._batch: Any = None
         self.whiteners: dict[Tensor, Whitener] = {}
 
-    def refit(self, guard: Guard, step: int, ranks: Ranks) -> None:
+    def refit(self, trainable: Trainable, step: int, ranks: Ranks) -> None:
         """Estimate the factors again from the next public batch. Every rank must call this."""
-        devices = [parameter.device for parameter in guard.names]
+        devices = [parameter.device for parameter in trainable.names]
         with own_stream(hash((self._seed, step, ranks.rank)) % 2**63, devices):
-            batch = self._public_pass(guard, devices[0])
+            recorder = Recorder(trainable.model, trainable.names, trainable.layer_types)
+            with closing(recorder):
+                batch = self._public_pass(recorder, devices[0])
             with full_precision(devices):
-                estimators = {block: _estimate(block, batch) for block in guard.whole_blocks}
+                estimators = {block: _estimate(block, batch) for block in recorder.whole_blocks}
                 sum_over_ranks(estimators.values(), ranks)
                 self.whiteners = _whiteners(estimators, self.damping, ranks)
 
@@ -147,7 +150,7 @@ class Whitening:
         gradients |= {key: w.gradients(batch.by_matrix[key]) for key, w in used.items()}
         return gradients, used | whole
 
-    def _public_pass(self, guard: Guard, device: torch.device) -> Batch:
+    def _public_pass(self, recorder: Recorder, device: torch.device) -> Batch:
         if (batch := next(self._remaining, None)) is None:
             self._remaining = iter(self._batches)
             batch = next(self._remaining, self._batch)
@@ -161,7 +164,7 @@ class Whitening:
         # Whether autocast is on at this point could depend on the private batch.
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             inputs = batch[0] if isinstance(batch, list | tuple) else batch
-            output = call_model(guard.model, map_leaves(moved, inputs))
+            output = call_model(recorder.model, map_leaves(moved, inputs))
         if (logits := logits_in(output)) is None:
             raise ValueError(
                 "whiten= needs the model to return its logits: a tensor, a .logits field or a "
@@ -175,7 +178,7 @@ class Whitening:
         with full_precision([logits.device]):
             (signs,) = curvature_vectors(logits, 1, None)
             vector = self._loss.root(logits.detach(), None)(signs).to(logits.dtype)
-        return Batch(guard.send([logits], [vector], retain_graph=False), len(logits))
+        return Batch(recorder.send([logits], [vector], retain_graph=False), len(logits))
 
 
 def _estimate(block: Block, batch: Batch) -> Estimator:
@@ -190,24 +193,21 @@ def _estimate(block: Block, batch: Batch) -> Estimator:
 def _whiteners(
     estimators: Mapping[Block, Estimator], damping: float, ranks: Ranks
 ) -> dict[Tensor, Whitener]:
-    """Each block is brought to the mean curvature of all. One that has none is left as it is."""
+    """Return a whitener for each block that has any curvature.
+
+    Each factor is taken relative to its own mean, so the layers keep their shares of the bound.
+    """
     results = decompose_blocks([estimator.factors() for estimator in estimators.values()], ranks)
-    found = {}
+    whiteners: dict[Tensor, Whitener] = {}
     for block, eigens in zip(estimators, results, strict=True):
         if eigens is None:
             raise ValueError(
                 f"The factors of {block.layer.name!r} are not finite. Check the inputs in whiten=, "
                 "and that the weights have not diverged."
             )
-        output, input_ = eigens
-        if trace := float((output.values.sum((1, 2)) * input_.values.sum((1, 2))).sum()):
-            found[block] = output, input_, trace
-    entries = sum(math.prod(block.layer.shape) for block in found)
-    mean = sum(trace for _, _, trace in found.values()) / max(1, entries)
-    whiteners: dict[Tensor, Whitener] = {}
-    for block, (output, input_, trace) in found.items():
-        layer, gain = block.layer, (mean * math.prod(block.layer.shape) / trace) ** 0.5
-        left = Factor.of(output.root(0.5, damping, layer.shape[1], layer) * gain)
-        right = Factor.of(input_.root(0.5, damping, layer.shape[2], layer))
-        whiteners[layer.parameters[0]] = Whitener(block, Kronecker(left, right))
+        if all(eigen.values.any() for eigen in eigens):
+            layer = block.layer
+            sides = zip(eigens, layer.shape[1:], strict=True)
+            roots = (Factor.of(eigen.root(0.5, damping, size, layer)) for eigen, size in sides)
+            whiteners[layer.parameters[0]] = Whitener(block, Kronecker(*roots))
     return whiteners

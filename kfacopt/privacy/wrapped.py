@@ -1,5 +1,6 @@
 """Keeps the wrapped optimizer, and DDP, away from anything that has not been clipped and noised."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
+def check_optimizer(optimizer: Optimizer) -> None:
     if isinstance(getattr(optimizer, "optimizer", None), Optimizer) and "accelerate" in str(
         type(optimizer)
     ):
@@ -28,11 +29,10 @@ def check_optimizer(optimizer: Optimizer, whitens: bool) -> None:
     if not isinstance(optimizer, CurvatureOptimizer):
         return
     check_state(optimizer.state)
-    if not whitens or optimizer._plan.rule.true_scale:
+    if optimizer._plan.rule.true_scale:
         raise ValueError(
-            f"Curvature from private batches would void the guarantee, so {optimizer._family()} "
-            "may collect none here. For private K-FAC pass whiten= with public or synthetic "
-            'inputs, and wrap SGD, Adam, or this optimizer with another update than "natural".'
+            'update="natural" needs curvature, and that of private batches would void the '
+            "guarantee. Use the default update, or whiten= with public or synthetic inputs."
         )
 
 
@@ -46,9 +46,25 @@ def check_state(state: Mapping[Any, Any]) -> None:
         )
 
 
-def stop_collecting(optimizer: Optimizer) -> None:
+def stop_collecting(optimizer: Optimizer, model: nn.Module) -> None:
+    """Leave one of our optimizers the noised gradient alone to work from."""
     if isinstance(optimizer, CurvatureOptimizer):
-        optimizer._watcher.never_collect()
+        optimizer._watcher.never_collect(model)
+
+
+def forward_assignments() -> None:
+    """Make accelerate's wrapper pass on a new noise or bound, which it would keep in silence."""
+    wrapper = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
+    for name in ("noise_multiplier", "max_norm", "max_grad_norm") if wrapper else ():
+        if not hasattr(wrapper, name):
+            setattr(wrapper, name, _forwarded(name))
+
+
+def _forwarded(name: str) -> property:
+    return property(
+        lambda wrapper: getattr(wrapper.optimizer, name),
+        lambda wrapper, value: setattr(wrapper.optimizer, name, value),
+    )
 
 
 @contextmanager

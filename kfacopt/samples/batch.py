@@ -77,18 +77,11 @@ class Gathering:
         self.formed: list[tuple[Tensor, Factored]] = []
 
     def add(self, call: Call) -> None:
-        if isinstance(call.layer, Replayed) or call.layer.parameters[0] in self._whole:
+        if call.layer.parameters[0] in self._whole:
             self._calls.append(call)
         else:
             with full_precision([call.grad.device]):
                 self.formed += [(p, term.compact()) for p, term in terms_of(call)]
-
-    def replayed(self) -> "Gathering":
-        """Run the modules that are no known layers again, which cannot be done within a pass."""
-        replays = [call for call in self._calls if isinstance(call.layer, Replayed)]
-        self.formed += [term for call in replays for term in terms_of(call)]
-        self._calls = [call for call in self._calls if call not in replays]
-        return self
 
     def batch(self, samples: int) -> Batch:
         return Batch(self._calls, samples, formed=self.formed)

@@ -42,14 +42,6 @@ def row_count_problem(calls: Iterable[Call], samples: int) -> str | None:
     return next((_wrong_length(call.layer.name, call.samples, samples) for call in wrong), None)
 
 
-def reaches_others(grad: Tensor, axis: int | None, sample: int, samples: int) -> bool:
-    """Whether one sample's gradient at an output lies in any rows but its own."""
-    if axis is None:
-        return bool(grad.nan_to_num(0, 0, 0).any())
-    rows = grad.movedim(axis, 0).unflatten(0, (samples, -1)).nan_to_num(0, 0, 0)
-    return bool(rows[:sample].any() or rows[sample + 1 :].any())
-
-
 def _wrong_length(name: str, length: int, samples: int) -> str:
     return (
         f"The first axis of {name or 'the model'!r} has length {length}, but there are {samples} "
@@ -57,14 +49,12 @@ def _wrong_length(name: str, length: int, samples: int) -> str:
     )
 
 
-def probe(
-    recorder: Recorder, outputs: Outputs, samples: int, splits: int | None, seed: int = 0
-) -> Verdict:
+def probe(recorder: Recorder, outputs: Outputs, samples: int, splits: int | None) -> Verdict:
     """Send back some samples' outputs alone, then the others'. No gradient may cross over.
 
     Each of the `splits` parts half of the pairs of samples. None takes `log₂ N`, and parts all.
     """
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     order = torch.randperm(samples, generator=generator, device="cpu")
     silent: set[str] = set()
     for bit in range(max(1, samples - 1).bit_length())[:splits]:

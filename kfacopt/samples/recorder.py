@@ -37,22 +37,10 @@ class Recorder:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-        self.model, self._layer_types = unwrap(model), checked_types(layer_types or {})
+        self.model, self.names = unwrap(model), checked_names(unwrap(model), set(parameters))
         self._receive: Receiver | None = None
-        self.engine = Engine(self, Eagerly("per-sample gradients check the graph node by node"))
-        try:
-            self.watch(parameters)
-        except BaseException:
-            self.engine.close()
-            raise
-
-    def watch(self, parameters: Iterable[Tensor]) -> None:
-        """Follow these parameters from now on, and no others."""
-        wanted = set(parameters)
-        names = {p: name for name, p in self.model.named_parameters() if p in wanted}
-        _check(wanted, names)
-        self.names: dict[Tensor, str] = dict(names.items())
-        self.blocks = survey([self.model], wanted, self._layer_types).blocks
+        wanted = set(self.names)
+        self.blocks = survey([self.model], wanted, checked_types(layer_types or {})).blocks
         layers = [layer for block in self.blocks for layer in block.layers]
         covered = {
             (module, p)
@@ -76,8 +64,8 @@ class Recorder:
         self.replayed: set[Tensor] = {
             p for layer in layers if isinstance(layer, Replayed) for p in layer.parameters
         }
+        self.engine = Engine(self, Eagerly("per-sample gradients check the graph node by node"))
         self.uses = self.engine.uses = Uses(wanted)
-        self.engine.forget()
         self.engine.watch(self.model, layers)
 
     @property
@@ -165,7 +153,9 @@ def send(
             torch.autograd.grad(outputs, ends, vectors, retain_graph, allow_unused=True)
 
 
-def _check(wanted: set[Tensor], names: dict[nn.Parameter, str]) -> None:
+def checked_names(model: nn.Module, wanted: set[Tensor]) -> dict[Tensor, str]:
+    """Return each parameter's name. Raise if any cannot have per-sample gradients."""
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p in wanted}
     if len(names) < len(wanted):
         raise ValueError(
             "Some of the parameters do not belong to model. Pass the model they are in."
@@ -180,3 +170,4 @@ def _check(wanted: set[Tensor], names: dict[nn.Parameter, str]) -> None:
                 f"{name!r} is sharded or complex, and per-sample gradients need whole, real "
                 "parameters. DistributedDataParallel is supported."
             )
+    return names

@@ -69,9 +69,7 @@ class Rerun:
         self,
         engine: Engine,
         samples: int,
-        seed: int,
         parameters: Collection[Tensor] = (),
-        shared: Collection[int] = (),
     ) -> Finding:
         """Run two samples, each alone. At most one can be the outlier that sets a statistic.
 
@@ -79,15 +77,14 @@ class Rerun:
             parameters: If given, the probe is thorough. It also runs each half of the batch, for
                 mixing that changes few rows, and compares these parameters' gradients, for mixing
                 that a zero hides from the output.
-            shared: As `subsets.cuts` takes it.
         """
-        order = torch.randperm(samples, generator=torch.Generator().manual_seed(seed), device="cpu")
+        order = torch.randperm(samples, generator=torch.Generator().manual_seed(0), device="cpu")
         is_ragged = any(isinstance(part, nn.EmbeddingBag) for part in self.module.modules())
         findings, failures = [], []
         with engine.paused():
             for axis in sample_axes(self.module):
                 finding = Finding(doubt=_UNCUT.format(samples))
-                for cut in subsets.cuts(self.inputs, samples, (axis, 1 - axis), shared, is_ragged):
+                for cut in subsets.cuts(self.inputs, samples, (axis, 1 - axis), is_ragged):
                     try:
                         finding = self._compare(cut, order, parameters)
                         break

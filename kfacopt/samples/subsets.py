@@ -17,18 +17,15 @@ Cut = Callable[[Tensor], Any]
 _MOST_READINGS = 16
 
 
-def cuts(
-    inputs: Any, samples: int, axes: Sequence[int], shared: Collection[int], is_ragged: bool
-) -> Iterator[Cut]:
+def cuts(inputs: Any, samples: int, axes: Sequence[int], is_ragged: bool) -> Iterator[Cut]:
     """First, all that is as long as the batch is cut. Then less, as some may be so by chance.
 
     Args:
         axes: Those of a tensor that the samples may lie along, the likeliest first.
-        shared: The places, among the leaves, of those that are known to hold no samples.
         is_ragged: Whether the model may take one list of all samples' ids, and their offsets.
     """
     leaves = list(leaves_of(inputs))
-    cutters = {i: _cutter(x, samples, axes) for i, x in enumerate(leaves) if i not in shared}
+    cutters = {i: _cutter(x, samples, axes) for i, x in enumerate(leaves)}
     found = {place: cutter for place, cutter in cutters.items() if cutter is not None}
 
     def cut(chosen: dict[int, Cut], index: Tensor) -> Any:
@@ -46,17 +43,6 @@ def cuts(
         yield partial(cut, found | folded)
     if _has_list(inputs, samples):
         yield partial(_cut_lists, inputs, samples, axes)
-
-
-def unlike_the_batch(inputs: Any, samples: int) -> set[int]:
-    """The places of the leaves that cannot hold the samples."""
-    return {i for i, x in enumerate(leaves_of(inputs)) if _cutter(x, samples, (0, 1)) is None}
-
-
-def kind_of(inputs: Any) -> tuple[object, ...]:
-    """The same for calls whose leaves have the same meaning."""
-    args, kwargs = inputs
-    return len(args), *kwargs, *(getattr(x, "ndim", None) for x in leaves_of(inputs))
 
 
 def detached(inputs: Any) -> Any:

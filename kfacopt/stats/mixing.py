@@ -58,7 +58,7 @@ def examine(
     for samples, problem, _ in problems:
         if samples == 1:
             return Reading(1, problem, [None] * len(rerun.outputs))
-        finding = rerun.probe(recorder.engine, samples, 0, recorder.names)
+        finding = rerun.probe(recorder.engine, samples, recorder.names)
         if not (finding.mixing or finding.doubt):
             return Reading(samples, problem, finding.axes)
     return problems[0]
@@ -71,7 +71,7 @@ def _mixing(
     passed, key = _record(recorder.model, graph, ("inputs", axis))
     if samples < max(2, 2 * passed.get(key, 0)):
         return None
-    problem, _, axes = rerun.probe(recorder.engine, samples, 0)
+    problem, _, axes = rerun.probe(recorder.engine, samples)
     if axes and axes[place] not in (axis, None):
         problem = f"The output holds the samples along axis {axes[place]}, not {axis}."
     passed[key] = 0 if problem else samples

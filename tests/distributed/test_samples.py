@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from kfacopt import stats
 from tests import zoo
-from tests.distributed.launch import device, launch
+from tests.distributed.launch import device, join, launch
 from tests.helpers import Tagger, mlp, tagger_batches
 from tests.privacy.mechanism import clipped, gradient_rows, private, step_on
 
@@ -57,8 +57,12 @@ def everything(rank, size, folder):
         found["drawn"].update(batch.tolist())
     found["ledger"] = optimizer.state_dict()["param_groups"][0]["privacy_ledger"]
 
-    optimizer.loader(list(range(8))[:: 1 - 2 * rank])
-    found["shuffled"] = error_of(optimizer.step)
+    (batch,) = optimizer.loader(list(range(8))[:: 1 - 2 * rank], 1)
+    x = torch.zeros(len(batch), 200, device=device())
+    found["shuffled"] = error_of(lambda: step_on(optimizer, model, x))
+
+    torch.manual_seed(rank)
+    found["apart"] = error_of(private(mlp(3, 2).to(device())).step)
 
     model, x = (part.to(device()) for part in tagger_and_batch())
     optimizer = private(wrapper := DDP(model))
@@ -113,6 +117,7 @@ def test_refusals(ranks):
     for own in ranks:
         assert "max_norm is" in own["unlike"]
         assert "the data set given to loader" in own["shuffled"]
+        assert "the fingerprint of the weights" in own["apart"]
         assert "static_graph" in own["static"]
         assert "the DDP wrapper" in own["inner"]
 
@@ -122,3 +127,22 @@ def test_the_mean_gradient_is_over_all_ranks(ranks):
     (loss := squared_error(model(x), x[:, :, None].double())).backward()
     for own in ranks:
         assert_close(own["mean"], (loss, {name: p.grad for name, p in model.named_parameters()}))
+
+
+def loader_before_the_group(rank, size, folder):
+    """Return how often each example was in a step, and the error for a batch drawn too early."""
+    model = nn.Linear(8, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = private(model, max_norm=1, expected_batch_size=8, dataset_size=8)
+    (early,) = loader = optimizer.loader(torch.eye(8))
+    join(rank, size, folder)
+    model.to(device())
+    error = error_of(lambda: step_on(optimizer, model, early))
+    optimizer.zero_grad()
+    return 8 * step_on(optimizer, model, *loader, losses_of=torch.sum), error
+
+
+def test_a_loader_finds_its_share_when_it_draws(tmp_path):
+    for counts, error in launch(loader_before_the_group, 2, tmp_path, joins=False):
+        assert_close(counts, torch.ones(8))
+        assert "drawn for 1 rank(s), but there are 2" in error

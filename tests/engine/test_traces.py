@@ -122,7 +122,7 @@ def test_it_has_the_same_statistics_and_private_step(twins):
         sizes = {"max_norm": 0.1, "noise_multiplier": 0, "expected_batch_size": 8}
         private = PrivateOptimizer(torch.optim.SGD(model.parameters(), 1), model, **sizes)
         private.zero_grad()
-        private.backward(F.cross_entropy(model(x), y, reduction="none"))
+        private.backward(lambda one: F.cross_entropy(model(one[0]), one[1]), (x, y))
         private.step()
         return grads, own.result(), diagonal.result(), trace, flat(model)
 

@@ -8,26 +8,29 @@ from unittest.mock import patch
 
 import lightning
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.core.optimizer import LightningOptimizer
 
 from kfacopt.privacy import PrivateOptimizer
 from tests.helpers import assert_same_weights, mlp
-from tests.privacy.mechanism import private
-from tests.privacy.test_mechanism import epsilon_of
-from tests.test_docs import PAGES, snippets
+from tests.privacy.mechanism import private, spent
+from tests.test_docs import PAGES
 
-pytestmark = pytest.mark.float32
+PAGE = PAGES["privacy.md"].read_text("utf-8")
+
+pytestmark = [pytest.mark.float32, pytest.mark.filterwarnings("ignore:optimizer.loader did not")]
 
 
 @pytest.fixture(autouse=True)
 def _with_fixed_noise():
     AcceleratorState._reset_state(reset_partial_state=True)
-    with patch("kfacopt.privacy.mechanism.secret_generator", lambda _: torch.Generator()):
+    with patch("kfacopt.privacy.noise.secret_generator", lambda _: torch.Generator()):
         yield
 
 
@@ -42,18 +45,16 @@ class Setup:
         sizes = {"expected_batch_size": 6, "dataset_size": 48}
         self.optimizer = private(self.model, inner, noise_multiplier=2, **sizes)
         inner.register_step_post_hook(lambda *_: self.steps.append([]))
-        add = self.optimizer._mechanism.add_examples
-        self.optimizer._mechanism.add_examples = lambda f, x: self.steps[-1].append(x) or add(f, x)
+        add = self.optimizer._mechanism.add
+        self.optimizer._mechanism.add = lambda f, x: self.steps[-1].append(x) or add(f, x)
 
     def loss_of(self, one):
         return F.cross_entropy(self.model(one[0]), one[1])
 
     def manual(self, name):
         """The class of this name, as the manual defines it."""
-        code = re.search(
-            rf"^class {name}\b.*?(?=^\S|\Z)", snippets(PAGES["privacy.md"]), re.M | re.S
-        )
-        names = {"transformers": hf, "lightning": lightning, "torch": torch}
+        code = re.search(rf"^class {name}\b.*?(?=^\S|\Z)", PAGE, re.M | re.S)
+        names = {"transformers": hf, "lightning": lightning, "collate": None}
         exec(code[0], names := names | vars(self) | {"loss_of": self.loss_of})
         return names[name]
 
@@ -109,7 +110,7 @@ def test_a_route_gives_the_weights_and_epsilon_of_a_plain_loop(route, tmp_path):
                 plain.optimizer.backward(plain.loss_of, part)
             plain.optimizer.step()
         assert_same_weights(setup.model, plain.model, atol=1e-6)
-        assert setup.optimizer.epsilon(1e-5) == pytest.approx(epsilon_of((1 / 8, 2, 6)))
+        assert setup.optimizer.epsilon(1e-5) == pytest.approx(spent((1 / 8, 2, 6)))
 
 
 def test_lightnings_automatic_optimization_is_refused():
@@ -131,3 +132,37 @@ def test_wrapping_what_accelerate_prepared_says_what_to_do():
     prepared = Accelerator(cpu=True).prepare(torch.optim.SGD(model.parameters()))
     with pytest.raises(TypeError, match=r"give the PrivateOptimizer to accelerator\.prepare"):
         PrivateOptimizer(prepared, model, max_norm=1, noise_multiplier=0, expected_batch_size=1)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda optimizer: Accelerator(cpu=True).prepare(optimizer),
+        LightningOptimizer,
+        lambda optimizer: lightning.Fabric(accelerator="cpu").setup_optimizers(optimizer),
+    ],
+    ids=["accelerate", "lightning", "fabric"],
+)
+def test_noise_and_bound_can_be_assigned_on_a_frameworks_wrapper(wrap):
+    optimizer = Setup().optimizer
+    wrapper = wrap(optimizer)
+    wrapper.noise_multiplier, wrapper.max_norm = 5, 0.25
+    wrapper.max_grad_norm *= 2
+    assert (optimizer.noise_multiplier, optimizer.max_norm) == (5, 0.5)
+
+
+def test_the_manuals_hugging_face_example(tmp_path, monkeypatch, capsys):
+    """A folder of the model's name holds a tiny one, so nothing is downloaded."""
+    monkeypatch.chdir(tmp_path)
+    words, folder = {"end": 0, "a": 1, "b": 2}, "distilbert/distilgpt2"
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "end"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="end").save_pretrained(folder)
+    config = hf.GPT2Config(vocab_size=3, n_embd=8, n_layer=1, n_head=2, n_positions=16)
+    hf.GPT2LMHeadModel(config).save_pretrained(folder)
+    lines = ("a b " * (n % 7) + "a" for n in range(320))
+    (tmp_path / "private.txt").write_text("\n".join(lines))
+    exec(re.search(r"```py\n(.*?)```", PAGE, re.S)[1], names := {})
+    assert capsys.readouterr().out.endswith("epsilon 3.00\n")
+    assert all(p.any() for p in names["model"].parameters() if p.requires_grad)
+    assert (tmp_path / "adapter" / "adapter_config.json").exists()

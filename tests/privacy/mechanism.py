@@ -1,9 +1,15 @@
 """What the privacy tests share: the optimizer's sum, and the same sum by a loop."""
 
+import io
+
 import torch
+from torch.utils.data import TensorDataset
 
 from kfacopt.privacy import PrivateOptimizer
+from kfacopt.privacy.accounting import epsilon_of
 from tests import oracles, zoo
+
+SIZES = {"noise_multiplier": 2, "expected_batch_size": 2, "dataset_size": 20}
 
 
 def private(model, inner=None, **options):
@@ -19,12 +25,27 @@ def released(model):
 
 def step_on(optimizer, model, *batches, losses_of=zoo.losses_of):
     for x in batches:
-        if len(x):
-            optimizer.backward(losses_of(model(x)))
+        optimizer.backward(lambda one: losses_of(model(one)), x)
     optimizer.step()
     gradient = released(model)
     optimizer.zero_grad()
     return gradient
+
+
+def run(optimizer, model, steps):
+    """So many steps on the loader's batches, for a model of three inputs and `SIZES`."""
+    for (x,) in optimizer.loader(TensorDataset(torch.randn(20, 3)), steps):
+        step_on(optimizer, model, x)
+
+
+def spent(*kinds):
+    """The ε of these (rate, noise multiplier, steps)."""
+    return epsilon_of({(rate, noise): steps for rate, noise, steps in kinds}, 1e-5)
+
+
+def saved(optimizer):
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def gradient_rows(model, x):

@@ -1,7 +1,7 @@
-"""Both forms of `backward`, and `stats`, give what a loop over the examples does."""
+"""`backward` and `stats` give what a loop over the examples does."""
 
-import copy
 import logging
+import random
 
 import peft
 import pytest
@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 from benchmarks import families
 from kfacopt import stats
+from kfacopt.devices import CPU
 from tests import zoo
-from tests.privacy.mechanism import clipped, gradient_rows, private, released, step_on
-
-pytestmark = pytest.mark.filterwarnings("ignore:Some layer's rows are not the examples")
+from tests.optim.test_resources import Log
+from tests.privacy.mechanism import clipped, gradient_rows, private, step_on
 
 
 def stock(name):
@@ -38,21 +38,13 @@ def stock(name):
 STOCK = ["t5", "bart", "opt", "mixtral", "deberta-v2", "swin", "prompt tuning"]
 
 
-def by_function(optimizer, model, x):
-    optimizer.backward(lambda one: zoo.losses_of(model(one)), x)
-    optimizer.step()
-    return released(model)
-
-
-def check(model, x, forms, tolerance):
+def check(model, x, tolerance, with_stats=False):
     rows = gradient_rows(model, x)
-    expected = clipped(rows.values(), 0.1)
-    for form in forms:
-        optimizer = private(model)
-        for _ in range(2):
-            assert (form(optimizer, model, x) - expected).norm() < tolerance * expected.norm()
-        optimizer.close()
-    if step_on in forms:
+    expected, optimizer = clipped(rows.values(), 0.1), private(model)
+    for _ in range(2):
+        assert (step_on(optimizer, model, x) - expected).norm() < tolerance * expected.norm()
+    optimizer.close()
+    if with_stats:
         check_stats(model, x, rows, tolerance)
 
 
@@ -65,29 +57,21 @@ def check_stats(model, x, rows, tolerance):
 
 
 @pytest.mark.parametrize("case", zoo.EXACT)
-def test_the_function_form(case, caplog):
+def test_which_models_run_under_vmap(case, caplog):
     with caplog.at_level(logging.INFO, "kfacopt"):
-        check(*zoo.EXACT[case](), [by_function], 1e-5 if case in zoo.HUGGING_FACE else 1e-9)
+        check(*zoo.EXACT[case](), 1e-5 if case in zoo.HUGGING_FACE else 1e-9)
     assert ("in a loop" in caplog.text) == (case in ("checkpointed", "lstm")), caplog.text
 
 
 @pytest.mark.parametrize("case", zoo.UNFACTORED)
 def test_models_whose_rows_are_not_examples(case):
-    model, x = zoo.UNFACTORED[case]()
-    # Another length equals the batch's, so that given losses cannot be checked.
-    is_ambiguous = case in ("positions as a factor", "time first, as long as the batch")
-    check(model, x, [by_function] if is_ambiguous else [by_function, step_on], 1e-9)
-    if case == "time first, as long as the batch":
-        check_stats(model, x, gradient_rows(model, x), 1e-9)
-    if is_ambiguous:
-        with pytest.raises(RuntimeError, match="guarantee would not hold"):
-            step_on(private(model), model, x)
+    check(*zoo.UNFACTORED[case](), 1e-9, with_stats=case != "positions as a factor")
 
 
 @pytest.mark.float32
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_models(name):
-    check(*stock(name), [by_function, step_on], 1e-3)
+    check(*stock(name), 1e-3, with_stats=True)
 
 
 @pytest.mark.float32
@@ -109,17 +93,34 @@ def test_a_loss_that_bypasses_the_outputs_is_refused():
 def test_a_random_module_keeps_the_masks_that_it_drew():
     core = nn.LSTM(2, 3, num_layers=2, dropout=0.3, batch_first=True)
     model, x = zoo.Net(lambda m, x: m.f(x)[0], f=core), zoo.noise(5, 2)
-    optimizer = private(model, max_norm=1e9)
-    losses = zoo.losses_of(model(x))
-    expected = torch.autograd.grad(losses.sum(), list(model.parameters()), retain_graph=True)
-    optimizer.backward(losses)
-    optimizer.step()
-    assert_close([p.grad for p in model.parameters()], list(expected))
+    with stats.collect(model, gradients := stats.SampleGradients()):
+        zoo.losses_of(model(x)).sum().backward()
+    assert_close(gradients.flat().sum(0), torch.cat([p.grad.flatten() for p in model.parameters()]))
 
 
-@pytest.mark.parametrize("form", [by_function, step_on])
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda h: F.dropout(h),
+        lambda h: h + torch.randn_like(h),
+        lambda h: h * (torch.rand(len(h), 1) + 0.5).floor(),
+        lambda h: h * random.random(),
+        lambda h: h + torch.randint(9, (len(h), 1)),
+        lambda h: h * F.gumbel_softmax(h),
+        lambda h: F.scaled_dot_product_attention(*[h[:, :, None]] * 3, dropout_p=0.5),
+    ],
+)
+def test_randomness_is_no_mixing(noisy):
+    model = zoo.Net(lambda m, x: noisy(m.f(x.flatten(0, 1)).view(len(x), -1)), f=nn.Linear(3, 5))
+    x = torch.randn(9, 2, 3)
+    with stats.collect(model, gradients := stats.SampleGradients()):
+        zoo.losses_of(model(x)).sum().backward()
+    assert_close(gradients.result()["f.weight"].sum(0), model.f.weight.grad)
+    assert 0 < step_on(private(model), model, x).norm() <= 0.9
+
+
 @pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
-def test_spectral_norm_iterates_once_in_each_step_whatever_the_batch(norm, form):
+def test_spectral_norm_iterates_once_in_each_step_whatever_the_batch(norm):
     def build():
         torch.manual_seed(0)
         return nn.Sequential(norm(nn.Linear(6, 5)), nn.Tanh(), nn.Linear(5, 2))
@@ -128,7 +129,7 @@ def test_spectral_norm_iterates_once_in_each_step_whatever_the_batch(norm, form)
     optimizer = private(model)
     for batch in x, x[:0], x[:3]:
         plain.train()(x)
-        actual = form(optimizer, model, batch)
+        actual = step_on(optimizer, model, batch)
         assert_close(model.state_dict(), plain.state_dict())
     assert_close(actual, clipped(gradient_rows(plain.eval(), x[:3]).values(), 0.1))
     optimizer.close()
@@ -150,13 +151,12 @@ def test_time_first_outputs_of_a_frozen_layer_have_a_row_for_each_sample():
 
 
 @pytest.mark.parametrize("case", ["mlp", "lenet", "tied", "encoder", "lstm", "functional head"])
-def test_whitening_is_the_same_in_both_forms(case):
+def test_whitening_is_the_same_under_vmap_and_in_a_loop(case):
     model, x = (zoo.EXACT | zoo.UNFACTORED)[case]()
-    whiten, results = {"whiten": [x.flip(0)], "loss": "mse"}, []
-    for form in by_function, step_on:
-        twin = copy.deepcopy(model)
-        results.append(form(private(twin, **whiten), twin, x))
-    assert_close(*results)
+    optimizer = private(model, whiten=[x.flip(0)], loss="mse")
+    mapped = step_on(optimizer, model, x)
+    next(model.parameters()).register_hook(torch.clone)  # which vmap cannot run
+    assert_close(step_on(optimizer, model, x), mapped)
 
 
 @pytest.mark.parametrize("physical_batch_size", [None, 3])
@@ -165,7 +165,7 @@ def test_augmentations_of_one_example_are_clipped_together(physical_batch_size):
     views = zoo.Net(lambda m, x: m.f(torch.cat([x, x.flip(3)])).view(1, -1), f=model)
     expected = clipped(gradient_rows(views, x).values(), 0.1)
     optimizer = private(model, physical_batch_size=physical_batch_size)
-    assert_close(by_function(optimizer, views, x), expected)
+    assert_close(step_on(optimizer, views, x), expected)
 
 
 def test_examples_may_take_different_branches_and_their_own_dropout():
@@ -200,4 +200,52 @@ def test_what_vmap_would_get_wrong(case):
     model = zoo.Net(run, f=nn.Embedding(3, 2))
     if case == "hook on a weight":
         model.f.weight.register_hook(lambda grad: grad * torch.tensor([1, 0]))
-    check(model, zoo.ids(size=3), [by_function], 1e-9)
+    check(model, zoo.ids(size=3), 1e-9)
+
+
+def test_reentrant_checkpointing_is_refused():
+    build, message = zoo.INEXACT["reentrant checkpoint"]
+    model, x = build()
+    model.f.requires_grad_(False).register_forward_hook(lambda m, x, y: y.requires_grad_())
+    with pytest.raises(RuntimeError, match=message):
+        step_on(private(model), model, x)
+
+
+class Peak(Log):
+    """The most memory that tensors held at once."""
+
+    peak_bytes = 0
+
+    def note(self, tensor):
+        super().note(tensor)
+        self.storages = {key: size for key, size in self.storages.items() if not key.expired()}
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes())
+
+
+USES = {
+    "a tied head": lambda m, ids: m.table(ids) @ m.table.weight.T,
+    "a weight made of small ones": lambda m, ids: F.linear(m.table(ids), m.up @ m.down),
+    "a weight used at every position": lambda m, ids: sum(
+        (m.table(ids)[:, n] @ (m.table.weight * n).T).tanh() for n in range(4)
+    ),
+    "on a branch that the first example misses": lambda m, ids: (
+        m.table(ids) @ m.table.weight.T if ids[0, 0] > 0 else m.table(ids)
+    ),
+    "in a loop": lambda m, ids: m.table(ids) @ m.table.weight.T * ids[0, 0].item(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_memory_stays_within_the_budget_however_a_weight_is_used(use, monkeypatch):
+    budget, ids = 2**20, torch.randint(1, 1000, (96, 4))
+    monkeypatch.setattr(
+        "kfacopt.privacy.gradients.traits", lambda _: CPU._replace(example_elements=budget)
+    )
+    halves = {"up": nn.Parameter(torch.randn(1000, 2)), "down": nn.Parameter(torch.randn(2, 40))}
+    model = zoo.Net(USES[use], table=nn.Embedding(1000, 40), **halves)
+    ids[0, 0] = 0
+    expected = clipped(gradient_rows(model, ids).values(), 0.1)
+    with Peak() as log:
+        assert_close(step_on(private(model), model, ids), expected)
+    # All the examples' gradients of the table would be 3.7 budgets.
+    assert log.peak_bytes < 1.5 * 8 * budget

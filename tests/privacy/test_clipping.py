@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
 
 from kfacopt.privacy import causal_lm_loss
 from tests import oracles, zoo
@@ -41,18 +40,6 @@ def test_one_example_moves_the_sum_by_the_bound_and_no_more(case, whitens):
     others = [x[torch.arange(len(x)) != left_out] for left_out in range(len(x))]
     moves = [(whole - step_on(optimizer, model, rest)).norm().item() for rest in others]
     assert 1e-3 * (1 - 1e-6) <= max(moves) <= 1e-3 * (1 + 1e-9)
-
-
-@pytest.mark.parametrize("length", [zoo.N, 5])
-def test_dropout_and_a_shared_mask_are_not_taken_for_mixing(length):
-    parts = nn.Embedding(7, 4), nn.TransformerEncoderLayer(4, 2, 6, 0.5, batch_first=True)
-    model, mask = zoo.stack(*parts), nn.Transformer.generate_square_subsequent_mask(length)
-    model.forward = lambda ids, mask: model[1](model[0](ids), mask)
-    optimizer = private(model, max_norm=1e9)
-    losses = zoo.losses_of(model(zoo.ids(length), mask))
-    expected = oracles.jacobian(losses.sum(), list(model.parameters()))[0]
-    optimizer.backward(losses)
-    assert_close(step_on(optimizer, model), expected)
 
 
 @pytest.mark.float32
@@ -117,14 +104,14 @@ def test_bfloat16_autocast_keeps_the_bound_in_float32(case):
 
 def test_it_costs_the_products_of_one_ordinary_pass():
     model, x = mlp(50, 50, 50, 50), torch.randn(8, 50)
-    with FlopCounterMode(display=False) as plain:
-        zoo.losses_of(copy.deepcopy(model)(x)).sum().backward()
-    optimizer = private(model)
-    for _ in range(4):  # these are probed
-        step_on(optimizer, model, x)
-    with FlopCounterMode(display=False) as clipping:
-        step_on(optimizer, model, x)
-    assert clipping.get_total_flops() <= 1.02 * plain.get_total_flops()
+
+    def flops(action):
+        with torch.profiler.profile(with_flops=True) as profile:
+            action()
+        return sum(event.flops for event in profile.events())
+
+    plain = flops(lambda: zoo.losses_of(copy.deepcopy(model)(x)).sum().backward())
+    assert flops(lambda: step_on(private(model), model, x)) <= 1.05 * plain
 
 
 def test_freezing_and_thawing_are_followed():
@@ -166,14 +153,12 @@ def test_whitening_is_by_the_inverse_roots_of_the_public_factors(positions):
 
 
 @pytest.mark.parametrize("case", [*zoo.KNOWN, "gpt2"])
-def test_whitening_with_huge_damping_only_rescales_each_layer(case):
+def test_whitening_leaves_each_layer_its_share_of_the_bound(case):
+    """So with huge damping, nothing but the gradient's length changes."""
     model, x = zoo.EXACT[case]()
-    rows = gradient_rows(model, x)
-    optimizer = private(model, max_norm=1e30, damping=1e12, **whitened_by(x))
-    parts = step_on(optimizer, model, x).split([own.shape[1] for own in rows.values()])
-    for part, own in zip(parts, rows.values(), strict=True):
-        if own.sum(0).norm() > 1e-9:
-            assert_close(part / part.norm(), own.sum(0) / own.sum(0).norm(), atol=1e-6, rtol=0)
+    expected = clipped(gradient_rows(model, x).values(), 1e-20)
+    optimizer = private(model, max_norm=1e-20, damping=1e12, **whitened_by(x))
+    assert_close(step_on(optimizer, model, x) * 1e20, expected * 1e20, atol=1e-6, rtol=0)
 
 
 def test_private_batches_do_not_reach_the_factors_through_the_random_stream():

@@ -76,7 +76,7 @@ def write_operator(folder):
 def write(folder, runs=RUNS):
     model, private = build_private()
     for (x,) in private.loader(torch.utils.data.TensorDataset(torch.randn(40, 2)), steps=7):
-        private.backward(model(x).square().sum(1))
+        private.backward(lambda one: model(one).square().sum(), x)
         private.step()
     torch.save([private.state_dict(), private.epsilon(1e-5)], folder / "private.pt")
     private.close()

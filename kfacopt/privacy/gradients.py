@@ -1,0 +1,132 @@
+"""Computes each example's gradient, from a function that is given one example at a time."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kfacopt.devices import traits
+from kfacopt.engine.mapped import DivergedError, TooLargeError, mapped_gradients
+from kfacopt.engine.outputs import nodes_behind
+from kfacopt.isolation import attributes_kept
+from kfacopt.privacy.examples import Stack
+from kfacopt.privacy.reads import checking_reads
+from kfacopt.privacy.trainable import Trainable
+from kfacopt.samples.alone import Gradients, explicit, stacked
+from kfacopt.samples.batch import Batch, Gathering
+
+LossOf = Callable[[Any], Tensor]
+
+_log = logging.getLogger("kfacopt")
+
+
+class Part(NamedTuple):
+    """Some of a batch's examples."""
+
+    gradients: Batch
+    losses: Tensor
+    places: Tensor
+    """Where each is in the whole batch."""
+
+
+class ExampleGradients:
+    """Runs `loss_of` under `vmap` where that works, and otherwise in a loop.
+
+    Both give each example's own gradient, so neither the choice between them nor the size of the
+    parts changes the sum.
+    """
+
+    def __init__(self, trainable: Trainable, physical_batch_size: int | None) -> None:
+        self._trainable, self._physical_batch_size = trainable, physical_batch_size
+        self._unmappable: set[object] = set()
+        self._elements: dict[object, int] = {}
+        """How many numbers one example makes, for each function and shape of example."""
+
+    def parts(
+        self, loss_of: LossOf, batch: Any, stacks: Sequence[Stack], whitened: Collection[Tensor]
+    ) -> Iterator[Part]:
+        """Yield the batch's `stacks` in parts that fit the device's budget.
+
+        Args:
+            whitened: The matrices whose A and B are to be kept as they are.
+        """
+        function = getattr(loss_of, "__code__", type(loss_of))
+        device = self._trainable.device
+        budget = traits(device).example_elements
+        run, pending = checking_reads(loss_of, batch), [stack.to(device) for stack in stacks]
+        while pending:
+            stack = pending.pop()
+            is_mapped = function not in self._unmappable and bool(stack.tensors)
+            key = function, is_mapped and tuple(x.shape[1:] for x in stack.tensors)
+            # A loop forms whole gradients. Under vmap, one example goes first to be measured.
+            elements = self._elements.get(key, budget) if is_mapped else 4 * self._trainable.numel
+            size = max(1, min(self._physical_batch_size or budget, budget // elements))
+            if len(stack) > size:
+                pending.append(stack[size:])
+                stack = stack[:size]
+            if not is_mapped:
+                yield self._in_a_loop(run, stack)
+                run = loss_of
+                continue
+            try:
+                part, self._elements[key] = self._mapped(run, stack, whitened, 2 * budget)
+            except DivergedError as error:
+                pending += [stack[error.args[0]], stack[~error.args[0]]]
+            except TooLargeError as error:
+                self._elements[key] = error.args[0]
+                pending.append(stack)
+            except Exception as error:  # if it is the function's own, the loop raises it again
+                _log.info("The examples run in a loop, as vmap cannot run the function: %s", error)
+                yield self._in_a_loop(run, stack[:1])
+                self._unmappable.add(function)
+                pending += [stack[1:]] if len(stack) > 1 else []
+            else:
+                yield part
+                run = loss_of
+
+    def _mapped(
+        self, loss_of: LossOf, stack: Stack, whitened: Collection[Tensor], limit: int
+    ) -> tuple[Part, int]:
+        trainable, gathering = self._trainable, Gathering(whitened)
+        with attributes_kept(trainable.model):
+            losses, others, elements = mapped_gradients(
+                lambda *row: _scalar(loss_of(stack.example(*row))),
+                stack.tensors,
+                trainable.names,
+                trainable.layers,
+                gathering.add,
+                limit,
+            )
+        gathering.formed += explicit(others)
+        return Part(gathering.batch(len(stack)), losses, stack.places), elements
+
+    def _in_a_loop(self, loss_of: LossOf, stack: Stack) -> Part:
+        parameters = list(self._trainable.names)
+        losses, rows = [], list[Gradients]()
+        for n in range(len(stack)):
+            # What one example's forward assigns to a module must not reach the next one's.
+            with attributes_kept(self._trainable.model):
+                loss = _scalar(loss_of(stack.example(*(x[n] for x in stack.tensors))))
+                rows.append(_gradients(loss, parameters))
+            losses.append(loss.detach())
+        gradients = Batch([], len(stack), formed=explicit(stacked(rows, parameters)))
+        return Part(gradients, torch.stack([x.to(losses[0]) for x in losses]), stack.places)
+
+
+def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Gradients:
+    if not loss.requires_grad:
+        return [None] * len(parameters)
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind([loss.grad_fn])):
+        raise RuntimeError(
+            "Reentrant checkpointing hides its parameters' gradients. Pass use_reentrant=False."
+        )
+    return torch.autograd.grad(loss, parameters, allow_unused=True)
+
+
+def _scalar(loss: object) -> Tensor:
+    if not (isinstance(loss, Tensor) and loss.numel() == 1):
+        given = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+        raise ValueError(f"loss_of must return its one example's loss, a tensor, not {given}.")
+    return loss.reshape(())
