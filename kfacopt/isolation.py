@@ -47,14 +47,14 @@ def host_random_states() -> object:
 
 
 @contextmanager
-def host_streams_seeded(is_high: bool = True) -> Iterator[None]:
-    """Seed Python's and NumPy's generators so that each first draws near 1, or near 0."""
+def host_streams_seeded(python_seed: int, numpy_seed: int | list[int]) -> Iterator[None]:
+    """Seed Python's and NumPy's generators, and put them back afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        random.seed(2 if is_high else 31)
+        random.seed(python_seed)
         if (numpy := sys.modules.get("numpy.random")) is not None:
             stack.callback(numpy.set_state, numpy.get_state())
-            numpy.seed(4 if is_high else 9)
+            numpy.seed(numpy_seed)
         yield
 
 

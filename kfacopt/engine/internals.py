@@ -229,10 +229,9 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def is_saved(model: nn.Module, name: str) -> bool:
-    """Whether `state_dict()` has the parameter or buffer of this name."""
-    path, _, own = name.rpartition(".")
-    return own not in model.get_submodule(path)._non_persistent_buffers_set
+def unsaved_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own buffers that `state_dict()` leaves out."""
+    return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:

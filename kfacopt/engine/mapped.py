@@ -84,6 +84,8 @@ def mapped_gradients(
         losses = mapped(list(copies.values()), torch.arange(count), *tensors)
     if host_random_states() != host_states:
         raise RuntimeError("Python's or NumPy's random numbers would be the same for all examples.")
+    if not losses.requires_grad:
+        return losses, {}, meter.elements
     wanted = [*copies.values(), *copies, anchor]
     grads = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)
     if any(grad is not None for grad in grads[len(copies) : -1]):
@@ -159,6 +161,7 @@ class _PerExample(TorchFunctionMode):
         if name in _QUERIES or (attribute is not None and attribute not in _VIEWS):
             return func(*args, **kwargs)
         self._has_drawn |= bool(_DRAWS.match(name))
+        self._meter.add(_attention_elements(func, args))
         rule = None if attribute else _RULES.get(func)
         if rule is None or (result := rule(self, *args, **kwargs)) is None:
             if torch.is_grad_enabled():
@@ -294,6 +297,16 @@ class _PerExample(TorchFunctionMode):
         if taken[0].any() != taken[0].all():
             raise DivergedError(taken[0])
         return bool(taken[0].all())
+
+
+def _attention_elements(func: Any, args: Sequence[Any]) -> int:
+    """Return about how many numbers attention makes that its result does not show."""
+    if func is F.scaled_dot_product_attention and len(args) > 1:
+        return int(4 * args[0].shape[:-1].numel() * args[1].shape[-2])
+    if func is F.multi_head_attention_forward:
+        query, key, _, _, heads = args[:5]
+        return int(4 * heads * query.shape[:-1].numel() * len(key) + 8 * query.numel())
+    return 0
 
 
 _RULES: dict[Any, Callable[..., Any]] = {

@@ -23,6 +23,12 @@ _FINEST_INTERVAL = 1e-4
 _LEAST_NOISE = 0.05
 """Below this, one step's privacy loss overflows the accountant's exponentials."""
 
+_ROUNDING = 1e-15
+"""Allows for what the accountant's Fourier transforms lose of δ, for each step. It is ample.
+
+A smaller δ goes to the Rényi accountant, which is looser but has no such error.
+"""
+
 _TOLERANCE = 5e-4
 
 
@@ -38,7 +44,11 @@ def epsilon_of(steps: Steps, delta: float) -> float:
     steps = steps if least_noise < _LEAST_NOISE else _with_few_levels(steps)
     if least_noise < _LEAST_NOISE or (interval := _grid_interval(steps)) > 1:
         return loose_bound
-    accountant = library.pld.PLDAccountant(value_discretization_interval=interval)
+    if delta > 2 * (rounding := _ROUNDING * (10 + sum(steps.values()))):
+        accountant = library.pld.PLDAccountant(value_discretization_interval=interval)
+        delta -= rounding
+    else:
+        accountant = library.rdp.RdpAccountant(orders=[*range(2, 65), 128, 256])
     for (rate, noise), count in steps.items():
         step = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise))
         accountant.compose(step, count)

@@ -1,5 +1,6 @@
 """Joins single examples into a batch, and takes a batch apart again, with nothing shared."""
 
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -94,6 +95,8 @@ def joined(singles: Sequence[Any], template: Any) -> Any:
             return with_parts(template, columns)
     elif _is_list_of_one(template) and all(map(_is_list_of_one, singles)):
         return type(template)(item for (item,) in singles)
+    elif _is_array_of_one(template) and all(_is_array_of_one(x, template) for x in singles):
+        return sys.modules["numpy"].concatenate([template[:0], *singles])
     elif {_form(template), *map(_form, singles)} == {_form(template)}:
         if isinstance(template, Tensor) and template.shape[:1] == (1,):
             return torch.cat([template[:0], *singles])
@@ -116,18 +119,11 @@ def stacks_of(batch: Any) -> list[Stack]:
         )
     if not (count := next(iter(lengths), 0)):
         return []
-    if tensor_shapes(batch) is not None:
+    if all(isinstance(x, Tensor) or _is_constant(x) for x in leaves):
         tensors = [x.detach().unsqueeze(1) for x in leaves if isinstance(x, Tensor)]
         return [Stack(batch, tensors, torch.arange(count, device="cpu"))]
     columns = [_singles(x, count) for x in leaves]
     return Examples(with_leaves(batch, row) for row in zip(*columns, strict=True)).stacks
-
-
-def tensor_shapes(batch: Any) -> list[list[int]] | None:
-    """Return the shapes of one example, if the batch holds its examples in tensors alone."""
-    leaves = [x for x in leaves_of(batch) if not _is_constant(x)]
-    is_plain = all(isinstance(x, Tensor) for x in leaves)
-    return [list(x.shape[1:]) for x in leaves] if is_plain else None
 
 
 def _is_constant(leaf: Any) -> bool:
@@ -136,6 +132,14 @@ def _is_constant(leaf: Any) -> bool:
 
 def _is_list_of_one(value: Any) -> bool:
     return type(value) in (list, tuple) and parts_of(value) is None and len(value) == 1
+
+
+def _is_array_of_one(value: Any, like: Any = None) -> bool:
+    """Whether it is a NumPy array of one row, with the shape and dtype of `like`."""
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+        return False
+    like = value if like is None else like
+    return bool(value.shape[:1] == (1,) and (value.shape, value.dtype) == (like.shape, like.dtype))
 
 
 def _whole_parts(value: Any) -> Mapping[Any, Any] | None:

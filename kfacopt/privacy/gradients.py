@@ -10,9 +10,9 @@ from torch import Tensor
 from kfacopt.devices import traits
 from kfacopt.engine.mapped import DivergedError, TooLargeError, mapped_gradients
 from kfacopt.engine.outputs import nodes_behind
-from kfacopt.isolation import attributes_kept
 from kfacopt.privacy.examples import Stack
 from kfacopt.privacy.reads import checking_reads
+from kfacopt.privacy.traces import forgetting
 from kfacopt.privacy.trainable import Trainable
 from kfacopt.samples.alone import Gradients, explicit, stacked
 from kfacopt.samples.batch import Batch, Gathering
@@ -52,7 +52,7 @@ class ExampleGradients:
         Args:
             whitened: The matrices whose A and B are to be kept as they are.
         """
-        function = getattr(loss_of, "__code__", type(loss_of))
+        function = function_key(loss_of)
         device = self._trainable.device
         budget = traits(device).example_elements
         run, pending = checking_reads(loss_of, batch), [stack.to(device) for stack in stacks]
@@ -90,7 +90,7 @@ class ExampleGradients:
         self, loss_of: LossOf, stack: Stack, whitened: Collection[Tensor], limit: int
     ) -> tuple[Part, int]:
         trainable, gathering = self._trainable, Gathering(whitened)
-        with attributes_kept(trainable.model):
+        with forgetting(trainable.model):
             losses, others, elements = mapped_gradients(
                 lambda *row: _scalar(loss_of(stack.example(*row))),
                 stack.tensors,
@@ -106,13 +106,17 @@ class ExampleGradients:
         parameters = list(self._trainable.names)
         losses, rows = [], list[Gradients]()
         for n in range(len(stack)):
-            # What one example's forward assigns to a module must not reach the next one's.
-            with attributes_kept(self._trainable.model):
+            with forgetting(self._trainable.model):
                 loss = _scalar(loss_of(stack.example(*(x[n] for x in stack.tensors))))
                 rows.append(_gradients(loss, parameters))
             losses.append(loss.detach())
         gradients = Batch([], len(stack), formed=explicit(stacked(rows, parameters)))
         return Part(gradients, torch.stack([x.to(losses[0]) for x in losses]), stack.places)
+
+
+def function_key(loss_of: LossOf) -> object:
+    """Return what stays the same when a loop makes its lambda anew at each step."""
+    return getattr(loss_of, "__code__", type(loss_of))
 
 
 def _gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Gradients:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -28,33 +29,56 @@ class Entry(NamedTuple):
     """Whether the optimizer's loader drew the step's batch."""
 
 
-Counts = Counter[tuple[Any, ...]]
-"""The number of steps for each `Entry`. Its keys are plain tuples, so a pickle needs no kfacopt."""
+@dataclass(eq=False)
+class Record:
+    """What a ledger holds. A copy or a pickle of it is its text, and so needs no kfacopt."""
+
+    counts: Counter[Entry] = field(default_factory=Counter)
+    assigned: dict[str, Any] = field(default_factory=dict)
+    """The values that have been assigned to `noise_multiplier` and `max_norm`."""
+
+    def dump(self) -> str:
+        """Return one string, since some checkpointers load only into containers of one shape."""
+        entries = [[*entry, count] for entry, count in self.counts.items()]
+        saved = {"format_version": FORMAT_VERSION, "entries": entries, "assigned": self.assigned}
+        return json.dumps(saved)
+
+    @classmethod
+    def parse(cls, text: "str | Record") -> "Record":
+        if isinstance(text, Record):
+            return text
+        saved = json.loads(text)
+        if saved["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"The checkpoint's privacy ledger has format {saved['format_version']}, and this "
+                f"kfacopt reads up to {FORMAT_VERSION}. Upgrade kfacopt."
+            )
+        counts = Counter({Entry(*entry): count for *entry, count in saved["entries"]})
+        return cls(counts, saved.get("assigned", {}))
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self.dump(),)
 
 
 class Ledger:
-    """Every module of the model refers to the counts, and checkpoints hold them.
+    """The optimizer's groups, and every module that has weights, refer to one record.
 
-    So they outlast the optimizer, a copy of the model, another model around the same parts, and the
+    So it outlasts the optimizer, a copy of the model, another model around the same parts, and the
     merging of an adapter into frozen weights.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self._model, self._optimizer = model, optimizer
-        self._counts: Counts = Counter()
-        self._merged_texts: set[str] = set()
-        self.assigned: dict[str, Any] = {}
-        """The values that have been assigned to `noise_multiplier` and `max_norm`."""
+        self._model, self._optimizer, self.record = model, optimizer, Record()
 
     def enter(self, entry: Entry) -> None:
         self._gather()
-        self._counts[tuple(entry)] += 1
+        self.record.counts[entry] += 1
 
     def epsilon(self, delta: float) -> float:
         """Return an upper bound on ε, or raise if the steps have none."""
-        self._gather()
+        self.write()
         steps, undrawn = Counter[tuple[float, float]](), 0
-        for (_, rate, noise, was_drawn), count in self._counts.items():
+        for (_, rate, noise, was_drawn), count in self.record.counts.items():
             steps[rate, noise] += count
             undrawn += 0 if was_drawn else count
         epsilon = epsilon_of(steps, delta)
@@ -67,54 +91,38 @@ class Ledger:
         return epsilon
 
     def reset(self) -> None:
-        self._gather()
-        self._counts = Counter()
-        for module in self._model.modules():
-            vars(module).pop(_ATTRIBUTE, None)
+        self.record = Record(assigned=self.record.assigned)
+        self._share()
         self.write()
 
     def write(self, *_: object) -> None:
-        """Put the counts in the parameter groups. They grow with a schedule, so no step does so."""
+        """Put the record's text in the groups. It grows with a schedule, so no step does this."""
         self._gather()
-        entries = [[*entry, count] for entry, count in self._counts.items()]
-        # One string, since some checkpointers load only into containers of the same shape.
-        saved = {"format_version": FORMAT_VERSION, "entries": entries, "assigned": self.assigned}
-        self._merged_texts = {text := json.dumps(saved)}
-        set_in_groups(self._optimizer, LEDGER, text)
+        set_in_groups(self._optimizer, LEDGER, self.record.dump())
 
     def _gather(self) -> None:
         """Count every step in any copy, once. Going back to a checkpoint gives no budget back."""
-        holders = [vars(module) for module in self._model.modules()]
-        copies = {id(x[_ATTRIBUTE]): x[_ATTRIBUTE] for x in holders if _ATTRIBUTE in x}
-        texts = saved_values(self._optimizer.param_groups, LEDGER) - self._merged_texts
-        for other in (*copies.values(), *texts):
-            if other is not self._counts:
-                self._counts |= parse(other)[0] if isinstance(other, str) else other
-        self._merged_texts |= texts
-        for holder in holders:
-            holder[_ATTRIBUTE] = self._counts
+        copies = saved_values(self._optimizer.param_groups, LEDGER)
+        copies |= saved_values(map(vars, self._model.modules()), _ATTRIBUTE)
+        for other in copies - {self.record}:
+            self.record.counts |= Record.parse(other).counts
+        self._share()
+
+    def _share(self) -> None:
+        set_in_groups(self._optimizer, LEDGER, self.record)
+        for module in self._model.modules():
+            if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+                vars(module)[_ATTRIBUTE] = self.record
 
 
-def parse(text: str) -> tuple[Counts, dict[str, Any]]:
-    """Return a saved ledger's counts, and the values that had been assigned."""
-    saved = json.loads(text)
-    if saved["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"The checkpoint's privacy ledger has format {saved['format_version']}, and this "
-            f"kfacopt reads up to {FORMAT_VERSION}. Upgrade kfacopt."
-        )
-    counts = Counter({tuple(entry): count for *entry, count in saved["entries"]})
-    return counts, saved.get("assigned", {})
-
-
-def saved_values(groups: Iterable[Mapping[str, Any]], key: str) -> set[str]:
+def saved_values(groups: Iterable[Mapping[str, Any]], key: str) -> set[Any]:
     return {group[key] for group in groups if key in group}
 
 
-def set_in_groups(optimizer: Optimizer, key: str, text: str) -> None:
+def set_in_groups(optimizer: Optimizer, key: str, value: object) -> None:
     """Put a value in the checkpoint. `torch.distributed.checkpoint` drops an empty group's keys."""
     groups = optimizer.param_groups
     first = next(group for group in groups if group["params"])
     for group in groups:
         if group is groups[0] or group is first or key in group:
-            group[key] = text
+            group[key] = value

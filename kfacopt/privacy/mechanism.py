@@ -3,6 +3,7 @@
 import secrets
 import warnings
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +18,9 @@ from kfacopt.privacy import wrapped
 from kfacopt.privacy.adaptive import AdaptiveClipping
 from kfacopt.privacy.clipping import Bounds, clipped_sums
 from kfacopt.privacy.examples import stacks_of
-from kfacopt.privacy.gradients import ExampleGradients, LossOf, Part
+from kfacopt.privacy.gradients import ExampleGradients, LossOf, Part, function_key
 from kfacopt.privacy.ledger import Entry, Ledger
-from kfacopt.privacy.noise import noise_like
+from kfacopt.privacy.noise import noise_like, secret_streams
 from kfacopt.privacy.sampling import Draws
 from kfacopt.privacy.spectral import PowerIterations
 from kfacopt.privacy.traces import leaving_no_trace
@@ -66,8 +67,8 @@ class Mechanism:
         self._gradients = ExampleGradients(self.trainable, self.physical_batch_size)
         self._power_iterations = PowerIterations(self.trainable.model)
         self._run, self._steps = secrets.randbits(62), 0
-        self._agreed_on: object = None
-        self._has_learnt = self._weights_agree = False
+        self._checked_layout: object = None
+        self._has_had_gradients = self._weights_agree = False
         self._released: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def add(self, loss_of: LossOf, batch: Any) -> Tensor:
@@ -75,21 +76,24 @@ class Mechanism:
         self.synchronize()
         trainable, stacks = self.trainable, stacks_of(batch)
         count = sum(map(len, stacks))
-        self.draws.check_batch(batch if count else None, self.sum.examples + count)
+        self.draws.check_batch(
+            batch if count else None, self.sum.examples + count, function_key(loss_of)
+        )
         losses, total = torch.zeros(count, device=trainable.device), Sum()
         whitened = self.whitening.whiteners if self.whitening else {}
         with (
             trainable.running(),
+            secret_streams(trainable.devices) if self.noise_multiplier else nullcontext(),
             self._power_iterations.held(),
-            leaving_no_trace(trainable.model, is_first=not self._has_learnt),
+            leaving_no_trace(trainable.model, is_first_batch=not self._has_had_gradients),
         ):
             for part in self._gradients.parts(loss_of, batch, stacks, whitened):
                 losses[part.places] = part.losses.to(losses)
                 total.add(self._clipped(part))
                 del part  # before the next is made
-        if count and not (self._has_learnt or total.gradients or not losses.isfinite().all()):
+        if not (self._has_had_gradients or total.gradients) and losses.nan_to_num(0, 0, 0).any():
             raise ValueError("The loss comes from no parameter that is trained here.")
-        self._has_learnt |= bool(total.gradients)
+        self._has_had_gradients |= bool(total.gradients)
         self.sum.add(total)
         self.was_discarded = False
         return losses
@@ -100,7 +104,7 @@ class Mechanism:
             self.trainable.step()
             return
         self.draws.check_step(self.sum.examples, self.placement.ranks.size)
-        ranks = self.synchronize(steps=True)
+        ranks = self.synchronize(before_step=True)
         if self.whitening is not None and (self._steps + 1) % self.whitening.interval == 0:
             self.refit(self._steps + 1)
         self._power_iterations.end_step()
@@ -133,18 +137,18 @@ class Mechanism:
             with self._power_iterations.held():
                 self.whitening.refit(self.trainable, step, self.placement.ranks)
 
-    def synchronize(self, steps: bool = False) -> Ranks:
+    def synchronize(self, before_step: bool = False) -> Ranks:
         """Check that the ranks are alike, and renew the factors if the parameters have changed.
 
         Args:
-            steps: Whether a step follows. Until the first, DDP may yet make the weights equal.
+            before_step: Whether to check the data and weights too. DDP may make those equal late.
         """
         self.trainable.follow()
         ranks, whitening, names = self.placement.ranks, self.whitening, self.trainable.names
         parameters = [(name, list(p.shape), p.dtype, p.device.type) for p, name in names.items()]
-        if (is_new := self._agreed_on != (ranks.size, parameters)) or steps:
+        if (is_new := self._checked_layout != (ranks.size, parameters)) or before_step:
             self._weights_agree &= not is_new
-            checks_weights = steps and ranks.size > 1 and not self._weights_agree
+            checks_weights = before_step and ranks.size > 1 and not self._weights_agree
             facts = {
                 "max_norm": self.bounds.of_module,
                 "noise_multiplier": self.noise_multiplier,
@@ -155,18 +159,18 @@ class Mechanism:
                 "the list of trainable parameters": parameters,
                 "the fingerprint of the weights": checks_weights and fingerprint(names),
                 "the data set given to loader (its length, and a digest of its order)": (
-                    steps and self.draws.data
+                    before_step and self.draws.dataset_digest
                 ),
             }
             self._run = ranks.agree(facts, self._run, self.trainable.device)
-            self._weights_agree = steps
+            self._weights_agree = before_step
         if is_new:
             self.refit(self._steps)
-            self._agreed_on = ranks.size, parameters
+            self._checked_layout = ranks.size, parameters
         return ranks
 
     def _clipped(self, part: Part) -> Sum:
-        with full_precision({parameter.device for parameter in self.trainable.names}):
+        with full_precision(self.trainable.devices):
             whitened = self.whitening.apply(part.gradients) if self.whitening else None
             gradients, whiteners = whitened or (part.gradients.gradients, {})
             scale = 1 / self.expected_batch_size
@@ -204,6 +208,8 @@ class Mechanism:
         It does so to an optimizer without state. No example is in that step, so it costs nothing.
         """
         if self.sum.examples or any(group.get("lr") for group in self.optimizer.param_groups):
+            return False
+        if (draw := self.draws.current()) is not None and not draw.size:
             return False
         grads = [p.grad for p in wrapped.parameters(self.optimizer) if p.requires_grad]
         return all(x is not None and id(x) not in self._released and not x.any() for x in grads)

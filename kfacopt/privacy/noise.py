@@ -1,8 +1,9 @@
-"""Draws Gaussian noise that no seed in the program can reproduce."""
+"""Draws Gaussian noise and other random numbers that no seed in the program can reproduce."""
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from kfacopt.devices import traits
 from kfacopt.engine import internals
 from kfacopt.grouping import alike
+from kfacopt.isolation import host_streams_seeded, streams_at
 from kfacopt.precision import working_dtype
 
 
@@ -39,6 +41,18 @@ def secret_generator(device: torch.device) -> torch.Generator:
     elif device.type == "cuda":
         generator.set_offset(4 * secrets.randbits(60))
     return generator
+
+
+@contextmanager
+def secret_streams(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Give dropout and augmentations unknown random numbers, and put the streams back afterwards.
+
+    Under a known seed, one more example would visibly shift those of all the examples after it.
+    """
+    states = {d: secret_generator(d).get_state() for d in {torch.device("cpu"), *devices}}
+    words = [secrets.randbits(32) for _ in range(4)]
+    with streams_at(states), host_streams_seeded(secrets.randbits(128), words):
+        yield
 
 
 def _fill_normal(flat: Tensor, deviation: float, generator: torch.Generator | None) -> None:

@@ -21,10 +21,11 @@ from kfacopt.privacy import wrapped
 from kfacopt.privacy.accounting import sampling_rate, steps_per_epoch
 from kfacopt.privacy.adaptive import AdaptiveClipping
 from kfacopt.privacy.clipping import Bounds
+from kfacopt.privacy.fetching import FetchedAlone, Fetcher
 from kfacopt.privacy.gradients import LossOf
-from kfacopt.privacy.ledger import LEDGER, parse, saved_values, set_in_groups
+from kfacopt.privacy.ledger import LEDGER, Record, saved_values, set_in_groups
 from kfacopt.privacy.mechanism import Mechanism
-from kfacopt.privacy.sampling import OneAtATime, PoissonBatches
+from kfacopt.privacy.sampling import PoissonBatches
 from kfacopt.privacy.trainable import Trainable
 from kfacopt.privacy.whitening import Whitening
 
@@ -164,7 +165,7 @@ class PrivateOptimizer(Optimizer):
         if value:
             sampling_rate(self.expected_batch_size, self._dataset_size)
         self._mechanism.noise_multiplier = float(value)
-        self._mechanism.ledger.assigned["noise_multiplier"] = float(value)
+        self._mechanism.ledger.record.assigned["noise_multiplier"] = float(value)
 
     @property
     def max_norm(self) -> float | dict[str, float]:
@@ -177,7 +178,7 @@ class PrivateOptimizer(Optimizer):
         if self._mechanism.sum.examples:
             raise RuntimeError("max_norm cannot change between backward() and step().")
         self._mechanism.bounds = Bounds(value, self._mechanism.trainable)
-        self._mechanism.ledger.assigned["max_norm"] = self.max_norm
+        self._mechanism.ledger.record.assigned["max_norm"] = self.max_norm
 
     max_grad_norm = max_norm  # the name that Opacus's schedulers assign to
 
@@ -224,18 +225,17 @@ class PrivateOptimizer(Optimizer):
         if not options.get("in_order", True):
             raise ValueError("Each step must get the batch drawn for it. Leave out in_order=False.")
         mechanism = self._mechanism
+        fetcher = Fetcher(dataset, options.pop("collate_fn", None) or default_collate, alone)
         batches = PoissonBatches(
-            dataset,
+            fetcher,
             mechanism.rate,
             steps or steps_per_epoch(mechanism.rate),
             accumulation_steps,
             mechanism.draws,
             mechanism.placement,
         )
-        singles: Any = OneAtATime(
-            dataset, options.pop("collate_fn", None) or default_collate, alone
-        )
-        return DataLoader(singles, batch_sampler=batches, collate_fn=singles.join, **options)
+        stand_in: Any = FetchedAlone(fetcher)
+        return DataLoader(stand_in, batch_sampler=batches, collate_fn=fetcher.join, **options)
 
     @torch.compiler.disable
     def backward(self, loss_of: LossOf, batch: Any = None) -> Tensor:
@@ -315,13 +315,13 @@ class PrivateOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume, with any noise and bound that had been assigned. Later steps still count."""
         mechanism, groups = self._mechanism, state_dict["param_groups"]
-        if not (ledgers := list(map(parse, saved_values(groups, LEDGER)))):
+        if not (ledgers := list(map(Record.parse, saved_values(groups, LEDGER)))):
             raise ValueError(
                 "The checkpoint has no privacy ledger. If it is from public training, load it into "
                 "the wrapped optimizer; if not, save PrivateOptimizer's own state_dict()."
             )
         wrapped.check_state(state_dict["state"])
-        _, assigned = ledgers[0]
+        assigned = ledgers[0].assigned
         for text in saved_values(groups, _ADAPTIVE_BOUND) if mechanism.adaptive else ():
             assigned["max_norm"] = json.loads(text)
         Bounds(assigned.get("max_norm", self.max_norm), mechanism.trainable)  # it may refuse

@@ -3,27 +3,25 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kfacopt.inputs import leaves_of
-
-_NOT_DATA = "device", "dtype"
-_NOT_VALUES = *_NOT_DATA, "shape", "size", "dim", "ndim", "numel", "__len__"
+from kfacopt.inputs import leaves_of, map_leaves
 
 _FIX = "Compute the loss from the argument of loss_of alone, which is a batch of one example."
 
 
 def checking_reads(loss_of: Callable[[Any], Tensor], batch: Any) -> Callable[[Any], Tensor]:
-    """Return `loss_of`, made to raise if its torch operations show either mistake."""
+    """Return `loss_of`, made to raise where either mistake shows."""
 
     def checked(example: Any) -> Tensor:
         with _Reads(example, batch) as reads:
             loss = loss_of(example)
         if reads.reads_batch:
             raise ValueError(f"loss_of reads the whole batch, so no bound would hold. {_FIX}")
-        is_all_tensors = all(isinstance(x, Tensor | None) for x in leaves_of(example))
-        if is_all_tensors and not reads.reads_example:  # a text or a number is read unseen
+        is_suspect = not reads.reads_example and getattr(loss, "requires_grad", False)
+        if is_suspect and _runs_without(loss_of, example):
             raise ValueError(f"loss_of ignores its example, so no bound would hold. {_FIX}")
         return loss
 
@@ -31,6 +29,8 @@ def checking_reads(loss_of: Callable[[Any], Tensor], batch: Any) -> Callable[[An
 
 
 class _Reads(TorchFunctionMode):
+    """Notes whether any torch function is given one of the example's or the batch's tensors."""
+
     def __init__(self, example: Any, batch: Any) -> None:
         super().__init__()
         self._example, self._batch = (
@@ -49,14 +49,26 @@ class _Reads(TorchFunctionMode):
         kwargs = kwargs or {}
         for argument in (*args, *kwargs.values()):
             for x in argument if type(argument) in (list, tuple) else [argument]:
-                if id(x) in self._batch:
-                    self.reads_batch |= _name(func) not in _NOT_DATA
-                elif id(x) in self._example:
-                    self.reads_example |= _name(func) not in _NOT_VALUES
+                self.reads_example |= id(x) in self._example
+                self.reads_batch |= id(x) in self._batch and not _gets_device_or_dtype(func)
         return func(*args, **kwargs)
 
 
-def _name(func: Any) -> str:
-    """Return the name of a function, or of the attribute that it gets."""
-    name = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", "") if name == "__get__" else name
+def _gets_device_or_dtype(func: Any) -> bool:
+    return getattr(getattr(func, "__self__", None), "__name__", "") in ("device", "dtype")
+
+
+class _Unreadable:
+    """Any use of it raises."""
+
+    __bool__ = __eq__ = __repr__ = None  # type: ignore[assignment]
+
+
+def _runs_without(loss_of: Callable[[Any], Tensor], example: Any) -> bool:
+    """Whether `loss_of` runs with nothing in the example. torch does not see a text being read."""
+    try:
+        with torch.no_grad():
+            loss_of(map_leaves(lambda _: _Unreadable(), example))
+    except Exception:
+        return False
+    return True

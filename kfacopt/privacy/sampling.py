@@ -3,21 +3,20 @@
 import math
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from kfacopt.distributed.placement import Placement
-from kfacopt.distributed.ranks import digest
 from kfacopt.inputs import leaves_of
-from kfacopt.isolation import host_streams_seeded, own_stream
-from kfacopt.privacy.examples import Examples, joined, tensor_shapes
+from kfacopt.privacy.fetching import Fetcher
 
 _ONE_STEP_EACH = (
     "Give each of the loader's batches, whole, to backward once, and then call step(), even if it "
     "is empty. To leave an example out, let loss_of return zero. To accumulate, pass "
-    "accumulation_steps= to the loader. To resume or to prefetch, use one loader with steps=."
+    "accumulation_steps= to the loader. To resume or to prefetch, use one loader with steps=. "
+    "To evaluate, use an ordinary DataLoader."
 )
 
 
@@ -40,33 +39,48 @@ class Draws:
 
     def __init__(self) -> None:
         self.queue: deque[Draw] = deque()
-        self.data: object = None
+        self.dataset_digest: object = None
         """On several ranks, what tells this rank's data set from another."""
-        self._shapes: object = None
+        self._shapes: dict[object, list[int]] = {}
+        self._steps = 0
+        """How many steps the pass over the loader has had."""
+        self._is_one_step_a_pass = False
+        """Whether the loop takes each batch from a new pass, as with `next(iter(loader))`."""
 
     def restart(self) -> None:
         """Forget what an earlier pass over a loader left."""
+        skips = self._is_one_step_a_pass and not self._steps and self.current() is not None
         self.queue.clear()
-        self._shapes = None
+        if skips:
+            raise RuntimeError(f"The last batch that was drawn had no step. {_ONE_STEP_EACH}")
+        if self._steps > 1:  # shapes that held for a pass may change with the epoch
+            self._shapes.clear()
+        if self._steps:
+            self._is_one_step_a_pass, self._steps = self._steps == 1, 0
 
     def current(self) -> Draw | None:
         while self.queue and not self.queue[0].is_fetched:
             self.queue.popleft()
         return self.queue[0] if self.queue else None
 
-    def check_batch(self, batch: Any, examples: int) -> None:
+    def check_batch(self, batch: Any, examples: int, function: object) -> None:
         """Raise unless the batch can have been drawn. It brings the step to `examples`."""
         if (draw := self.current()) is None:
             return
         if examples > draw.size:
             raise _mismatch(examples, draw)
-        if (shapes := tensor_shapes(batch)) and self._shapes not in (None, shapes):
-            raise ValueError(
-                f"The examples' shapes have changed from {self._shapes} to {shapes}. If the loop "
-                "pads or trims a batch, one example changes the others. Leave that to the loader's "
-                "collate_fn, or do it within loss_of."
-            )
-        self._shapes = shapes or self._shapes
+        leaves = list(leaves_of(batch))
+        for place, leaf in enumerate(leaves):
+            shape = list(getattr(leaf, "shape", ()))[1:]
+            if (
+                shape
+                and self._shapes.setdefault(key := (function, len(leaves), place), shape) != shape
+            ):
+                raise ValueError(
+                    f"The examples' shape has changed from {self._shapes[key]} to {shape}. If the "
+                    "loop pads or trims a batch, one example changes the others. Leave that to "
+                    "collate_fn or to loss_of. If the data set varies it, pass alone=True."
+                )
 
     def check_step(self, examples: int, ranks: int) -> None:
         """Raise unless the step has all of the batch that was drawn for it, if one was."""
@@ -80,6 +94,7 @@ class Draws:
 
     def end_step(self) -> bool:
         """Return whether a batch was drawn for the step."""
+        self._steps += 1
         return self.current() is not None and bool(self.queue.popleft())
 
 
@@ -111,7 +126,7 @@ class PoissonBatches:
     Each of its `steps` batches comes in `parts` lists of indices, from this rank's share.
     """
 
-    dataset: Any
+    fetcher: Fetcher
     rate: float
     steps: int
     parts: int
@@ -123,10 +138,11 @@ class PoissonBatches:
 
     def __iter__(self) -> Iterator[list[int]]:
         self.draws.restart()
+        self.fetcher.template = None
         ranks = self.placement.ranks  # only now, as frameworks make the process group late
         if ranks.size > 1:
-            self.draws.data = _describe(self.dataset)
-        share = range(ranks.rank, len(self.dataset), ranks.size)
+            self.draws.dataset_digest = self.fetcher.describe()
+        share = range(ranks.rank, len(self.fetcher.dataset), ranks.size)
         for _ in range(self.steps):
             batch = list(_poisson_sample(share, self.rate))
             self.draws.queue.append(draw := Draw(len(batch), ranks.size))
@@ -140,52 +156,3 @@ def _poisson_sample(indices: range, rate: float) -> Iterator[int]:
     hazard = math.inf if rate == 1 else -math.log1p(-rate)
     while (place := place + 1 + int(generator.expovariate(hazard))) < len(indices):
         yield indices[place]
-
-
-class OneAtATime:
-    """A data set that fetches and collates each of another's examples as a batch of its own.
-
-    So neither a batched transform nor `collate` can pad or scale one example by another.
-    """
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], alone: bool) -> None:
-        self.dataset, self._collate, self._alone = dataset, collate, alone
-        self._template: Any = None
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._collate(_fetch(self.dataset, index))
-
-    def join(self, singles: list[Any]) -> Any:
-        """Make one batch of the examples. This is the `DataLoader`'s `collate_fn`."""
-        if self._alone:
-            return Examples(singles)
-        if self._template is None:
-            self._template = self[0]
-        return joined(singles, self._template)
-
-
-def _fetch(dataset: Any, index: int) -> Any:
-    """Return what a `DataLoader` would give its `collate_fn` for a batch of this one example."""
-    fetch_many = getattr(dataset, "__getitems__", None)
-    return fetch_many([index]) if fetch_many else [dataset[index]]
-
-
-def _describe(dataset: Any) -> tuple[int, int]:
-    """Return the length, and a digest of some examples that differs if their order does."""
-
-    def read(index: int) -> list[object]:
-        with own_stream(0, ()), host_streams_seeded():
-            leaves = leaves_of(_fetch(dataset, index))
-        return [x.tolist() if hasattr(x, "tolist") else x for x in leaves if _has_value(x)]
-
-    indices = range(0, len(dataset), len(dataset) // 16 + 1)
-    first, again = (digest(list(map(read, indices))) for _ in range(2))
-    return len(dataset), first if first == again else 0  # it has randomness of its own
-
-
-def _has_value(leaf: Any) -> bool:
-    """Other objects print their address."""
-    return isinstance(leaf, int | float | str | bytes | list | tuple) or hasattr(leaf, "tolist")

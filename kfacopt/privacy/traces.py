@@ -1,6 +1,7 @@
 """Keeps a forward pass from writing what it has seen into the model, where no noise covers it."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from kfacopt.engine import internals
 from kfacopt.inputs import leaves_of
+from kfacopt.isolation import attributes_kept
 from kfacopt.samples.independence import batch_norm_problem
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -19,18 +21,18 @@ _COPIED_AT_FIRST, _COPIED_LATER = 2**26, 2**18
 
 
 @contextmanager
-def leaving_no_trace(model: nn.Module, is_first: bool) -> Iterator[None]:
+def leaving_no_trace(model: nn.Module, is_first_batch: bool) -> Iterator[None]:
     """Raise if the block changes the model's state, and put that back.
 
     Args:
-        is_first: Whether no batch has passed yet. A model that writes nearly always does so then.
+        is_first_batch: Whether to copy more. A model that writes nearly always does so at once.
     """
     if problem := batch_norm_problem(model):
         _refuse(f"{problem} kfacopt.privacy.replace_batch_norm(model) does that.")
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             _refuse(f"{name!r} rescales the rows that a batch looks up. Drop its max_norm=.")
-    snapshot = _Snapshot(model, _COPIED_AT_FIRST if is_first else _COPIED_LATER)
+    snapshot = _Snapshot(model, _COPIED_AT_FIRST if is_first_batch else _COPIED_LATER)
     try:
         yield
     finally:
@@ -41,6 +43,35 @@ def leaving_no_trace(model: nn.Module, is_first: bool) -> Iterator[None]:
                 "with no noise on it. Put its module in eval mode, stop it from tracking "
                 "statistics, or initialize it on public data first."
                 + (f" Load {lost} again, as no copy was kept." if lost else "")
+            )
+
+
+@contextmanager
+def forgetting(model: nn.Module) -> Iterator[None]:
+    """Undo what a forward assigns to attributes and unsaved buffers, lest the next one see it."""
+    before = [(m, dict(vars(m)), internals.unsaved_buffers(m)) for m in model.modules()]
+    try:
+        with attributes_kept(model):
+            yield
+            for module, attributes, _ in before:
+                _warn_of_counters(module, attributes)
+    finally:
+        for module, _, buffers in before:
+            for name, buffer in internals.unsaved_buffers(module).items():
+                if name not in buffers:
+                    delattr(module, name)
+                elif buffer is not buffers[name]:
+                    setattr(module, name, buffers[name])
+
+
+def _warn_of_counters(module: nn.Module, before: dict[str, Any]) -> None:
+    for name, now in vars(module).items():
+        if type(now) is int and type(before.get(name)) is int and now == before[name] + 1:
+            warnings.warn(
+                f"{type(module).__name__}.{name} seems to count forward passes. That would tell "
+                "the batches' sizes, so it is put back. Advance it in the loop, once a step.",
+                UserWarning,
+                stacklevel=1,
             )
 
 
@@ -67,9 +98,8 @@ class _Snapshot:
         """Put back what has changed, as far as it can be, and return its names."""
         now, changed = _tensors(self._model), []
         for name in now.keys() - self._tensors.keys():
-            if internals.is_saved(self._model, name):
-                changed.append(name)
-                self._put(name, None)
+            changed.append(name)
+            self._put(name, None)
         for name, old in self._tensors.items():
             if not self._matches(name, now.get(name)):
                 changed.append(name)

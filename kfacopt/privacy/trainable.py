@@ -50,6 +50,10 @@ class Trainable:
         return next(iter(self.names)).device
 
     @property
+    def devices(self) -> set[torch.device]:
+        return {parameter.device for parameter in self.names}
+
+    @property
     def numel(self) -> int:
         return sum(parameter.numel() for parameter in self.names)
 

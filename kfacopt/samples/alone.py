@@ -1,7 +1,6 @@
 """Per-sample gradients where the layers' rows are not the samples: a backward pass for each."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ from kfacopt.engine.outputs import edge_before_casts, marks, nodes_behind
 from kfacopt.precision import working_dtype
 from kfacopt.samples.factored import Factored
 
-Marked = tuple[GradientEdge, Any, int]
 Gradients = Sequence[Tensor | None]
 """One sample's, for each parameter."""
 
@@ -31,19 +29,18 @@ def explicit(gradients: dict[Tensor, Tensor]) -> list[tuple[Tensor, Factored]]:
     return [(p, Factored.explicit(x.to(working_dtype(p)))) for p, x in gradients.items()]
 
 
-def mark_outputs(key: object, owner: object, outputs: Sequence[Tensor]) -> None:
-    """Note on the graph itself, which nothing else should keep alive, whose outputs these are."""
-    for place, y in enumerate(outputs):
+def mark_outputs(key: object, outputs: Sequence[Tensor]) -> None:
+    """Note on the graph itself, which nothing else should keep alive, that these are outputs."""
+    for y in outputs:
         if y.grad_fn is not None:
-            for edge in {get_gradient_edge(y)[:2], edge_before_casts(y)[:2]}:
-                marks(edge[0]).setdefault(key, {})[edge[1]] = owner, place
+            for node, number in {get_gradient_edge(y)[:2], edge_before_casts(y)[:2]}:
+                marks(node).setdefault(key, set()).add(number)
 
 
-def marked_outputs(key: object, start: Tensor) -> Iterator[Marked]:
-    """All that lie behind `start`, each with its owner and its place among that one's outputs."""
+def marked_outputs(key: object, start: Tensor) -> Iterator[GradientEdge]:
+    """Yield all that lie behind `start`."""
     for node in nodes_behind([start.grad_fn]):
-        for number, (owner, place) in marks(node).get(key, {}).items():
-            yield GradientEdge(node, number), owner, place
+        yield from (GradientEdge(node, number) for number in marks(node).get(key, ()))
 
 
 def nodes_before(start: Tensor, ends: Collection[tuple[Node, int]]) -> Iterator[Node]:

@@ -4,7 +4,7 @@ That shows what no gradient does: mixing in frozen layers, in integers, or behin
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -97,8 +97,6 @@ class Rerun:
         return findings[0]
 
     def _compare(self, cut: subsets.Cut, order: Tensor, parameters: Collection[Tensor]) -> Finding:
-        if not parameters and (finding := self._glance(cut, order)) is not None:
-            return finding
         finding = self._compare_under(steady := Steady(is_high=True), cut, order, parameters)
         if steady.has_drawn and not (finding.mixing or finding.doubt):
             other = self._compare_under(Steady(is_high=False), cut, order, parameters)
@@ -135,14 +133,6 @@ class Rerun:
         ):
             return Finding("A sample's gradient changes when other samples do.")
         return finding
-
-    def _glance(self, cut: subsets.Cut, order: Tensor) -> Finding | None:
-        """The usual case, at the least cost. None if all is not plainly well."""
-        with suppress(*_FAILURES):
-            parts = [(index, self._run(cut(index), Steady(True))) for index in order[:2].split(1)]
-            finding = self._judge(self.outputs, parts, len(order))
-            return None if finding.mixing or finding.doubt or _is_blank(parts) else finding
-        return None
 
     def _judge(
         self, whole: Sequence[Tensor], parts: Sequence[tuple[Tensor, list[Tensor]]], samples: int

@@ -20,6 +20,9 @@ _DRAWS = {
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 """Where the argument `dropout_p` is."""
 
+_HOST_SEEDS = (31, 9), (2, 4)
+"""Those at which Python's and NumPy's generators first draw near 0, or near 1."""
+
 _RECURRENT = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 
@@ -41,7 +44,7 @@ class Steady(TorchFunctionMode):
         """Each run within this starts from the same state, and leaves no trace."""
         with (
             isolation.own_stream(0, {p.device for p in model.parameters()}),
-            isolation.host_streams_seeded(self._is_high),
+            isolation.host_streams_seeded(*_HOST_SEEDS[self._is_high]),
             isolation.attributes_kept(model),
             isolation.buffers_kept([model]),
         ):

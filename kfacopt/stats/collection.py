@@ -149,7 +149,7 @@ class Collection(Recorder):
         """A pass for each sample finds any use that lies behind its forward's outputs."""
         outputs, ends = list(outputs), set()
         for y in outputs:
-            ends |= {edge[:2] for edge, _, _ in alone.marked_outputs(self.mark, y)}
+            ends |= {edge[:2] for edge in alone.marked_outputs(self.mark, y)}
         own = (node for y in outputs if ends for node in alone.nodes_before(y, ends))
         allows_strays |= bool(ends) and alone.parameter_among(own, self.names) is None
         graph = super().checked_graph(outputs, allows_strays)
@@ -160,7 +160,7 @@ class Collection(Recorder):
     def further_ends(self, outputs: Sequence[Tensor]) -> list[GradientEdge]:
         """Just past the outputs that set off passes for each sample. No layer may lie behind."""
         marked = outputs if any(note.passes for note in self._notes.values()) else ()
-        nodes = {edge.node for y in marked for edge, _, _ in alone.marked_outputs(self.mark, y)}
+        nodes = {edge.node for y in marked for edge in alone.marked_outputs(self.mark, y)}
         return [GradientEdge(x, n) for node in nodes for x, n in node.next_functions if x]
 
     def _goes_alone(self, forward: Forward) -> bool:

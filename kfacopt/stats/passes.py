@@ -41,7 +41,7 @@ class SamplePasses:
         usable = {
             y: axis for y, axis in pairs if y.grad_fn and (axis is not None or self._samples == 1)
         }
-        alone.mark_outputs(mark, None, list(usable))
+        alone.mark_outputs(mark, list(usable))
         edges = {edge_before_casts(y)[:2]: axis or 0 for y, axis in usable.items()}
         for key, ((node, number), axis) in enumerate(edges.items()):
             recorder.engine.at_node(node, self._at_output, key, number, axis)

@@ -66,6 +66,17 @@ def test_any_noise_gets_a_true_bound_from_small_grids(noise, steps):
     assert max(sizes, default=0) < 3 * 10**6
 
 
+@pytest.mark.parametrize("delta", [1e-10, 1e-12, 1e-13, 1e-20])
+def test_a_tiny_delta_gets_a_true_bound(delta):
+    def excess(epsilon):  # 10,000 steps at a noise of 50 are one at 0.5
+        tail = math.exp(epsilon) * stats.norm.cdf(-1 - epsilon / 2)
+        return stats.norm.cdf(1 - epsilon / 2) - tail - delta
+
+    exact = optimize.brentq(excess, 0, 50)
+    assert exact <= epsilon_of({(1, 50): 10_000}, delta) <= 1.1 * exact
+    assert epsilon_of({(0.01, 1): 1000}, delta) < 10
+
+
 def test_a_long_schedule_of_noise_is_bounded_closely():
     levels, peer = [4 - n / 40 for n in range(40)], PRVAccountant()
     peer.history = [(noise, 0.1, 5) for noise in levels]

@@ -231,6 +231,7 @@ USES = {
     "on a branch that the first example misses": lambda m, ids: (
         m.table(ids) @ m.table.weight.T if ids[0, 0] > 0 else m.table(ids)
     ),
+    "beside attention": lambda m, ids: m.attention(*[m.table(ids.repeat(1, 16))] * 3)[0],
     "in a loop": lambda m, ids: m.table(ids) @ m.table.weight.T * ids[0, 0].item(),
 }
 
@@ -243,6 +244,7 @@ def test_memory_stays_within_the_budget_however_a_weight_is_used(use, monkeypatc
     )
     halves = {"up": nn.Parameter(torch.randn(1000, 2)), "down": nn.Parameter(torch.randn(2, 40))}
     model = zoo.Net(USES[use], table=nn.Embedding(1000, 40), **halves)
+    model.attention = nn.MultiheadAttention(40, 10, batch_first=True)
     ids[0, 0] = 0
     expected = clipped(gradient_rows(model, ids).values(), 0.1)
     with Peak() as log:

@@ -1,5 +1,6 @@
 """Adding one example moves the noiseless sum by at most `max_norm`."""
 
+import logging
 import random
 from dataclasses import dataclass
 
@@ -36,6 +37,12 @@ def with_running_scale(m, b):
     return m.f(b.x / m.scale)
 
 
+def by_first_input(m, b):
+    if getattr(m, "first", None) is None:
+        m.register_buffer("first", torch.tensor(b.x.mean().item()), persistent=False)
+    return m.f(b.x / m.first)
+
+
 FORWARDS = {
     "plain": lambda m, b: m.f(b.x * b.t[:, None, None] / getattr(b, "largest", 1)),
     "folded": lambda m, b: m.f(torch.stack([b.x, -b.x], 1).flatten(0, 1)).view(len(b.x), -1),
@@ -50,6 +57,7 @@ FORWARDS = {
     "trimmed to the longest": lambda m, b: m.f(b.x[:, : int(b.t.max().clamp(1, 9))]),
     "by the losses' mean": lambda m, b: (h := m.f(b.x)) / h.detach().abs().mean(),
     "with a running scale": with_running_scale,
+    "scaled by its first input": by_first_input,
 }
 
 # Each takes a batch's sequences, and lets any one of them change all the others.
@@ -116,7 +124,7 @@ def test_over_random_models_loaders_and_outliers(seed):
         (lambda model, one, x: model(one - x.mean(0)).sum(), "reads the whole batch"),
         (lambda model, one, x: model(one).sum() / len(x), "reads the whole batch"),
         (lambda model, one, x: model(torch.cat([one, x])).sum(), "reads the whole batch"),
-        (lambda model, one, x: model(torch.ones(one.shape)).sum(), "ignores its example"),
+        (lambda model, one, x: model(torch.ones(1, 3)).sum(), "ignores its example"),
     ],
 )
 def test_a_function_that_reads_anything_but_its_example_is_refused(loss, message, in_a_loop):
@@ -131,6 +139,36 @@ def test_a_function_that_reads_anything_but_its_example_is_refused(loss, message
             optimizer.backward(lambda one: loss(model, one, x), x)
     optimizer.step()
     assert not released(model).any()
+
+
+def test_a_function_that_ignores_a_text_too_is_refused():
+    model, x = nn.Linear(3, 1), torch.ones(2, 3)
+    with pytest.raises(ValueError, match="ignores its example"):
+        private(model).backward(lambda one: model(x).sum(), {"x": x.clone(), "id": ["a", "b"]})
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda model, one: torch.vmap(model)(one).sum(),
+        lambda model, one: model(torch.jit.trace(torch.neg, torch.ones(1))(one)).sum(),
+    ],
+)
+def test_a_function_may_read_its_example_where_torch_does_not_show_it(loss):
+    model, x = nn.Linear(3, 1), zoo.noise(3)
+    losses = private(model).backward(lambda one: loss(model, one), x)
+    torch.testing.assert_close(losses, torch.stack([loss(model, one) for one in x.split(1)]))
+
+
+def test_an_example_may_be_left_out_by_a_loss_of_zero(caplog):
+    model, x = nn.Linear(3, 1, bias=False), torch.tensor([[0.0, 0, 0], [3, 4, 0]])
+    optimizer = private(model, max_norm=9)
+    with caplog.at_level(logging.INFO, "kfacopt"):
+        for batch in x[:1], x:
+            optimizer.backward(lambda one: model(one) if one.any() else torch.zeros(()), batch)
+    optimizer.step()
+    assert torch.equal(released(model), x[1])
+    assert not caplog.text
 
 
 def test_a_function_may_read_a_text_alone():

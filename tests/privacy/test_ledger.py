@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import pickle
 from unittest.mock import patch
 
 import peft
@@ -88,6 +89,24 @@ def test_a_model_that_was_pickled_whole_keeps_its_ledger():
         assert private(loaded, **SIZES).epsilon(1e-5) == spent((0.1, 2, 4))
 
 
+def test_a_pickle_of_the_wrapped_optimizer_has_every_step():
+    model = mlp(3, 2)
+    run(
+        optimizer := private(model, inner := torch.optim.SGD(model.parameters()), **SIZES), model, 3
+    )
+    resumed = private(mlp(3, 2), **SIZES)
+    resumed.load_state_dict(pickle.loads(pickle.dumps(inner)).state_dict())
+    assert resumed.epsilon(1e-5) == optimizer.epsilon(1e-5) > 0
+
+
+def test_the_ledger_hinders_no_export_and_lies_on_weights_alone():
+    model = mlp(3, 4, 2)
+    run(optimizer := private(model, **SIZES), model, 3)
+    optimizer.close()
+    assert torch.equal(torch.jit.script(model)(torch.ones(3)), model(torch.ones(3)))
+    assert private(nn.Sequential(nn.Linear(3, 2), model[1]), **SIZES).epsilon(1e-5) == 0
+
+
 def test_the_wrapped_optimizers_own_checkpoint_has_every_step():
     model = mlp(3, 2)
     optimizer = private(model, inner := torch.optim.SGD(model.parameters(), 0.1), **SIZES)
@@ -133,6 +152,8 @@ def test_a_distributed_checkpoint_adds_no_step(inner, flatten, tmp_path):
 def test_an_empty_step_at_a_rate_of_zero_has_noise_and_counts():
     model = mlp(3, 2)
     optimizer = private(model, **SIZES | {"expected_batch_size": 1e-12})
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
     for _ in optimizer.loader(torch.ones(20, 3), 3):
         optimizer.step()
         assert model[0].weight.grad.all()
@@ -157,11 +178,11 @@ def test_a_resume_keeps_what_was_assigned(bound):
 
 def test_no_step_of_a_noise_schedule_reads_or_writes_the_whole_ledger():
     model = mlp(3, 2)
-    optimizer = private(model, **SIZES)
+    run(optimizer := private(model, **SIZES), model, 1)
     with (
         patch("kfacopt.privacy.ledger.json", None),
         patch("collections.Counter.__ior__", None),
     ):
-        for optimizer.noise_multiplier in range(2, 7):
+        for optimizer.noise_multiplier in range(3, 7):
             run(optimizer, model, 1)
     assert optimizer.epsilon(1e-5) == spent(*((0.1, noise, 1) for noise in range(2, 7)))

@@ -1,10 +1,12 @@
 """The loader's batches, and what `epsilon` does when a step has any other."""
 
+import pickle
 from collections import namedtuple
 from dataclasses import dataclass
 from itertools import cycle, islice
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -160,18 +162,56 @@ def test_a_step_with_more_or_less_than_was_drawn_is_refused(parts):
     assert optimizer.epsilon(1e-5) == spent((1, 2, 1))
 
 
-def test_a_loop_that_skips_empty_batches_is_refused():
+LOOPS = {
+    "one pass": lambda loader: loader,
+    "a pass for each step": lambda loader: (next(iter(loader)) for _ in range(len(loader))),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_that_skips_empty_batches_is_refused(loop):
     model = mlp(3, 2)
     optimizer = private(model, **SIZES)
     with pytest.raises(RuntimeError, match="even if it is empty"):  # noqa: PT012
-        for (x,) in optimizer.loader(TensorDataset(torch.randn(20, 3)), 1000):
+        for (x,) in LOOPS[loop](optimizer.loader(TensorDataset(torch.randn(20, 3)), 1000)):
             if len(x):
                 step_on(optimizer, model, x)
 
 
-def test_a_loop_that_pads_the_batch_itself_is_refused():
-    model, texts = nn.Linear(3, 1), [torch.randn(length, 3) for length in range(1, 21)]
-    optimizer = private(model, **SIZES | {"expected_batch_size": 10})
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_that_pads_the_batch_itself_is_refused(loop):
+    model, texts = nn.Linear(3, 1), [torch.randn(length, 3) for length in range(1, 41)]
+    optimizer = private(model, expected_batch_size=20, dataset_size=40)
     with pytest.raises(ValueError, match="pads or trims"):  # noqa: PT012
-        for rows in optimizer.loader(range(20), 40):
-            step_on(optimizer, model, pad_sequence([texts[n] for n in rows], batch_first=True))
+        for rows in LOOPS[loop](optimizer.loader(range(40), 40)):
+            x = pad_sequence([texts[n] for n in rows], batch_first=True)
+            optimizer.backward(lambda one: model(one[0]).sum(), (x, list(map(str, rows))))
+            optimizer.step()
+
+
+class Resizable:
+    length = 2
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return torch.ones(self.length, 3)
+
+
+def test_the_data_set_may_be_looked_at_and_changed_between_epochs():
+    model = mlp(3, 2)
+    optimizer = private(model, **SIZES)
+    loader = optimizer.loader(Resizable(), 3)
+    for loader.dataset.length in 4, 6:
+        assert next(iter(loader)).shape[1:] == loader.dataset[0].shape
+        for x in loader:
+            assert x.shape[1] == loader.dataset.length
+            step_on(optimizer, model, x)
+    assert optimizer.epsilon(1e-5) == spent((0.1, 2, 6))
+    assert pickle.loads(pickle.dumps(loader.dataset)).length == 6
+
+
+def test_arrays_of_one_shape_come_as_an_array():
+    *_, batch = everything(np.eye(3), collate_fn=np.stack)
+    assert np.array_equal(batch, np.eye(3))

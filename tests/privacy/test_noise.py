@@ -2,8 +2,10 @@
 
 import copy
 import math
+import random
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -45,6 +47,23 @@ def test_no_seed_and_no_resume_repeats_the_noise():
 
     checkpoint, noise = first_noise()
     assert abs(torch.cosine_similarity(noise, first_noise(checkpoint)[1], dim=0)) < 0.06
+
+
+def test_no_seed_repeats_dropout_or_augmentations_and_no_stream_tells_of_them():
+    def draws():
+        return torch.tensor([torch.rand(()).item(), random.random(), np.random.rand()])
+
+    def seeded_run():
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        model, seen = nn.Linear(3, 1), []
+        optimizer = private(model, noise_multiplier=1, dataset_size=1)
+        (x,) = optimizer.loader([0], collate_fn=lambda _: draws()[None], alone=True)
+        optimizer.backward(lambda one: seen.append(draws()) or model(one).sum(), x)
+        return torch.cat([*x, seen[-1][None]]), draws()
+
+    (first, after_first), (second, after_second) = seeded_run(), seeded_run()
+    assert (first != second).all()
+    assert torch.equal(after_first, after_second)
 
 
 def test_the_cpu_generator_has_more_entropy_than_its_seed():

@@ -72,6 +72,28 @@ def test_a_swap_within_a_large_parameter_is_found(axis, is_first):
     assert torch.equal(model.large, before) == is_first
 
 
+def test_a_count_of_forwards_is_put_back_with_a_warning():
+    model = Remembering(lambda m, x: setattr(m, "calls", m.calls + 1))
+    model.calls = 0
+    with pytest.warns(UserWarning, match="Remembering.calls seems to count"):
+        step_on(private(model), model, zoo.noise(3))
+    assert model.calls == 0
+
+
+def test_a_cache_that_grows_with_its_examples_is_no_trace():
+    def grow(module, x):
+        if len(x) > module.length:
+            module.length, module.cache = len(x), torch.arange(len(x))
+
+    model = Remembering(grow)
+    model.length = 0
+    model.register_buffer("cache", torch.arange(0), persistent=False)
+    optimizer = private(model)
+    for length in 4, 7:
+        assert step_on(optimizer, model, zoo.noise(length, 3)).any()
+    assert model.length == len(model.cache) == 0
+
+
 def test_a_model_whose_batch_norms_were_replaced_trains():
     norms = nn.BatchNorm2d(12), nn.Sequential(nn.Flatten(), nn.BatchNorm1d(48, affine=False))
     model, x = nn.Sequential(nn.Conv2d(1, 12, 2), *norms), zoo.noise(1, 3, 3)
