@@ -228,6 +228,17 @@ def test_examples_that_differ_in_structure_are_not_stacked():
     assert losses[0] == -losses[1] == -losses[2] != 0
 
 
+@pytest.mark.parametrize("alone", [False, True])
+def test_each_example_keeps_its_own_attributes(alone):
+    model, sizes = nn.Linear(1, 1, bias=False), torch.tensor([1.0, 2, 3])
+    optimizer = private(model, dataset_size=3, expected_batch_size=3)
+    (batch,) = optimizer.loader(
+        sizes, alone=alone, collate_fn=lambda rows: WithLength(*[torch.stack(rows)] * 2)
+    )
+    losses = optimizer.backward(lambda one: model(one.x) * one.largest, batch)
+    torch.testing.assert_close(losses, model.weight.item() * sizes**2)
+
+
 def test_a_random_branch_keeps_its_odds():
     model = nn.Linear(1, 1)
     optimizer = private(model)
