@@ -79,7 +79,13 @@ def opacus(
                     yield stepped.pop()
 
 
-def run(train: Callable, kind: type, rows: Rows, lr: float, epochs: int, seed: int):
+def adam_like_kfac(parameters: list[Tensor], lr: float) -> Adam:
+    """Adam with about KFAC's momentum, and like it with twice the adapters' step for the head."""
+    groups = [{"params": parameters[:-2]}, {"params": parameters[-2:], "lr": 2 * lr}]
+    return Adam(groups, lr, betas=(0.7, 0.999))
+
+
+def run(train: Callable, kind: Callable, rows: Rows, lr: float, epochs: int, seed: int):
     """The model, and the processor's seconds."""
     torch.manual_seed(seed)
     encoder = pretrained.with_lora(pretrained.encoder())
@@ -112,6 +118,7 @@ def main(options: argparse.Namespace) -> None:
     trainers = {
         "opacus": (opacus, Adam),
         "adam": (ours, Adam),
+        "adam-like-kfac": (ours, adam_like_kfac),
         "kfac": (ours, KFAC),
         "whitened-adam": (whitened, Adam),
         "whitened-kfac": (whitened, KFAC),

@@ -16,14 +16,16 @@ from kfacopt.contractions import Pair
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.engine.outputs import logits_in
 from kfacopt.estimation.cross_entropy import CrossEntropy
-from kfacopt.estimation.eigen import decompose_blocks
+from kfacopt.estimation.eigen import Eigen, decompose_blocks
 from kfacopt.estimation.estimator import Estimator, oriented_pairs, sum_over_ranks
 from kfacopt.estimation.factor import Factor, Kronecker
 from kfacopt.estimation.losses import known_loss
+from kfacopt.estimation.scaling import to_unit_mean
 from kfacopt.estimation.structure import choose_structures
 from kfacopt.estimation.vectors import curvature_vectors
 from kfacopt.inputs import call_model, map_leaves
 from kfacopt.isolation import own_stream
+from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.discovery import Block
 from kfacopt.layers.embedding import Embedding
@@ -193,10 +195,7 @@ def _estimate(block: Block, batch: Batch) -> Estimator:
 def _whiteners(
     estimators: Mapping[Block, Estimator], damping: float, ranks: Ranks
 ) -> dict[Tensor, Whitener]:
-    """Return a whitener for each block that has any curvature.
-
-    Each factor is taken relative to its own mean, so the layers keep their shares of the bound.
-    """
+    """Return a whitener for each block that has any curvature."""
     results = decompose_blocks([estimator.factors() for estimator in estimators.values()], ranks)
     whiteners: dict[Tensor, Whitener] = {}
     for block, eigens in zip(estimators, results, strict=True):
@@ -208,6 +207,17 @@ def _whiteners(
         if all(eigen.values.any() for eigen in eigens):
             layer = block.layer
             sides = zip(eigens, layer.shape[1:], strict=True)
-            roots = (Factor.of(eigen.root(0.5, damping, size, layer)) for eigen, size in sides)
+            roots = (_root(eigen, damping, size, layer) for eigen, size in sides)
             whiteners[layer.parameters[0]] = Whitener(block, Kronecker(*roots))
     return whiteners
+
+
+def _root(eigen: Eigen, damping: float, size: int, layer: Layer) -> Factor:
+    """Return a factor's damped inverse root, scaled so that the rows it describes keep their size.
+
+    So each layer keeps its share of the bound. Any other share takes signal from the layers that
+    have most of it, such as a new head, and leaves them the same noise.
+    """
+    values = to_unit_mean(eigen.values, size, layer)
+    gain = (values.sum() / (values / (values + damping)).sum()).sqrt()
+    return Factor.of(eigen.root(0.5, damping, size, layer) * gain)

@@ -142,7 +142,8 @@ def test_whitening_is_by_the_inverse_roots_of_the_public_factors(positions):
 
     def inverse_root(factor):
         values, basis = torch.linalg.eigh(factor)
-        return basis * (values / values.mean() + 0.3).rsqrt() @ basis.T
+        root = basis * (values / values.mean() + 0.3).rsqrt() @ basis.T
+        return root * (factor.trace() / (root @ factor @ root).trace()).sqrt()
 
     bb, aa = oracles.kronecker_factors(model, public, lambda z: z.square().sum(), model[0])
     order = oracles.matrix_order(model[0])
@@ -153,12 +154,11 @@ def test_whitening_is_by_the_inverse_roots_of_the_public_factors(positions):
 
 
 @pytest.mark.parametrize("case", [*zoo.KNOWN, "gpt2"])
-def test_whitening_leaves_each_layer_its_share_of_the_bound(case):
-    """So with huge damping, nothing but the gradient's length changes."""
+def test_whitening_with_huge_damping_changes_no_layers_share(case):
     model, x = zoo.EXACT[case]()
-    expected = clipped(gradient_rows(model, x).values(), 1e-20)
-    optimizer = private(model, max_norm=1e-20, damping=1e12, **whitened_by(x))
-    assert_close(step_on(optimizer, model, x) * 1e20, expected * 1e20, atol=1e-6, rtol=0)
+    expected = clipped(gradient_rows(model, x).values(), 1e9)
+    optimizer = private(model, max_norm=1e9, damping=1e12, **whitened_by(x))
+    assert_close(step_on(optimizer, model, x), expected, atol=1e-6, rtol=0)
 
 
 def test_private_batches_do_not_reach_the_factors_through_the_random_stream():
