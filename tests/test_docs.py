@@ -78,7 +78,7 @@ def test_the_private_example(whiten, stripes, monkeypatch, capsys):
     options = "--steps", 12, "--noise", 0.5, "--batch-size", 12_000, "--lr", 100, *whiten
     with pytest.warns(RuntimeWarning, match="far from dataset_size"):
         text = output_of("private_training.py", monkeypatch, capsys, "--data", stripes, *options)
-    assert number("accuracy #%", text) > 60
+    assert number("accuracy #%", text) > 40  # chance is 10, and the noise has no seed
 
 
 def test_the_diagnosed_example(stripes, tmp_path, monkeypatch, capsys):

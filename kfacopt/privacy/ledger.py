@@ -100,6 +100,11 @@ class Ledger:
         self._gather()
         set_in_groups(self._optimizer, LEDGER, self.record.dump())
 
+    def close(self) -> None:
+        """Leave text in the groups. The model may belong to a later optimizer by now."""
+        if self.record in saved_values(self._optimizer.param_groups, LEDGER):
+            set_in_groups(self._optimizer, LEDGER, self.record.dump())
+
     def _gather(self) -> None:
         """Count every step in any copy, once. Going back to a checkpoint gives no budget back."""
         copies = saved_values(self._optimizer.param_groups, LEDGER)

@@ -134,7 +134,7 @@ class PrivateOptimizer(Optimizer):
             mechanism.ledger.write()
             hook = Hook(mechanism.ledger.write)
             cleanup.enter_context(optimizer.register_state_dict_pre_hook(hook))
-            cleanup.callback(mechanism.ledger.write)
+            cleanup.callback(mechanism.ledger.close)
         except BaseException:
             self.close()
             raise

@@ -66,7 +66,11 @@ class Recorder:
         }
         self.engine = Engine(self, Eagerly("per-sample gradients check the graph node by node"))
         self.uses = self.engine.uses = Uses(wanted)
-        self.engine.watch(self.model, layers)
+        try:
+            self.engine.watch(self.model, layers)
+        except BaseException:
+            self.engine.close()
+            raise
 
     @property
     def whole_blocks(self) -> list[Block]:

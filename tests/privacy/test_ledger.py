@@ -63,8 +63,9 @@ def test_the_ledger_stays_with_the_weights():
         optimizer = private(again, torch.optim.Adam(again.parameters()), **SIZES)
         assert optimizer.epsilon(1e-5) == spent((0.1, 2, 10))
         optimizer.close()
-    optimizer = private(model, **SIZES)
+    earlier, optimizer = private(model, **SIZES), private(model, **SIZES)
     optimizer.reset_ledger()
+    earlier.close()  # as the garbage collector may do at any time
     run(optimizer, model, 3)
     assert optimizer.epsilon(1e-5) == spent((0.1, 2, 3))
 
