@@ -59,15 +59,15 @@ def host_streams_seeded(python_seed: int, numpy_seed: int | list[int]) -> Iterat
 
 
 @contextmanager
-def attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Put back whatever is assigned to the modules' plain attributes."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+def attributes_kept(model: nn.Module) -> Iterator[list[tuple[nn.Module, dict[str, object]]]]:
+    """Put back whatever is assigned to the modules' plain attributes. Yield those as they were."""
+    before = [(module, dict(vars(module))) for module in model.modules()]
     try:
-        yield
+        yield before
     finally:
-        for now, old in before:
-            now.clear()
-            now.update(old)
+        for module, attributes in before:
+            vars(module).clear()
+            vars(module).update(attributes)
 
 
 @contextmanager

@@ -41,8 +41,10 @@ def epsilon_of(steps: Steps, delta: float) -> float:
     # Without the gain from sampling, Gaussian steps have a closed form (Bun and Steinke, 2016).
     rho = sum(count / 2 / noise / noise for (_, noise), count in steps.items())
     loose_bound = rho + 2 * math.sqrt(rho * math.log(1 / delta))
-    steps = steps if least_noise < _LEAST_NOISE else _with_few_levels(steps)
-    if least_noise < _LEAST_NOISE or (interval := _grid_interval(steps)) > 1:
+    if least_noise < _LEAST_NOISE:
+        return loose_bound
+    steps = _with_few_levels(steps)
+    if (interval := _grid_interval(steps)) > 1:
         return loose_bound
     if delta > 2 * (rounding := _ROUNDING * (10 + sum(steps.values()))):
         accountant = library.pld.PLDAccountant(value_discretization_interval=interval)

@@ -84,6 +84,7 @@ class ExampleGradients:
                 pending += [stack[1:]] if len(stack) > 1 else []
             else:
                 yield part
+                del part  # before the next is made
                 run = loss_of
 
     def _mapped(

@@ -197,7 +197,6 @@ class Mechanism:
         gradients = noise_like(list(self.trainable.names), deviation, self.secure_mode)
         for parameter in gradients.keys() & total.gradients.keys():
             gradients[parameter].add_(total.gradients.pop(parameter))
-        gradients = {parameter: gradients[parameter] for parameter in self.trainable.names}
         ranks.all_reduce_sum([*gradients.values(), counts])
         undrawn, within = counts.tolist()
         return gradients, undrawn, within

@@ -49,14 +49,14 @@ def leaving_no_trace(model: nn.Module, is_first_batch: bool) -> Iterator[None]:
 @contextmanager
 def forgetting(model: nn.Module) -> Iterator[None]:
     """Undo what a forward assigns to attributes and unsaved buffers, lest the next one see it."""
-    before = [(m, dict(vars(m)), internals.unsaved_buffers(m)) for m in model.modules()]
+    before = [(module, internals.unsaved_buffers(module)) for module in model.modules()]
     try:
-        with attributes_kept(model):
+        with attributes_kept(model) as kept:
             yield
-            for module, attributes, _ in before:
+            for module, attributes in kept:
                 _warn_of_counters(module, attributes)
     finally:
-        for module, _, buffers in before:
+        for module, buffers in before:
             for name, buffer in internals.unsaved_buffers(module).items():
                 if name not in buffers:
                     delattr(module, name)

@@ -126,11 +126,11 @@ class Whitening:
 
     def refit(self, trainable: Trainable, step: int, ranks: Ranks) -> None:
         """Estimate the factors again from the next public batch. Every rank must call this."""
-        devices = [parameter.device for parameter in trainable.names]
+        devices = trainable.devices
         with own_stream(hash((self._seed, step, ranks.rank)) % 2**63, devices):
             recorder = Recorder(trainable.model, trainable.names, trainable.layer_types)
             with closing(recorder):
-                batch = self._public_pass(recorder, devices[0])
+                batch = self._public_pass(recorder, trainable.device)
             with full_precision(devices):
                 estimators = {block: _estimate(block, batch) for block in recorder.whole_blocks}
                 sum_over_ranks(estimators.values(), ranks)
