@@ -1,1 +1,1 @@
-"""Time to a given loss, for kfacopt's optimizers and their rivals. See docs/benchmarks.md."""
+"""Measures kfacopt beside its rivals and peers. See docs/benchmarks.md."""

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data, pretrained, workloads
-from benchmarks.bench import Bench
-from benchmarks.contestants import CONTESTANTS, RACE
-from benchmarks.workloads import Workload
+from benchmarks import data
+from benchmarks.race import pretrained, workloads
+from benchmarks.race.bench import Bench
+from benchmarks.race.contestants import CONTESTANTS, RACE
+from benchmarks.race.workloads import Workload
 
 HEADERS = {
     "tune": ["steps", "best lr", "loss"],
@@ -76,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the language models")
     parser.add_argument("--banking77", type=Path, help="the folder of its train.csv and test.csv")
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist")
-    parser.add_argument("--tuned", type=Path, default=Path(__file__).parent / "tuned")
+    parser.add_argument("--tuned", type=Path, default=Path(__file__).parent / "race" / "tuned")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, help="for tune: the run length of all but AdamW")

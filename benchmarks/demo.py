@@ -9,9 +9,9 @@ from pydoc_data.topics import topics
 import matplotlib.pyplot as plt
 from tqdm import tqdm
 
-from benchmarks import workloads
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.training import Run
+from benchmarks.race import workloads
+from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.training import Run
 
 ADAMW_LRS = (0.0035, 0.007, 0.014)
 MUON_LRS = (0.005, 0.01, 0.02)

@@ -23,7 +23,7 @@ TESTS = ["tests/test_cuda.py", "tests/optim/test_precision.py"]
 
 def parts(device: str, is_tiny: bool) -> dict[str, tuple[list[str], int]]:
     """Each with its arguments to Python and its most seconds. The dearest come last."""
-    common = ["-m", "benchmarks.measurements", "--device", device, *["--tiny"] * is_tiny]
+    common = ["-m", "benchmarks.costs.measurements", "--device", device, *["--tiny"] * is_tiny]
     pytest = [
         "-m",
         "pytest",

@@ -11,28 +11,13 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command_line
-from benchmarks import (
-    counting,
-    data,
-    demo,
-    estimate,
-    gpu,
-    large,
-    measurements,
-    models,
-    plot,
-    pretrained,
-    privacy,
-    records,
-    rounds,
-    scaling,
-    search,
-    stats,
-    workloads,
-)
-from benchmarks.bench import Bench
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.training import Run
+from benchmarks import data, demo, gpu, models
+from benchmarks.costs import counting, estimate, large, measurements, scaling
+from benchmarks.features import privacy, rounds, stats
+from benchmarks.race import plot, pretrained, records, search, workloads
+from benchmarks.race.bench import Bench
+from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.training import Run
 
 pytestmark = pytest.mark.float32
 

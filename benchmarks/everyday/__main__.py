@@ -9,8 +9,8 @@ from statistics import median
 
 import torch
 
-from benchmarks.bench import SEEDS
 from benchmarks.everyday import runs, tasks
+from benchmarks.race.bench import SEEDS
 from kfacopt import EKFAC, KFAC, DiagGGN
 
 OPTIMIZERS = {

@@ -9,7 +9,7 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from benchmarks.everyday.tasks import Task
-from benchmarks.training import schedule
+from benchmarks.race.training import schedule
 
 SCHEDULES = {"constant": lambda step, steps: 1.0, "scheduled": schedule}
 GRID = 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3

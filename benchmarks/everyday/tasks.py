@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import data, models, pretrained, workloads
+from benchmarks import data, models
 from benchmarks.everyday import networks
 from benchmarks.everyday.networks import mlp
+from benchmarks.race import pretrained, workloads
 
 Examples = tuple[Tensor, Tensor]
 Loss = Callable[[nn.Module], Tensor]

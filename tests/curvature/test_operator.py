@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from benchmarks import families
+from benchmarks.features import families
 from kfacopt import curvature
 from kfacopt.curvature import data
 from tests import oracles, zoo
@@ -155,7 +155,7 @@ def test_stock_models_with_dict_batches_and_padding(name):
 
 def test_it_equals_kronfluence(tmp_path):
     pytest.importorskip("kronfluence")
-    from benchmarks.curvature import Classification, kronfluence_scorer
+    from benchmarks.features.curvature import Classification, kronfluence_scorer
 
     class Regression(Classification):
         def compute_train_loss(self, batch, model, sample=False):

@@ -19,7 +19,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from benchmarks import sharding
+from benchmarks.costs import sharding
 from kfacopt import KFAC
 from kfacopt.distributed.sharding import gather_full
 from tests.distributed import scenarios

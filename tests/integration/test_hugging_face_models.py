@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
-from benchmarks import families
+from benchmarks.features import families
 from kfacopt import KFAC, DiagGGN, stats
 from tests import oracles
 from tests.helpers import assert_same_weights, factors, natural_step, token_loss

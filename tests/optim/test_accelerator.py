@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import models
-from benchmarks.counting import Meter, as_on_a_gpu
+from benchmarks.costs.counting import Meter, as_on_a_gpu
 from kfacopt import KFAC, devices
 from kfacopt.engine import internals
 from kfacopt.precision import full_precision

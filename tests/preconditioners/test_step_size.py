@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks import past_the_fit
 from benchmarks.everyday import runs, tasks
+from benchmarks.features import past_the_fit
 from kfacopt import KFAC
 from kfacopt.preconditioners import effort, orthogonal
 from tests.helpers import mlp, train

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from benchmarks import families
+from benchmarks.features import families
 from kfacopt import stats
 from kfacopt.devices import CPU
 from tests import zoo

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks import models
 from benchmarks.memory import peak_bytes
-from benchmarks.training import clock
+from benchmarks.race.training import clock
 
 Task = Callable[[nn.Module, Tensor, Tensor], Callable[[], object]]
 """Sets up on a model and a batch, and returns the action to be timed."""

@@ -18,8 +18,9 @@ from torch.optim import Adam
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
-from benchmarks import data, pretrained
-from benchmarks.training import schedule
+from benchmarks import data
+from benchmarks.race import pretrained
+from benchmarks.race.training import schedule
 from kfacopt import KFAC
 from kfacopt.privacy import PrivateOptimizer, noise_multiplier_for
 
@@ -139,7 +140,9 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.private_finetune", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.features.private_finetune", description=__doc__
+    )
     parser.add_argument("--banking77", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True, help="public text, to whiten by")
     parser.add_argument("--epsilons", type=float, nargs="+", default=[3])

@@ -11,12 +11,12 @@ from statistics import mean, median
 
 import torch
 
-from benchmarks import records, search
-from benchmarks.contestants import AT_BASELINES_LR, BASELINE, CONTESTANTS, TUNED_DECAY
 from benchmarks.memory import peak_bytes, state_bytes
-from benchmarks.records import Record
-from benchmarks.training import Run, interleave
-from benchmarks.workloads import Workload
+from benchmarks.race import records, search
+from benchmarks.race.contestants import AT_BASELINES_LR, BASELINE, CONTESTANTS, TUNED_DECAY
+from benchmarks.race.records import Record
+from benchmarks.race.training import Run, interleave
+from benchmarks.race.workloads import Workload
 
 Rows = Iterator[list[str]]
 

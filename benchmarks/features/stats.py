@@ -8,8 +8,9 @@ import torch
 from backpack import backpack, extend, extensions
 from torch import Tensor, nn
 
-from benchmarks import models, rounds
-from benchmarks.rounds import Task, losses, sample_gradients
+from benchmarks import models
+from benchmarks.features import rounds
+from benchmarks.features.rounds import Task, losses, sample_gradients
 from kfacopt import stats
 
 CASES = {

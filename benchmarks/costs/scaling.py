@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import models, workloads
-from benchmarks.contestants import BASELINE, CONTESTANTS
+from benchmarks import models
 from benchmarks.memory import peak_bytes
-from benchmarks.training import Run, interleave
+from benchmarks.race import workloads
+from benchmarks.race.contestants import BASELINE, CONTESTANTS
+from benchmarks.race.training import Run, interleave
 from kfacopt.optim.defaults import ORTHOGONAL
 
 CONTEXT, VOCABULARY = 32, 64

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks import data, models, workloads
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.training import Run
+from benchmarks import data, models
+from benchmarks.race import workloads
+from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.training import Run
 from kfacopt import KFAC
 from kfacopt.estimation.eigen import decompose
 from kfacopt.estimation.sharing import assign, cost

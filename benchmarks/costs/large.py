@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks import models
-from benchmarks.contestants import BASELINE, CONTESTANTS
-from benchmarks.workloads import Workload, token_loss
+from benchmarks.race.contestants import BASELINE, CONTESTANTS
+from benchmarks.race.workloads import Workload, token_loss
 from kfacopt.optim.defaults import ORTHOGONAL
 
 NAMES = [BASELINE, "muon", "kfac", "kfac-empirical"]

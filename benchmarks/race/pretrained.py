@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import data, workloads
-from benchmarks.workloads import Workload
+from benchmarks import data
+from benchmarks.race import workloads
+from benchmarks.race.workloads import Workload
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "distilbert/distilgpt2"

@@ -5,9 +5,9 @@ from functools import partial
 from torch import nn
 from torch.optim import Optimizer
 
-from benchmarks import peers
-from benchmarks.training import Contestant, Learner
-from benchmarks.workloads import Workload
+from benchmarks.race import peers
+from benchmarks.race.training import Contestant, Learner
+from benchmarks.race.workloads import Workload
 from kfacopt import EKFAC, KFAC, DiagGGN
 
 BASELINE = "adamw"

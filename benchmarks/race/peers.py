@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks import models
-from benchmarks.training import Learner
-from benchmarks.workloads import Workload
+from benchmarks.race.training import Learner
+from benchmarks.race.workloads import Workload
 
 
 def adamw(parameters: Iterable[Tensor], lr: float, **options: float) -> Optimizer:

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import models
 from benchmarks.memory import state_bytes
-from benchmarks.workloads import token_loss
+from benchmarks.race.workloads import token_loss
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.optim import owners
 from kfacopt.optim.defaults import ORTHOGONAL
@@ -110,7 +110,7 @@ def compute() -> None:
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser("python -m benchmarks.sharding", description=__doc__).parse_args()
+    argparse.ArgumentParser("python -m benchmarks.costs.sharding", description=__doc__).parse_args()
     compute()
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(measure, (f"{folder}/store",), nprocs=4)

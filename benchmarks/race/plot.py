@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 PANELS = {
     "From scratch": "gpt subword llama experts lstm cnn augmented autoencoder",
     "Fine-tuning": "lora lora-lm finetune finetune-16 resnet",
@@ -55,6 +55,6 @@ def draw(speedups: Speedups, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.plot", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.race.plot", description=__doc__)
     parser.add_argument("--out", type=Path, default=DOCS / "speed.png")
     draw(read(DOCS / "benchmarks.md"), parser.parse_args().out)

@@ -8,9 +8,9 @@ from statistics import mean
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from benchmarks import large
-from benchmarks.counting import RATES, Counts, Meter, as_on_a_gpu
-from benchmarks.large import ROUND, Case
+from benchmarks.costs import large
+from benchmarks.costs.counting import RATES, Counts, Meter, as_on_a_gpu
+from benchmarks.costs.large import ROUND, Case
 from kfacopt.optim.backlog import Findings
 from kfacopt.optim.schedule import SPREAD
 

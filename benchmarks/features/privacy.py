@@ -11,8 +11,9 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import Tensor, nn
 
-from benchmarks import models, rounds
-from benchmarks.rounds import losses, sample_gradients
+from benchmarks import models
+from benchmarks.features import rounds
+from benchmarks.features.rounds import losses, sample_gradients
 from kfacopt.privacy import PrivateOptimizer
 
 BOUND, NOISE, LR = 1.0, 1.0, 0.01

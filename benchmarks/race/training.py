@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from benchmarks.workloads import Workload
+from benchmarks.race.workloads import Workload
 
 
 @dataclass(frozen=True)

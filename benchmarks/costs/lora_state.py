@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.memory import state_bytes
-from benchmarks.pretrained import with_lora
+from benchmarks.race.pretrained import with_lora
 from kfacopt import KFAC
 
 

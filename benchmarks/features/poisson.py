@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import search
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.training import schedule
+from benchmarks.race import search
+from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race.training import schedule
 
 # By its path, as some installed packages take the name "examples".
-_EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "poisson.py"))
+_EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "poisson.py"))
 network, physics_loss, points, relative_error = itemgetter(
     "network", "physics_loss", "points", "relative_error"
 )(_EXAMPLE)
@@ -97,7 +97,7 @@ def main(steps: int, seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.poisson", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.features.poisson", description=__doc__)
     parser.add_argument("--steps", type=int, default=2000, help="KFAC's")
     parser.add_argument("--seeds", type=int, default=3)
     torch.set_num_threads(1)

@@ -18,7 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from benchmarks import data, models, rounds
+from benchmarks import data, models
+from benchmarks.features import rounds
 from benchmarks.memory import peak_bytes
 from kfacopt import curvature
 
@@ -205,7 +206,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.curvature", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.features.curvature", description=__doc__)
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--models", nargs="*", default=["lenet-5", "gpt"])

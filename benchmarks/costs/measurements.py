@@ -15,10 +15,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from benchmarks import large, models, search, workloads
-from benchmarks.contestants import BASELINE, CONTESTANTS
-from benchmarks.large import ROUND, Case
-from benchmarks.training import Run, clock
+from benchmarks import models
+from benchmarks.costs import large
+from benchmarks.costs.large import ROUND, Case
+from benchmarks.race import search, workloads
+from benchmarks.race.contestants import BASELINE, CONTESTANTS
+from benchmarks.race.training import Run, clock
 from kfacopt.estimation.powers import by_products
 from kfacopt.optim.schedule import SPREAD
 

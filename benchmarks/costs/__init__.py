@@ -1,0 +1,1 @@
+"""What a step costs in time, memory and communication: measured, counted or computed."""

@@ -1,0 +1,1 @@
+"""Statistics, curvature and private training beside their peers, and particular models."""

@@ -1,0 +1,1 @@
+"""Races to AdamW's loss: the workloads, the contestants, their tuning and the plot."""
