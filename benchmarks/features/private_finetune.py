@@ -1,4 +1,4 @@
-"""MiniLM with LoRA learns BANKING77 privately, beside Opacus. All clip at 1."""
+"""MiniLM with LoRA learns BANKING77 privately, under Adam or KFAC. All clip at 1."""
 
 import argparse
 import time
@@ -10,8 +10,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from opacus import PrivacyEngine
-from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Adam
@@ -33,7 +31,7 @@ def collate(rows: Rows, multiple: int = 1) -> tuple[Tensor, Tensor]:
     return F.pad(ids, (0, -ids.shape[1] % multiple)), torch.tensor([y for _, y in rows])
 
 
-def ours(
+def private_steps(
     model: nn.Module,
     inner: torch.optim.Optimizer,
     rows: Rows,
@@ -41,7 +39,7 @@ def ours(
     epochs: int,
     **whiten,
 ) -> Iterator[None]:
-    """Yields after each step, as `opacus` does."""
+    """Trains the model, and yields after each step."""
     sizes = {"expected_batch_size": BATCH, "dataset_size": len(rows)}
     noise = noise_multiplier_for(epsilon, DELTA, epochs=epochs, **sizes)
     options = {"noise_multiplier": noise, "physical_batch_size": PHYSICAL, **sizes, **whiten}
@@ -52,32 +50,6 @@ def ours(
             optimizer.step()
             yield
     optimizer.close()
-
-
-def opacus(
-    model: nn.Module, inner: torch.optim.Optimizer, rows: Rows, epsilon: float, epochs: int
-) -> Iterator[None]:
-    """By its hooks, which are its default."""
-    wrapped, optimizer, loader = PrivacyEngine().make_private_with_epsilon(
-        module=model,
-        optimizer=inner,
-        data_loader=DataLoader(rows, BATCH, collate_fn=collate, drop_last=True),
-        target_epsilon=epsilon,
-        target_delta=DELTA,
-        epochs=epochs,
-        max_grad_norm=1.0,
-    )
-    stepped: list[None] = []
-    inner.register_step_post_hook(lambda *_: stepped.append(None))
-    sizes = {"max_physical_batch_size": PHYSICAL, "optimizer": optimizer}
-    for _ in range(epochs):
-        with BatchMemoryManager(data_loader=loader, **sizes) as parts:
-            for x, y in parts:
-                F.cross_entropy(wrapped(x), y).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                if stepped:
-                    yield stepped.pop()
 
 
 def adam_like_kfac(parameters: list[Tensor], lr: float) -> Adam:
@@ -115,14 +87,11 @@ def main(options: argparse.Namespace) -> None:
     public = DataLoader(
         [(torch.tensor(x), 0) for x in encode(lines).input_ids], 256, collate_fn=collate
     )
-    whitened = partial(ours, whiten=public, loss="cross_entropy")
     trainers = {
-        "opacus": (opacus, Adam),
-        "adam": (ours, Adam),
-        "adam-like-kfac": (ours, adam_like_kfac),
-        "kfac": (ours, KFAC),
-        "whitened-adam": (whitened, Adam),
-        "whitened-kfac": (whitened, KFAC),
+        "adam": (private_steps, Adam),
+        "adam-like-kfac": (private_steps, adam_like_kfac),
+        "kfac": (private_steps, KFAC),
+        "whitened-adam": (partial(private_steps, whiten=public, loss="cross_entropy"), Adam),
     }
     print("| ε | trainer | lr | seed | test accuracy, % | seconds |\n|---|---|---|---|---|---|")
     for epsilon, name, lr, seed in product(
