@@ -14,7 +14,7 @@ from kfacopt import KFAC
 
 pytestmark = pytest.mark.float32
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SYNTHETIC = "prices", "value", "gan", "graph", "recommender", "forecaster"
 
 
