@@ -12,6 +12,7 @@ from benchmarks.race import pretrained, workloads
 from benchmarks.race.bench import Bench
 from benchmarks.race.contestants import CONTESTANTS, RACE
 from benchmarks.race.workloads import Workload
+from benchmarks.tables import Table
 
 HEADERS = {
     "tune": ["steps", "best lr", "loss"],
@@ -63,10 +64,10 @@ def report(options: argparse.Namespace) -> None:
     benches = [Bench(load(n, options), options.tuned, options.device) for n in options.workloads]
     extra = (options.steps, options.lr) if options.command == "tune" else ()
     header = ["workload", "optimizer", *HEADERS[options.command]]
-    print("|", " | ".join(header), "|\n|" + "---|" * len(header))
+    table = Table(header, "race" if options.command == "race" else None, keys=2)
     for bench in benches:
         for row in getattr(bench, options.command)(options.contestants, *extra):
-            print("|", " | ".join([bench.workload.name, *row]), "|", flush=True)
+            table.add(bench.workload.name, *row)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -17,6 +17,7 @@ from benchmarks import data, models
 from benchmarks.race import workloads
 from benchmarks.race.contestants import CONTESTANTS
 from benchmarks.race.training import Run
+from benchmarks.tables import Table
 from kfacopt import KFAC
 from kfacopt.estimation.eigen import decompose
 from kfacopt.estimation.sharing import assign, cost
@@ -74,11 +75,8 @@ def measure(rank: int, text: Path, store: str) -> None:
         return counted
 
     if rank == 0:
-        print(
-            "| optimizer | DDP, kB a step | optimizer, kB a step | extra | busiest rank |\n"
-            + "|---" * 5
-            + "|"
-        )
+        header = ["optimizer", "DDP, kB a step", "optimizer, kB a step", "extra", "busiest rank"]
+        table = Table(header, "communication_measured")
     for name in "kfac", "ekfac", "diag-ggn":
         run = Run(workload, CONTESTANTS[name], 0.007, workload.budget)
         run.model = nn.parallel.DistributedDataParallel(run.model)
@@ -92,10 +90,7 @@ def measure(rank: int, text: Path, store: str) -> None:
             ddp = sent_per_rank(sum(p.nbytes for p in run.model.parameters()), 0, 2)
             ours = sent_per_rank(payload["all_reduce"], payload["broadcast"], 2) / run.steps
             share = timed_share(*run.learner.optimizers)
-            print(
-                f"| {name} | {ddp / 1e3:.0f} | {ours / 1e3:.0f} | {ours / ddp:.0%} | {share} |",
-                flush=True,
-            )
+            table.add(name, f"{ddp / 1e3:.0f}", f"{ours / 1e3:.0f}", f"{ours / ddp:.0%}", share)
         dist.barrier()
     dist.destroy_process_group()
 
@@ -113,11 +108,8 @@ def timed_share(optimizer: KFAC) -> str:
 
 def compute() -> None:
     """The same quantities for KFAC on large models, from their shapes and the real assignment."""
-    print(
-        "| model | ranks | DDP, MB a step | KFAC, MB a step | extra | busiest rank |\n"
-        + "|---" * 6
-        + "|"
-    )
+    header = ["model", "ranks", "DDP, MB a step", "KFAC, MB a step", "extra", "busiest rank"]
+    table = Table(header, "communication_computed", keys=2)
     for name, build in ("GPT-2 small", models.gpt2_small), ("ResNet-50", models.resnet50):
         with torch.device("meta"):
             model = build()
@@ -134,10 +126,9 @@ def compute() -> None:
             ours = sent_per_rank(
                 triangles / ORTHOGONAL.factor_every, bases / ORTHOGONAL.eigen_every, ranks
             )
-            print(
-                f"| {name} | {ranks} | {ddp / 1e6:.0f} | {ours / 1e6:.0f} | {ours / ddp:.1%} "
-                f"| {busiest(turns, lambda share: sum(map(cost, share))):.1%} |"
-            )
+            sent = f"{ddp / 1e6:.0f}", f"{ours / 1e6:.0f}", f"{ours / ddp:.1%}"
+            waited = busiest(turns, lambda share: sum(map(cost, share)))
+            table.add(name, str(ranks), *sent, f"{waited:.1%}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from benchmarks.costs import large
 from benchmarks.costs.counting import RATES, Counts, Meter, as_on_a_gpu
 from benchmarks.costs.large import ROUND, Case
+from benchmarks.tables import Table
 from kfacopt.optim.backlog import Findings
 from kfacopt.optim.schedule import SPREAD
 
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     header = ["model", "optimizer", *(f"{kind}, TFLOP" for kind in RATES)]
     header += ["launches", "waits in a round", "ms", "ratio", "peak, GiB", "ratio"]
     models = parser.parse_args(arguments).models
-    print("|", " | ".join(header), "|\n|" + "---|" * len(header))
+    table = Table(header, "estimate", keys=2)
     for model in models:
         baseline = None
         for name in large.NAMES:
@@ -65,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             row += [f"{mean(x.launches for x in steps):,.0f}", str(sum(x.waits for x in steps))]
             row += [f"{seconds * 1e3:.1f}", f"{seconds / baseline[0]:.2f}"]
             row += [f"{peak / 2**30:.1f}", f"{peak / baseline[1]:.2f}"]
-            print("|", " | ".join([model, name, *row]), "|", flush=True)
+            table.add(model, name, *row)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from benchmarks.costs.large import ROUND, Case
 from benchmarks.race import search, workloads
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.training import Run, clock
+from benchmarks.tables import Table
 from kfacopt.estimation.powers import by_products
 from kfacopt.optim.schedule import SPREAD
 
@@ -32,11 +33,11 @@ RACERS = [BASELINE, "muon", "kfac"]
 
 def table(header: list[str], rows: Iterable[Callable[[], list[str]]]) -> int:
     """Returns how many rows failed."""
-    print("|", " | ".join(header), "|\n|" + "---|" * len(header))
+    printed = Table(header)
     failures = 0
     for row in rows:
         try:
-            print("|", " | ".join(row()), "|")
+            printed.add(*row())
         except Exception:
             traceback.print_exc(limit=-4)
             failures += 1

@@ -13,6 +13,7 @@ from benchmarks.memory import peak_bytes
 from benchmarks.race import workloads
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.training import Run, interleave
+from benchmarks.tables import Table
 from kfacopt.optim.defaults import ORTHOGONAL
 
 CONTEXT, VOCABULARY = 32, 64
@@ -77,13 +78,12 @@ def measure(size: Size) -> list[float]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_num_threads(1)
-    print("| ten times the | arithmetic | KFAC's time | AdamW's | KFAC's memory | AdamW's |")
-    print("|---" * 6 + "|")
+    header = ["ten times the", "arithmetic", "KFAC's time", "AdamW's", "KFAC's memory", "AdamW's"]
+    table = Table(header, "scaling")
     base = measure(Size())
     for axis in "batch", "depth", "width":
         large = measure(replace(Size(), **{axis: 10 * getattr(Size(), axis)}))
-        ratios = (f"{x / y:.1f}" for x, y in zip(large, base, strict=True))
-        print(f"| {axis} |", " | ".join(ratios), "|", flush=True)
+        table.add(axis, *(f"{x / y:.1f}" for x, y in zip(large, base, strict=True)))
 
 
 if __name__ == "__main__":

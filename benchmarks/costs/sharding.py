@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import models
 from benchmarks.memory import state_bytes
 from benchmarks.race.workloads import token_loss
+from benchmarks.tables import Table
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.optim import owners
 from kfacopt.optim.defaults import ORTHOGONAL
@@ -56,14 +57,14 @@ def shares(wrapper: str, width: int, depth: int, kind: type = KFAC) -> tuple[flo
 def measure(rank: int, store: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=4)
-    lines = ["| | optimizer | state | arithmetic |\n|---|---|---|---|"]
+    if rank == 0:
+        table = Table(["", "optimizer", "state", "arithmetic"])
     for wrapper in WRAPPERS:
         for kind in KFAC, EKFAC, DiagGGN:
             most = torch.tensor(shares(wrapper, width=128, depth=4, kind=kind))
             dist.all_reduce(most, dist.ReduceOp.MAX)
-            lines.append(f"| {wrapper} | {kind.__name__} | {most[0]:.0%} | {most[1]:.0%} |")
-    if rank == 0:
-        print("\n".join(lines))
+            if rank == 0:
+                table.add(wrapper, kind.__name__, f"{most[0]:.0%}", f"{most[1]:.0%}")
     dist.destroy_process_group()
 
 
@@ -84,11 +85,11 @@ def compute() -> None:
         "ranks",
         "state, mean",
         "state, fullest",
-        "bytes, mean",
-        "bytes, busiest",
+        "extra bytes, mean",
+        "extra bytes, busiest",
         "work, busiest",
     )
-    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
+    table = Table(header, "sharding")
     for ranks in 8, 64, 512:
         state, weights, work = Counter(), Counter(), Counter()
         for block, owner in owners.assign(blocks, ranks, {}, held.__getitem__).items():
@@ -99,14 +100,14 @@ def compute() -> None:
         # FSDP2 gathers the weights twice and scatters the gradient. A rank sends its shard of each
         # momentum to the owner, its sums to their owners, and its own steps to all.
         fsdp, others = 3 * entries, matrices / ranks + triangles / ORTHOGONAL.factor_every
-        cells = (
+        table.add(
+            str(ranks),
             f"{(moments + state.total() / ranks) / adamw:.2f}",
             f"{(moments + max(state.values())) / adamw:.2f}",
             f"{(others + weights.total() / ranks) / fsdp:.1%}",
             f"{(others + max(weights.values())) / fsdp:.1%}",
             f"{max(work.values()) / work.total():.1%}",
         )
-        print(f"| {ranks} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

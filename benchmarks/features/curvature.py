@@ -21,6 +21,7 @@ from torch.utils.data import TensorDataset
 from benchmarks import data, models
 from benchmarks.features import rounds
 from benchmarks.memory import peak_bytes
+from benchmarks.tables import Table
 from kfacopt import curvature
 
 BATCH, DAMPING = 128, 1e-2
@@ -105,7 +106,7 @@ def seconds(actions: list[Callable[[], object]], repeats: int) -> list[float]:
     return [median(own) for own in zip(*laps, strict=True)]
 
 
-def fitting(name: str, model: nn.Module, train: Pair, repeats: int) -> None:
+def fitting(table: Table, name: str, model: nn.Module, train: Pair, repeats: int) -> None:
     """One sampled pass for each batch. Only ours decomposes K-FAC's factors as it fits."""
     loss, wanted = nn.CrossEntropyLoss(), [p for p in model.parameters() if p.requires_grad]
 
@@ -127,11 +128,12 @@ def fitting(name: str, model: nn.Module, train: Pair, repeats: int) -> None:
         both = partial(ours, structure), partial(theirs, kind)
         peaks = [peak_bytes(partial(fit, few), torch.device("cpu")) / 2**20 for fit in both]
         own, peer = seconds([partial(fit, train) for fit in both], repeats)
-        cells = f"{own:.2f} | {peer:.2f} | {peer / own:.2f} | {peaks[0]:.0f} and {peaks[1]:.0f} MiB"
-        print(f"| {name} | fit {structure} | {cells} |", flush=True)
+        task = "fit K-FAC" if structure == "kfac" else "fit EKFAC"
+        memory = f"{peaks[0]:.0f} MiB against {peaks[1]:.0f}"
+        table.add(name, task, f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}", memory)
 
 
-def scoring(name: str, model: nn.Module, train: Pair, queries: Pair) -> None:
+def scoring(table: Table, name: str, model: nn.Module, train: Pair, queries: Pair) -> None:
     """From the model to the scores, with one sampled pass for each batch."""
     found = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -142,8 +144,8 @@ def scoring(name: str, model: nn.Module, train: Pair, queries: Pair) -> None:
         actions = [lambda fit=fit: found.update({fit: fit()(queries, DAMPING)}) for fit in scorers]
         own, peer = seconds(actions, repeats=1)
     correlation = torch.stack([x.flatten() for x in found.values()]).corrcoef()[0, 1]
-    cells = f"{own:.2f} | {peer:.2f} | {peer / own:.2f} | correlation {correlation:.4f}"
-    print(f"| {name} | influence | {cells} |", flush=True)
+    cells = f"{own:.1f}", f"{peer:.1f}", f"{peer / own:.2f}", f"correlation {correlation:.3f}"
+    table.add(name, f"fit, and influence on {len(queries[0])} queries", *cells)
 
 
 def datamodeling(train: Pair, queries: Pair, subsets: int = 100, seeds: int = 3) -> None:
@@ -173,15 +175,15 @@ def datamodeling(train: Pair, queries: Pair, subsets: int = 100, seeds: int = 3)
         torch.cat([x.flatten(1) for x in rounds.sample_gradients(model, *pair).values()], 1)
         for pair in (queries, train)
     )
-    print("\n| scores | linear datamodeling score |\n|---|---|")
+    table = Table(["scores", "linear datamodeling score"])
     with tempfile.TemporaryDirectory() as folder:
         scorers = {
             "kfacopt": our_scorer(model, train),
             "kronfluence": kronfluence_scorer(model, train, folder, Classification()),
         }
         for name, scores in scorers.items():
-            print(f"| {name} | {max(lds(scores(queries, 10.0**-k)) for k in range(1, 7)):.3f} |")
-    print(f"| gradient products | {lds(asked @ known.T):.3f} |")
+            table.add(name, f"{max(lds(scores(queries, 10.0**-k)) for k in range(1, 7)):.3f}")
+    table.add("gradient products", f"{lds(asked @ known.T):.3f}")
 
 
 def main(options: argparse.Namespace) -> None:
@@ -193,14 +195,14 @@ def main(options: argparse.Namespace) -> None:
         "lenet-5": (models.lenet(), (images, labels)),
         "gpt": (NextCharacter(models.GPT(vocabulary, 16, 128)), (texts[:, :-1], texts[:, -1])),
     }
-    print("| model | task | seconds | the peer's | speed-up | |\n" + "|---" * 6 + "|")
+    table = Table(["model", "task", "seconds", "the peer's", "speed-up", ""], "curvature", keys=2)
     for name in options.models:
         model, (x, y) = cases[name]
         train = x[: options.examples], y[: options.examples]
         trained(model, train, epochs=1)
-        fitting(name, model, train, options.repeats)
+        fitting(table, name, model, train, options.repeats)
         if options.influence:
-            scoring(name, model, train, (x[-32:], y[-32:]))
+            scoring(table, name, model, train, (x[-32:], y[-32:]))
     if options.retrain:
         datamodeling((images[:2000], labels[:2000]), (images[-200:], labels[-200:]))
 

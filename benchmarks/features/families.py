@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
+from benchmarks.tables import Table
 from kfacopt import KFAC
 
 _SMALL = {
@@ -125,13 +126,13 @@ def train(name: str, steps: int = 10) -> tuple[KFAC, list[float]]:
 
 def main() -> None:
     hf.logging.set_verbosity_error()
-    print("| group | family | coverage | loss | unseen |\n|---|---|---|---|---|")
+    table = Table(["group", "family", "coverage", "loss", "unseen"])
     for name, family in FAMILIES.items():
         optimizer, losses = train(name)
         summary = optimizer.summary()
         unseen = [line.split("  ")[0] for line in str(summary).splitlines() if "unseen:" in line]
         cells = f"{summary.coverage:.1%}", f"{losses[0]:.2f} to {losses[-1]:.2f}", ", ".join(unseen)
-        print("|", " | ".join([family.group, name, *cells]), "|", flush=True)
+        table.add(family.group, name, *cells)
         optimizer.close()
 
 

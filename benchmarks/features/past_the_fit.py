@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
+from benchmarks.tables import Table
 from kfacopt import KFAC
 
 SAMPLES, TEST_SAMPLES, SEEDS = 256, 4000, 3
@@ -44,11 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=3000)
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)
-    print("| accuracy, % / largest logit |", " | ".join(OPTIMIZERS), "|\n|---|---|---|---|")
+    table = Table(["test accuracy, % / largest logit", *OPTIMIZERS], "past_the_fit")
     for lr in options.lr:
         runs = ([train(n, lr, options.steps, seed) for seed in range(SEEDS)] for n in OPTIMIZERS)
         cells = ("{:.1f} / {:.0f}".format(*map(median, zip(*own, strict=True))) for own in runs)
-        print(f"| lr {lr:g} |", " | ".join(cells), "|", flush=True)
+        table.add(f"lr {lr:g}", *cells)
 
 
 if __name__ == "__main__":

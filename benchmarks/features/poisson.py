@@ -17,6 +17,7 @@ import torch
 from benchmarks.race import search
 from benchmarks.race.contestants import CONTESTANTS
 from benchmarks.race.training import schedule
+from benchmarks.tables import Table
 
 # By its path, as some installed packages take the name "examples".
 _EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "poisson.py"))
@@ -25,8 +26,8 @@ network, physics_loss, points, relative_error = itemgetter(
 )(_EXAMPLE)
 
 WORKLOAD: Any = SimpleNamespace(loss=None, options={})
-RACERS = {name: CONTESTANTS[name] for name in ("kfac", "adamw", "muon", "soap")}
-RACERS["kfac-normalized"] = partial(CONTESTANTS["kfac"], update="normalized")
+RACERS = {name: CONTESTANTS[name.lower()] for name in ("KFAC", "AdamW", "Muon", "SOAP")}
+RACERS["KFAC, normalized"] = partial(CONTESTANTS["kfac"], update="normalized")
 Outcome = tuple[float, float]
 """The relative error, and the processor's seconds."""
 
@@ -78,13 +79,13 @@ def main(steps: int, seeds: int) -> None:
     def row(name: str, setting: str, length: str, run: Callable[[int], Outcome]) -> None:
         errors, times = zip(*map(run, range(1, seeds + 1)), strict=True)
         spread = f"{median(errors):.1e} ({min(errors):.1e} to {max(errors):.1e})"
-        print(f"| {name} | {setting} | {length} | {median(times):.1f} | {spread} |", flush=True)
+        table.add(name, setting, length, f"{median(times):.1f}", spread)
 
-    print("| optimizer | tuned | steps | seconds | relative error (range) |\n|---|---|---|---|---|")
-    seconds, trial = first_order("kfac", steps, 0, 0.005)[1], max(1, steps // 5)
+    table = Table(["optimizer", "tuned", "steps", "seconds", "relative error (range)"], "poisson")
+    seconds, trial = first_order("KFAC", steps, 0, 0.005)[1], max(1, steps // 5)
     for name in RACERS:
         timed = partial(first_order, name, seed=0, lr=0.005)
-        count = steps if name == "kfac" else steps_within(seconds, timed, trial)
+        count = steps if name == "KFAC" else steps_within(seconds, timed, trial)
         run = partial(first_order, name, count)
         grid = search.tune(lambda lr, run=run: run(0, lr)[0], 0.005)
         lr = min(grid, key=grid.__getitem__)

@@ -108,4 +108,4 @@ TASKS = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)  # every step has the same batch
-    rounds.run(__doc__, CASES, TASKS)
+    rounds.run("privacy", __doc__, CASES, TASKS)

@@ -19,6 +19,7 @@ from transformers import AutoTokenizer
 from benchmarks import data
 from benchmarks.race import pretrained
 from benchmarks.race.training import schedule
+from benchmarks.tables import Table
 from kfacopt import KFAC
 from kfacopt.privacy import PrivateOptimizer, noise_multiplier_for
 
@@ -93,7 +94,8 @@ def main(options: argparse.Namespace) -> None:
         "kfac": (private_steps, KFAC),
         "whitened-adam": (partial(private_steps, whiten=public, loss="cross_entropy"), Adam),
     }
-    print("| ε | trainer | lr | seed | test accuracy, % | seconds |\n|---|---|---|---|---|---|")
+    header = ["ε", "trainer", "lr", "seed", "test accuracy, %", "seconds"]
+    table = Table(header, "private_finetune", keys=4)
     for epsilon, name, lr, seed in product(
         options.epsilons, options.trainers, options.lrs, options.seeds
     ):
@@ -104,8 +106,7 @@ def main(options: argparse.Namespace) -> None:
             batches = DataLoader(test, 256, collate_fn=collate)
             right = sum(int((model.eval()(x).argmax(1) == y).sum()) for x, y in batches)
         accuracy = 100 * right / len(test)
-        cells = f"{epsilon:g} | {name} | {lr:g} | {seed} | {accuracy:.1f} | {seconds:.0f}"
-        print(f"| {cells} |", flush=True)
+        table.add(f"{epsilon:g}", name, f"{lr:g}", str(seed), f"{accuracy:.1f}", f"{seconds:.0f}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from benchmarks import models
 from benchmarks.memory import peak_bytes
 from benchmarks.race.training import clock
+from benchmarks.tables import Table
 
 Task = Callable[[nn.Module, Tensor, Tensor], Callable[[], object]]
 """Sets up on a model and a batch, and returns the action to be timed."""
@@ -97,7 +98,8 @@ def compare(case: Case, tasks: Mapping[str, Task], options: argparse.Namespace) 
     return {name: found.get(name, "unsupported") for name in tasks}
 
 
-def run(description: str, cases: Mapping[str, Case], tasks: Mapping[str, Task]) -> None:
+def run(file: str, description: str, cases: Mapping[str, Case], tasks: Mapping[str, Task]) -> None:
+    """Runs a command that compares the tasks. It stores only rows that have every model."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--models", nargs="+", choices=cases, default=list(cases))
     parser.add_argument("--tasks", help="only those with this in their name", default="")
@@ -107,6 +109,6 @@ def run(description: str, cases: Mapping[str, Case], tasks: Mapping[str, Task]) 
     torch.set_num_threads(1)
     tasks = {k: task for i, (k, task) in enumerate(tasks.items()) if not i or options.tasks in k}
     columns = [compare(cases[name], tasks, options) for name in options.models]
-    print("| time / memory |", " | ".join(options.models), "|\n|" + "---|" * (1 + len(columns)))
+    table = Table(["time / memory", *options.models], file if options.models == [*cases] else None)
     for name in tasks:
-        print(f"| {name} |", " | ".join(column[name] for column in columns), "|")
+        table.add(name, *(column[name] for column in columns))

@@ -92,4 +92,4 @@ TASKS = {
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)  # the peers' own
-    rounds.run(__doc__, CASES, TASKS)
+    rounds.run("stats", __doc__, CASES, TASKS)

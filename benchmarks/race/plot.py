@@ -1,10 +1,12 @@
-"""Draws the README's plot from the race tables in docs/benchmarks.md."""
+"""Draws the README's plot from the race's stored results."""
 
 import argparse
 import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+
+from benchmarks import tables
 
 DOCS = Path(__file__).parents[2] / "docs"
 PANELS = {
@@ -13,15 +15,16 @@ PANELS = {
 }
 SERIES = {"KFAC": ("tab:red", "o"), "Muon": ("tab:green", "s"), "SOAP": ("tab:gray", "^")}
 TICKS = 0.5, 1, 2, 4, 8, 16
-_ROW = re.compile(r"^\| (\S+) \| (\S+) \|(?:[^|]*\|){3} (\S+) \((\S+) to (\S+)\)", re.MULTILINE)
 
 Speedups = dict[tuple[str, str], tuple[float, ...]]
 
 
-def read(page: Path) -> Speedups:
-    """The median, least and greatest speed-up of each workload and optimizer that did not miss."""
-    rows = _ROW.findall(page.read_text(encoding="utf-8"))
-    return {(workload, name): tuple(map(float, gains)) for workload, name, *gains in rows}
+def read() -> Speedups:
+    """Returns the median, least and greatest speed-up of each contestant that did not miss."""
+    header, *rows = tables.read("race")
+    column = header.index("speed-up (range)")
+    found = {(row[0], row[1]): re.fullmatch(r"(.+) \((.+) to (.+)\)", row[column]) for row in rows}
+    return {key: tuple(map(float, match.groups())) for key, match in found.items() if match}
 
 
 def of(speedups: Speedups, workload: str, label: str) -> tuple[float, ...] | None:
@@ -57,4 +60,4 @@ def draw(speedups: Speedups, path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.race.plot", description=__doc__)
     parser.add_argument("--out", type=Path, default=DOCS / "speed.png")
-    draw(read(DOCS / "benchmarks.md"), parser.parse_args().out)
+    draw(read(), parser.parse_args().out)

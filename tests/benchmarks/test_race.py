@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command_line
-from benchmarks import demo
+from benchmarks import demo, tables
 from benchmarks.race import records, search, workloads
 from benchmarks.race.bench import Bench
 from benchmarks.race.contestants import CONTESTANTS
@@ -49,6 +49,7 @@ def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
     small = replace(workloads.augmented(stripes), budget=6, batch_size=8)
     small = replace(small, validation=tuple(x[:16] for x in small.validation))
     monkeypatch.setitem(command_line.WORKLOADS, "augmented", (lambda: small, None))
+    monkeypatch.setattr(tables, "FOLDER", tmp_path)
     options = ["--workloads", "augmented", "--contestants", "adamw", "kfac"]
     options += ["--tuned", str(tmp_path)]
     command_line.main(["tune", *options])
@@ -63,6 +64,7 @@ def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
     *_, baseline, rival = capsys.readouterr().out.splitlines()
     assert "| 1.00 (1.00 to 1.00) | 1.00 |" in baseline
     assert rival.startswith("| augmented | kfac |")
+    assert [f"| {' | '.join(row[:-1])} |" for row in tables.read("race")[1:]] == [baseline, rival]
 
 
 def test_muons_decay_is_tuned_and_the_untuned_kfac_takes_adamws_lr(stripes, tmp_path, monkeypatch):

@@ -1,22 +1,69 @@
-"""The manual and the README show the benchmarks' results."""
+"""The benchmarks store their rows, and the manual and the README show what is stored."""
 
 import re
+from collections import defaultdict
+from statistics import mean
 
 import pytest
+import torch
 
+from benchmarks import tables
 from benchmarks.race import plot
 
 pytestmark = pytest.mark.float32
 
 
+def shown(header):
+    """Returns the rows of all the manual's tables that have this header."""
+    rows = []
+    for page in plot.DOCS.glob("*.md"):
+        text = page.read_text(encoding="utf-8").replace("`", "")
+        for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+            lines = [[x.strip() for x in line[1:-1].split("|")] for line in table.splitlines()]
+            rows += lines[2:] if lines[0] == list(header) else []
+    return rows
+
+
+def test_the_manuals_tables_have_the_stored_rows():
+    stored = defaultdict(list)
+    for name in {path.stem for path in tables.FOLDER.glob("*.csv")} - {"private_finetune"}:
+        header, *rows = (row[:-1] for row in tables.read(name))
+        stored[tuple(header)] += rows
+    assert stored
+    for header, rows in stored.items():
+        assert sorted(shown(header)) == sorted(rows)
+
+
+def test_the_manual_sums_up_the_stored_private_finetunes():
+    runs = []
+    header = "--trainers", "lr", "Three seeds, %", "Mean", "Other rates, first seed"
+    for label, lr, seeds, average, others in shown(header):
+        name, accuracies = re.match(r"[\w-]+", label)[0], seeds.split(", ")
+        assert average.strip("*") == f"{mean(map(float, accuracies)):.1f}"
+        runs += [["3", name, lr, str(seed), x] for seed, x in enumerate(accuracies)]
+        runs += [["3", name, rate, "0", x] for x, rate in re.findall(r"(\S+) at ([\d.]+)", others)]
+    assert sorted(runs) == sorted(row[:5] for row in tables.read("private_finetune")[1:])
+
+
+def test_a_run_replaces_only_the_rows_that_it_measures(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "FOLDER", tmp_path)
+    (tmp_path / "steps.csv").write_text("model,name,steps,source\ngpt,a,1,old\ngpt,b,2,old\n")
+    tables.Table(["model", "name", "steps"], "steps", keys=2).add("gpt", "a", "1,200")
+    _, (*replaced, source), kept = tables.read("steps")
+    assert (replaced, kept) == (["gpt", "a", "1,200"], ["gpt", "b", "2", "old"])
+    assert torch.__version__ in source
+    tables.Table(["model", "loss"], "steps").add("cnn", "0.5")
+    assert [row[:-1] for row in tables.read("steps")] == [["model", "loss"], ["cnn", "0.5"]]
+
+
 def test_the_readme_and_its_plot_show_the_races_tables(tmp_path):
-    speedups = plot.read(plot.DOCS / "benchmarks.md")
+    speedups = plot.read()
     scratch, tuning = (names.split() for names in plot.PANELS.values())
     raced = [[plot.of(speedups, name, x)[0] for x in ("KFAC", "Muon")] for name in scratch]
     for row, name in zip(raced, tuning, strict=False):
         row.append(plot.of(speedups, name, "KFAC")[0])
     lines = (plot.DOCS.parent / "README.md").read_text(encoding="utf-8").splitlines()
-    shown = [list(map(float, re.findall(r"\| (\d+\.\d+) ", line))) for line in lines]
-    assert [row for row in shown if row] == raced
+    figures = [list(map(float, re.findall(r"\| (\d+\.\d+) ", line))) for line in lines]
+    assert [row for row in figures if row] == raced
     plot.draw(speedups, tmp_path / "speed.png")
     assert (tmp_path / "speed.png").stat().st_size > 10_000
