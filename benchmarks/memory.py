@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from kfacopt.distributed.sharding import local_part
+from kfacopt.distributed.dtensors import local_part
 
 
 def peak_bytes(action: Callable[[], object], device: torch.device) -> int:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kfacopt import EKFAC, KFAC, DiagGGN
-from kfacopt.engine import eager
+from kfacopt.engine import compiled
 
 torch.set_num_threads(1)
 
@@ -24,8 +24,8 @@ def _seeded_and_in_float64(request):
         torch.set_default_device(None)
     torch.set_default_dtype(torch.float32)
     # An optimizer that a traceback still holds would keep the next test's code from compiling.
-    for holder in list(eager._holders):
-        eager.release(holder)
+    for holder in list(compiled._eager_holders):
+        compiled.release_eager(holder)
 
 
 def pytest_addoption(parser):

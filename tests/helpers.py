@@ -114,10 +114,8 @@ def factors(state):
 
 
 def hook_count(model):
-    return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
-
-
-def settled(optimizer):
-    """Its state, with the counts that may still have been on the device."""
-    optimizer.state_dict()
-    return optimizer.state
+    """How many hooks and wrappers of `forward` are on the model."""
+    return sum(
+        len(m._forward_hooks) + len(m._forward_pre_hooks) + hasattr(m.forward, "wrapper")
+        for m in model.modules()
+    )

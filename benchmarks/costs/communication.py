@@ -19,10 +19,10 @@ from benchmarks.race.contestants import CONTESTANTS
 from benchmarks.race.training import Run
 from benchmarks.tables import Table
 from kfacopt import KFAC
-from kfacopt.estimation.eigen import decompose
-from kfacopt.estimation.sharing import assign, cost
-from kfacopt.optim.defaults import ORTHOGONAL
-from kfacopt.optim.schedule import SPREAD, decomposition_delay
+from kfacopt.distributed.ranks import Ranks
+from kfacopt.estimation.decomposition import decompose, decomposition_cost
+from kfacopt.optim.settings import Defaults
+from kfacopt.preconditioners.curvature import Preconditioner
 
 
 def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
@@ -30,32 +30,27 @@ def sent_per_rank(reduced: float, broadcast: float, ranks: int) -> float:
     return (2 * reduced + broadcast) * (ranks - 1) / ranks
 
 
-def factors_by_turn(optimizer: KFAC) -> list[list[Tensor]]:
-    """The factors that each step of a round decomposes."""
-    blocks = optimizer._plan.blocks.values()
-    return [
-        [f for b in blocks if decomposition_delay(b) == index for f in b.factors()]
-        for index in range(SPREAD)
-    ]
+def preconditioners(optimizer: KFAC) -> list[Preconditioner]:
+    return [matrix.preconditioner for matrix in optimizer._planner.plan.treatments]
 
 
 def triangle_bytes(optimizer: KFAC) -> float:
-    factors = (factor for due in factors_by_turn(optimizer) for factor in due)
+    factors = (factor for one in preconditioners(optimizer) for factor in one.factors())
     return sum(f.nbytes / f.shape[-1] * (f.shape[-1] + 1) / 2 for f in factors)
 
 
-def shares_by_turn(optimizer: KFAC, ranks: int) -> list[list[list[Tensor]]]:
-    """For each turn, the factors that each rank takes."""
-    return [
-        [[due[index] for index in share] for share in assign(due, ranks)]
-        for due in factors_by_turn(optimizer)
-    ]
+def shares(optimizer: KFAC, size: int) -> list[list[Tensor]]:
+    """The factors that each rank decomposes."""
+    jobs = [one.factors() for one in preconditioners(optimizer)]
+    workers = Ranks(None, size, 0).divide([[decomposition_cost(job)] for job in jobs])
+    pairs = list(zip(jobs, workers, strict=True))
+    return [[f for job, worker in pairs if worker == rank for f in job] for rank in range(size)]
 
 
-def busiest(turns: list[list[list[Tensor]]], load: Callable[[list[Tensor]], float]) -> float:
-    """The share of the work that is waited for: in each turn, that of the busiest rank."""
-    loads = [[load(share) for share in due] for due in turns]
-    return sum(map(max, loads)) / sum(map(sum, loads))
+def busiest(by_rank: list[list[Tensor]], load: Callable[[list[Tensor]], float]) -> float:
+    """The share of the work that is waited for."""
+    loads = list(map(load, by_rank))
+    return max(loads) / sum(loads)
 
 
 def measure(rank: int, text: Path, store: str) -> None:
@@ -101,9 +96,9 @@ def timed_share(optimizer: KFAC) -> str:
         decompose(share)
         return time.perf_counter() - start
 
-    if not any(factors_by_turn(optimizer)):
+    if not any(shares(optimizer, 2)):
         return "none"
-    return f"{median(busiest(shares_by_turn(optimizer, 2), seconds) for _ in range(21)):.0%}"
+    return f"{median(busiest(shares(optimizer, 2), seconds) for _ in range(21)):.0%}"
 
 
 def compute() -> None:
@@ -119,15 +114,15 @@ def compute() -> None:
             # A tied embedding sends sums of its own, as large as its head's.
             triangles += triangle_bytes(KFAC([model.head.weight], model=model))
         for ranks in 8, 64, 512:
-            turns = shares_by_turn(optimizer, ranks)
-            shared = (factor for due in turns for share in due for factor in share)
+            by_rank = shares(optimizer, ranks)
+            shared = (factor for share in by_rank for factor in share)
             bases = sum(f.nbytes + f.nbytes / f.shape[-1] for f in shared)
             ddp = sent_per_rank(sum(p.nbytes for p in model.parameters()), 0, ranks)
             ours = sent_per_rank(
-                triangles / ORTHOGONAL.factor_every, bases / ORTHOGONAL.eigen_every, ranks
+                triangles / Defaults().factor_every, bases / Defaults().eigen_every, ranks
             )
             sent = f"{ddp / 1e6:.0f}", f"{ours / 1e6:.0f}", f"{ours / ddp:.1%}"
-            waited = busiest(turns, lambda share: sum(map(cost, share)))
+            waited = busiest(by_rank, decomposition_cost)
             table.add(name, str(ranks), *sent, f"{waited:.1%}")
 
 

@@ -12,8 +12,7 @@ from benchmarks.costs import large
 from benchmarks.costs.counting import RATES, Counts, Meter, as_on_a_gpu
 from benchmarks.costs.large import ROUND, Case
 from benchmarks.tables import Table
-from kfacopt.optim.backlog import Findings
-from kfacopt.optim.schedule import SPREAD
+from kfacopt.optim.refresh import BatchFacts, Usage
 
 
 def count(case: Case, name: str) -> tuple[list[Counts], int]:
@@ -23,19 +22,17 @@ def count(case: Case, name: str) -> tuple[list[Counts], int]:
 
     def read(table: torch.Tensor) -> list:
         """Fake tensors have no values. These are those of a step in which nothing went wrong."""
-        steps, blocks, _ = table.shape
-        usual = Findings._make([0] * len(Findings._fields))
-        usual = usual._replace(used=1, seen=1, rows=case.rows, averaged=1, had_forward=1)
-        hidden = usual._replace(as_hidden=1)
-        last = usual._replace(as_head=1) if case.ends_in_head else hidden
-        return [[hidden] * (blocks - 1) + [last]] * steps
+        usual = Usage(has_gradient=1, was_seen=1, rows=case.rows)
+        hidden, batch = usual._replace(is_hidden=1), BatchFacts(case.rows, 0, 0, 1)
+        last = usual._replace(is_head=1) if case.ends_in_head else hidden
+        return [*batch, *hidden * ((len(table) - len(batch)) // len(usual) - 1), *last]
 
     with FakeTensorMode(), as_on_a_gpu(meter, FakeTensor, read):
         model, (x, y) = case.build(), case.batch()
         optimizers, found = large.optimizers_for(name, model, **options), []
         # A plain step before each that collects puts the hooks on.
         early = [0, 2 * ROUND - 1, 2 * ROUND, 3 * ROUND - 1]
-        for step in [*early, *range(3 * ROUND, 3 * ROUND + SPREAD + 2)] if is_ours else [0, 1]:
+        for step in [*early, *range(3 * ROUND, 3 * ROUND + 2)] if is_ours else [0, 1]:
             for group in optimizers[0].param_groups if is_ours else ():
                 group["step"] = step
             meter.take()

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from benchmarks import models
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.workloads import Workload, token_loss
-from kfacopt.optim.defaults import ORTHOGONAL
+from kfacopt.optim.settings import Defaults
 
 NAMES = [BASELINE, "muon", "kfac", "kfac-empirical"]
-ROUND = ORTHOGONAL.factor_every
+ROUND = Defaults().factor_every
 """From step 111 on, a round is one step that collects, four that renew roots, and plain ones."""
 
 

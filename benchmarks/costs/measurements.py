@@ -22,8 +22,7 @@ from benchmarks.race import search, workloads
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.training import Run, clock
 from benchmarks.tables import Table
-from kfacopt.estimation.powers import by_products
-from kfacopt.optim.schedule import SPREAD
+from kfacopt.estimation.decomposition import by_products
 
 Rows = Iterator[Callable[[], list[str]]]
 """Each row is worked out when it is called, so that it can fail alone."""
@@ -50,7 +49,7 @@ def phase_times(case: Case, name: str, device: torch.device, compiles: bool, ste
     torch.manual_seed(0)
     with device:
         model, (x, y) = case.build(), case.batch()
-    optimizers = large.optimizers_for(name, model)
+    optimizers = large.optimizers_for(name, model, **{"loss": None} if name == "kfac" else {})
     loss_of = partial(large.loss_of, torch.compile(model, fullgraph=True) if compiles else model)
 
     def mark() -> object:
@@ -79,7 +78,7 @@ def phase_times(case: Case, name: str, device: torch.device, compiles: bool, ste
 
 
 def costs(device: torch.device, is_tiny: bool, compiles: bool) -> int:
-    """The last round is settled. Its steps are of three kinds, each given by its three phases."""
+    """The last round is settled. Its steps are of two kinds, each given by its three phases."""
     cases = list((large.TINY if is_tiny else large.CASES).items())
     baselines: dict[str, tuple[float, float]] = {}
 
@@ -94,13 +93,13 @@ def costs(device: torch.device, is_tiny: bool, compiles: bool) -> int:
         if name == BASELINE:
             baselines[label] = cost, peak
         base_cost, base_peak = baselines.get(label, (math.nan, math.nan))
-        kinds = last[SPREAD + 1 :], last[:1], last[1 : SPREAD + 1]
+        kinds = last[1:], last[:1]
         figures = cost, cost / base_cost, peak / 2**30, peak / base_peak, times[3:].sum(1).mean()
         phases = (" + ".join(f"{x:.1f}" for x in kind.mean(0)) for kind in kinds)
         return [label, name, *(f"{x:.2f}" for x in figures), *phases]
 
     header = ["model", "optimizer", "ms", "ratio", "peak, GiB", "ratio", "ms from step 3 on"]
-    header += ["plain: forward + backward + step", "collecting", "renewing roots"]
+    header += ["plain: forward + backward + step", "collecting"]
     pairs = product(cases[:1] if is_tiny and compiles else cases, [BASELINE, "kfac", "muon"])
     return table(header, (partial(row, *case, name) for case, name in pairs))
 

@@ -14,7 +14,7 @@ from benchmarks.race import workloads
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.training import Run, interleave
 from benchmarks.tables import Table
-from kfacopt.optim.defaults import ORTHOGONAL
+from kfacopt.optim.settings import Defaults
 
 CONTEXT, VOCABULARY = 32, 64
 
@@ -57,7 +57,7 @@ def settled(name: str, size: Size) -> Run:
     run = start(name, size)
     run.train(2)
     for group in run.learner.optimizers[0].param_groups:
-        group["step"] = 4 * ORTHOGONAL.eigen_every - 1
+        group["step"] = 4 * Defaults().eigen_every - 1
     run.step_times.clear()
     return run
 
@@ -67,9 +67,9 @@ def measure(size: Size) -> list[float]:
     names, cpu = ("kfac", BASELINE), torch.device("cpu")
     counted = settled("kfac", size)
     runs = [settled(name, size) for name in names]
-    interleave(dict.fromkeys(runs, ORTHOGONAL.eigen_every))
+    interleave(dict.fromkeys(runs, Defaults().eigen_every))
     return [
-        operations(lambda: counted.train(ORTHOGONAL.eigen_every)),
+        operations(lambda: counted.train(Defaults().eigen_every)),
         *(run.seconds for run in runs),
         *(peak_bytes(lambda n=name: start(n, size).train(3), cpu) for name in names),
     ]

@@ -18,8 +18,9 @@ from benchmarks.memory import state_bytes
 from benchmarks.race.workloads import token_loss
 from benchmarks.tables import Table
 from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.distributed.ranks import Ranks
 from kfacopt.optim import owners
-from kfacopt.optim.defaults import ORTHOGONAL
+from kfacopt.optim.settings import Defaults
 
 
 def _fsdp(model: nn.Module) -> nn.Module:
@@ -74,13 +75,17 @@ def compute() -> None:
 
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig())
-    blocks = list(KFAC(model)._plan.blocks.values())
-    entries, matrices = (
+    matrices = list(KFAC(model)._planner.plan.treatments)
+    entries, in_matrices = (
         sum(p.numel() for p in model.parameters()),
-        sum(b.parameter.numel() for b in blocks),
+        sum(matrix.parameter.numel() for matrix in matrices),
     )
-    held = {block: sum(map(math.prod, block.whole_shapes().values())) for block in blocks}
-    triangles = sum(f.numel() * (1 + 1 / f.shape[-1]) / 2 for b in blocks for f in b.factors())
+    held = {matrix: sum(map(math.prod, matrix.shapes().values())) for matrix in matrices}
+    triangles = sum(
+        f.numel() * (1 + 1 / f.shape[-1]) / 2
+        for matrix in matrices
+        for f in matrix.preconditioner.factors()
+    )
     header = (
         "ranks",
         "state, mean",
@@ -92,14 +97,15 @@ def compute() -> None:
     table = Table(header, "sharding")
     for ranks in 8, 64, 512:
         state, weights, work = Counter(), Counter(), Counter()
-        for block, owner in owners.assign(blocks, ranks, {}, held.__getitem__).items():
-            state[owner] += held[block]
-            weights[owner] += block.parameter.numel()
-            work[owner] += owners.work(block)
-        moments, adamw = (2 * entries - matrices) / ranks, 2 * entries / ranks
+        costs = [(held[matrix], owners.costs(matrix)[1]) for matrix in matrices]
+        for matrix, owner in zip(matrices, Ranks(None, ranks, 0).divide(costs), strict=True):
+            state[owner] += held[matrix]
+            weights[owner] += matrix.parameter.numel()
+            work[owner] += owners.costs(matrix)[1]
+        moments, adamw = (2 * entries - in_matrices) / ranks, 2 * entries / ranks
         # FSDP2 gathers the weights twice and scatters the gradient. A rank sends its shard of each
         # momentum to the owner, its sums to their owners, and its own steps to all.
-        fsdp, others = 3 * entries, matrices / ranks + triangles / ORTHOGONAL.factor_every
+        fsdp, others = 3 * entries, in_matrices / ranks + triangles / Defaults().factor_every
         table.add(
             str(ranks),
             f"{(moments + state.total() / ranks) / adamw:.2f}",

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.engine.outputs import logits_in
+from kfacopt.containers import call_model, logits_in, map_leaves
+from kfacopt.devices import working_dtype
 from kfacopt.estimation.cross_entropy import CrossEntropy, NegativeLogLikelihood
 from kfacopt.estimation.losses import LOSSES, known_loss
-from kfacopt.inputs import call_model, map_leaves
-from kfacopt.precision import working_dtype
 
 _QUIET_SECONDS = 5.0
 _OPTIONS: dict[str, Callable[[Any], object]] = {
@@ -28,7 +27,7 @@ _OPTIONS: dict[str, Callable[[Any], object]] = {
 
 
 @dataclass
-class Objective:
+class DatasetLoss:
     """A known loss over a data set, in a form that can be saved."""
 
     name: str
@@ -40,7 +39,7 @@ class Objective:
     """What a mean divides by, for each example of the data set."""
 
     @classmethod
-    def of(cls, loss: object, class_dim: int | None) -> "Objective":
+    def of(cls, loss: object, class_dim: int | None) -> "DatasetLoss":
         module = (described := known_loss(loss, class_dim)).module
         name = next(name for name, (kind, _, _) in LOSSES.items() if isinstance(module, kind))
         name = "nll" if isinstance(described, NegativeLogLikelihood) else name

@@ -7,27 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import stats
-from kfacopt.arguments import check_choice, check_count
-from kfacopt.curvature.data import Objective, Peeked, evaluating, outputs
-from kfacopt.curvature.operator import Block, Operator
-from kfacopt.distributed.placement import Placement
+from kfacopt.curvature.data import DatasetLoss, Peeked, evaluating, outputs
+from kfacopt.curvature.operator import DiagonalBlock, Operator
+from kfacopt.devices import full_precision, zeros
+from kfacopt.distributed.placement import ranks_sharing
 from kfacopt.distributed.ranks import ProcessGroup, Ranks
-from kfacopt.estimation.eigen import Eigen, decompose_blocks, eigenbasis, eigenvalue_products
 from kfacopt.estimation.estimator import Estimator, sum_over_ranks
 from kfacopt.estimation.factor import Kronecker
 from kfacopt.estimation.structure import VOCABULARY_SIZE, choose_structures
-from kfacopt.layers import discovery
 from kfacopt.layers.call import chunks
-from kfacopt.layers.discovery import LayerTypes, Selection, unwrap
+from kfacopt.layers.discovery import LayerTypes, Selection, WeightMatrix, unwrap
 from kfacopt.layers.embedding import Embedding
-from kfacopt.precision import full_precision, zeros
+from kfacopt.messages import check_choice, check_count
+from kfacopt.preconditioners.curvature import Eigenbasis, Power, refresh_together
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Recorder
 from kfacopt.stats.collection import collection_of
 from kfacopt.stats.factors import KroneckerFactors
 from kfacopt.stats.statistic import GradientStatistic
 
-Estimators = Mapping[discovery.Block, Estimator]
+Estimators = Mapping[WeightMatrix, Estimator]
 
 
 def fit(
@@ -58,7 +57,7 @@ def fit(
         class_dim: The axis of cross-entropy's classes. None is the one that fits the targets.
         max_factor_dim: A longer side is split into diagonal blocks. One that is also longer than
             8,192, as a vocabulary is, keeps its diagonal.
-        process_group: By default that of a DDP wrapper, or else all ranks.
+        process_group: The ranks that share the data set, as for `KFAC`.
         progress: Whether the first rank shows it on the standard error, after some seconds.
     """
     check_choice("structure", structure, "kfac", "ekfac", "diagonal")
@@ -69,35 +68,47 @@ def fit(
             "EKFAC reads the batches twice, and these can be read only once. Pass a list or a "
             'DataLoader, or use structure="kfac".'
         )
-    objective, ranks = Objective.of(loss, class_dim), Placement(process_group, model).ranks
+    objective = DatasetLoss.of(loss, class_dim)
     with stats.collect(model, only=only, layer_types=layer_types), evaluating(model):
         recorder = collection_of(model)
+        facts: dict[str, object] = {
+            "structure": structure,
+            "max_factor_dim": max_factor_dim,
+            "loss": objective.name,
+        }
+        facts["the list of parameters"] = list(recorder.names.values())
+        ranks = ranks_sharing(model, process_group, facts)
         reader = _Reader(recorder, objective, samples, ranks, progress and ranks.rank == 0)
         batches = Peeked(batches)
-        kept = [] if structure == "diagonal" else reader.factored_blocks(batches.first)
-        covered = {p for block in kept for p in block.layer.parameters}
+        kept = [] if structure == "diagonal" else reader.factored_matrices(batches.first)
+        covered = {p for matrix in kept for p in matrix.layer.parameters}
         rest = _Squares({}, [p for p in recorder.names if p not in covered])
         factors = {b: Estimator(b, choose_structures(b.layer, max_factor_dim)) for b in kept}
         scale, count = reader.read(batches, "Factors", _Factors(factors), rest)
         objective.unit = 1 / (scale * count) if objective.is_mean else 1.0
         eigens = _decomposed(factors, ranks)
-        spectra = {b: eigenvalue_products(own) for b, own in eigens.items() if structure == "kfac"}
+        spectra = {matrix: x.spectrum() for matrix, x in eigens.items() if structure == "kfac"}
         del factors
         if structure == "ekfac" and kept:
-            scales = _Squares({b: eigenbasis(own) for b, own in eigens.items()}, [])
+            scales = _Squares({matrix: x.basis() for matrix, x in eigens.items()}, [])
             if (again := reader.read(batches, "Scales", scales)[1]) != count:
                 raise ValueError(
                     f"batches gave {count:,} examples, and then {again:,}. EKFAC reads them twice, "
                     'and needs the same ones. Pass a list, or use structure="kfac".'
                 )
             spectra = {
-                block: x.squares for block, x in scales.estimators.items() if x.squares is not None
+                matrix: x.squares
+                for matrix, x in scales.estimators.items()
+                if x.squares is not None
             }
     names = recorder.names
-    blocks = [Block.diagonal(names[p], x.mul_(scale)) for p, x in rest.diagonals.items()]
-    for block, spectrum in spectra.items():
-        own, bases = [names[p] for p in block.layer.parameters], [x.basis for x in eigens[block]]
-        blocks.append(Block.of(block.layer, own, bases, spectrum.mul_(scale)))
+    blocks = [DiagonalBlock.diagonal(names[p], x.mul_(scale)) for p, x in rest.diagonals.items()]
+    for matrix, spectrum in spectra.items():
+        own, bases = (
+            [names[p] for p in matrix.layer.parameters],
+            [x.basis for x in eigens[matrix].eigens()],
+        )
+        blocks.append(DiagonalBlock.of(matrix.layer, own, bases, spectrum.mul_(scale)))
     if broken := next((b for b in blocks if not b.spectrum.sum().isfinite()), None):
         raise _not_finite(broken.names[0])
     operator = Operator({name: p.shape for p, name in names.items()}, blocks, vars(objective))
@@ -113,8 +124,8 @@ class _Factors(KroneckerFactors):
         self.estimators = estimators
 
     def _bind(self, recorder: Recorder) -> None:
-        self._blocks = list(self.estimators)
-        self._estimators = {block.layer.parameters[0]: x for block, x in self.estimators.items()}
+        self._matrices = list(self.estimators)
+        self._estimators = {matrix.layer.parameters[0]: x for matrix, x in self.estimators.items()}
 
     def _bytes(self, batch: Batch) -> int:
         return 0
@@ -123,24 +134,22 @@ class _Factors(KroneckerFactors):
 class _Squares(GradientStatistic):
     """`Σ g²`: of blocks in these bases, and of other parameters as they are."""
 
-    def __init__(
-        self, bases: Mapping[discovery.Block, Kronecker], others: Iterable[Tensor]
-    ) -> None:
+    def __init__(self, bases: Mapping[WeightMatrix, Kronecker], others: Iterable[Tensor]) -> None:
         self._bases = bases
-        self.estimators = {block: Estimator(block, {}, basis=x) for block, x in bases.items()}
+        self.estimators = {matrix: Estimator(matrix, {}, basis=x) for matrix, x in bases.items()}
         self.diagonals = {p: zeros(p, *p.shape) for p in others}
 
     def _absorb(self, batch: Batch) -> None:
         for p, total in self.diagonals.items():
             if p in batch.gradients:
                 batch.gradients[p].squared_sum(total.view(-1))
-        for block, estimator in self.estimators.items():
+        for matrix, estimator in self.estimators.items():
             if batch.has_rows:
-                for joined in chunks(batch.by_matrix.get(block.layer.parameters[0], ())):
+                for joined in chunks(batch.by_matrix.get(matrix.layer.parameters[0], ())):
                     estimator.add_output_grads(joined)
             elif estimator.squares is not None:
-                left, right = self._bases[block]
-                rows = right.multiply_rows(batch.matrices(block.layer))
+                left, right = self._bases[matrix]
+                rows = right.multiply_rows(batch.matrices(matrix.layer))
                 estimator.squares += left.multiply_rows(rows.mT).mT.square().sum(0)  # type: ignore[union-attr]
 
 
@@ -148,7 +157,7 @@ class _Reader:
     def __init__(
         self,
         recorder: Recorder,
-        objective: Objective,
+        objective: DatasetLoss,
         samples: int | None,
         ranks: Ranks,
         shows: bool,
@@ -156,7 +165,7 @@ class _Reader:
         self._recorder, self._objective, self._samples = recorder, objective, samples
         self._ranks, self._shows, self._like = ranks, shows, next(iter(recorder.names))
 
-    def factored_blocks(self, batches: Iterable[Any]) -> list[discovery.Block]:
+    def factored_matrices(self, batches: Iterable[Any]) -> list[WeightMatrix]:
         """Those whose layers see every use, and each sample's own, as one batch shows."""
         recorder, odd = self._recorder, set[Tensor]()
         for logits in (x for x, _ in outputs(recorder.model, batches, None) if x.requires_grad):
@@ -167,10 +176,10 @@ class _Reader:
                     is_broadcast or isinstance(call.layer, Embedding)
                 ):
                     odd.update(call.layer.parameters)
-        blocks = recorder.whole_blocks
-        marks = self._like.new_tensor([not odd.isdisjoint(b.layer.parameters) for b in blocks])
+        matrices = recorder.complete_matrices
+        marks = self._like.new_tensor([not odd.isdisjoint(b.layer.parameters) for b in matrices])
         self._ranks.all_reduce_sum([marks])
-        return [block for block, mark in zip(blocks, marks.tolist(), strict=True) if not mark]
+        return [matrix for matrix, mark in zip(matrices, marks.tolist(), strict=True) if not mark]
 
     def read(self, batches: Iterable[Any], label: str, *sums: Any) -> tuple[float, int]:
         """Fill these sums, over all ranks. Returns what scales them, and the count of examples."""
@@ -192,22 +201,22 @@ class _Reader:
         both = torch.tensor(totals, dtype=torch.float64, device=self._like.device)
         diagonals = [x for own in sums for x in getattr(own, "diagonals", {}).values()]
         estimators = [x for own in sums for x in own.estimators.values()]
-        sum_over_ranks(estimators, self._ranks, both, *diagonals)
+        sum_over_ranks(estimators, self._ranks, [both, *diagonals])
         divisor, count = both.tolist()
         if not divisor and label == "Factors":
             raise ValueError("batches holds no example that the loss counts.")
         return 1 / divisor if objective.is_mean and divisor else 1.0, int(count)
 
 
-def _decomposed(estimators: Estimators, ranks: Ranks) -> dict[discovery.Block, list[Eigen]]:
-    found = {}
-    with full_precision(block.layer.parameters[0].device for block in estimators):
-        results = decompose_blocks([x.factors() for x in estimators.values()], ranks)
-    for block, eigens in zip(estimators, results, strict=True):
-        if eigens is None:
-            raise _not_finite(block.layer.name)
-        found[block] = eigens
-    return found
+def _decomposed(estimators: Estimators, ranks: Ranks) -> dict[WeightMatrix, Eigenbasis]:
+    with full_precision(matrix.layer.parameters[0].device for matrix in estimators):
+        bases = {matrix: Eigenbasis.of(estimator) for matrix, estimator in estimators.items()}
+        succeeded = refresh_together(dict.fromkeys(bases.values(), Power()), ranks)
+    if not all(succeeded):
+        raise _not_finite(list(bases)[succeeded.index(False)].layer.name)
+    for basis in bases.values():
+        del basis.state["output_factor"], basis.state["input_factor"]
+    return bases
 
 
 def _not_finite(name: str) -> ValueError:

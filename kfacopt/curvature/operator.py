@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kfacopt.arguments import check_count, check_number
+from kfacopt.devices import full_precision
 from kfacopt.estimation.factor import Factor, Identity
 from kfacopt.layers.base import Layer
 from kfacopt.layers.linear import Linear
-from kfacopt.precision import full_precision
+from kfacopt.messages import check_count, check_number
 
 FORMAT_VERSION = 1
 
@@ -40,7 +40,7 @@ class _Layout(Linear):
 
 
 @dataclass(frozen=True)
-class Block:
+class DiagonalBlock:
     """`(Q_B ⊗ Q_A) diag(spectrum) (Q_B ⊗ Q_A)ᵀ`, for the parameters of these names.
 
     It holds tensors and primitives alone.
@@ -56,7 +56,7 @@ class Block:
     @classmethod
     def of(
         cls, layer: Layer, names: list[str], bases: Sequence[Tensor], spectrum: Tensor
-    ) -> "Block":
+    ) -> "DiagonalBlock":
         groups, outputs, inputs = layer.shape
         layout = {
             "shapes": [None if p is None else list(p.shape) for p in (layer.weight, layer.bias)],
@@ -67,7 +67,7 @@ class Block:
         return cls(names, layout, [q if q.shape[2] > 1 else None for q in bases], spectrum)
 
     @classmethod
-    def diagonal(cls, name: str, entries: Tensor) -> "Block":
+    def diagonal(cls, name: str, entries: Tensor) -> "DiagonalBlock":
         layout = {
             "shapes": [None, list(entries.shape)],
             "groups": 1,
@@ -106,7 +106,10 @@ class Operator:
     """The one that it was fitted to. It is not saved."""
 
     def __init__(
-        self, shapes: Mapping[str, Sequence[int]], blocks: Sequence[Block], loss: Mapping[str, Any]
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        blocks: Sequence[DiagonalBlock],
+        loss: Mapping[str, Any],
     ) -> None:
         self._shapes = {name: torch.Size(shape) for name, shape in shapes.items()}
         self._blocks, self._loss = list(blocks), dict(loss)
@@ -186,7 +189,7 @@ class Operator:
                 f"The operator's format version is {version!r}, and this kfacopt reads "
                 f"{FORMAT_VERSION}. It is no operator's state_dict(), or kfacopt needs an upgrade."
             )
-        blocks = [Block(**block) for block in state["blocks"]]
+        blocks = [DiagonalBlock(**block) for block in state["blocks"]]
         Operator.__init__(self, state["shapes"], blocks, state["loss"])
         if sorted(name for block in blocks for name in block.names) != sorted(self._shapes):
             raise ValueError("The operator is damaged: its blocks do not cover its parameters.")

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import stats
-from kfacopt.arguments import check_number
-from kfacopt.curvature.data import Objective, evaluating, outputs
+from kfacopt.curvature.data import DatasetLoss, evaluating, outputs
 from kfacopt.curvature.operator import Operator
+from kfacopt.devices import zeros
 from kfacopt.layers.discovery import LayerTypes, unwrap
-from kfacopt.precision import zeros
+from kfacopt.messages import check_number
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
 
@@ -43,7 +43,7 @@ def influence(
     check_number("max_bytes", max_bytes, positive=True)
     if (model := G.model if model is None else unwrap(model)) is None:
         raise ValueError("A loaded operator does not hold its model. Pass model=.")
-    named, objective = dict(model.named_parameters()), Objective(**G._loss)
+    named, objective = dict(model.named_parameters()), DatasetLoss(**G._loss)
     for name, shape in G._shapes.items():
         if name not in named or named[name].shape != shape or not named[name].requires_grad:
             raise ValueError(f"The model has no trainable {name!r} of shape {list(shape)}.")

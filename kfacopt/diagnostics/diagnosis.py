@@ -8,21 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import stats
-from kfacopt.arguments import check_count, check_number
+from kfacopt.containers import call_model, logits_in
+from kfacopt.devices import full_precision
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
 from kfacopt.diagnostics.moments import MAX_SIDE, MetricNorms, Moments
 from kfacopt.diagnostics.report import Report
 from kfacopt.diagnostics.rows import Rows
-from kfacopt.engine.outputs import logits_in
 from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.hessian import Loss
 from kfacopt.estimation.losses import known_loss
-from kfacopt.inputs import call_model
 from kfacopt.isolation import buffers_kept, own_stream
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.precision import full_precision
+from kfacopt.messages import check_count, check_number
 from kfacopt.stats.collection import Collection, collection_of
 from kfacopt.stats.mean import batch_weight
 from kfacopt.stats.statistic import MAX_BYTES
@@ -84,17 +83,17 @@ class _Study:
     def __init__(self, collection: Collection, loss: Loss, count: int, max_bytes: float) -> None:
         self._collection, self._loss, self._count = collection, loss, count
         self.devices = [parameter.device for parameter in collection.names]
-        blocks = collection.whole_blocks
+        matrices = collection.complete_matrices
         owners: dict[Tensor, str] = {
-            p: block.layer.name for block in blocks for p in block.layer.parameters
+            p: matrix.layer.name for matrix in matrices for p in matrix.layer.parameters
         }
         self._layers: dict[str, list[Tensor]] = {}
         for parameter, name in collection.names.items():
             self._layers.setdefault(owners.get(parameter, name), []).append(parameter)
         self._factored = [
-            block.layer
-            for block in blocks
-            if not any(map(block.flips, block.layers)) and max(block.layer.shape[1:]) <= MAX_SIDE
+            matrix.layer
+            for matrix in matrices
+            if not any(map(matrix.flips, matrix.layers)) and max(matrix.layer.shape[1:]) <= MAX_SIDE
         ]
         self._rows = {matrix: Rows(self._layers, max_bytes) for matrix in MATRICES}
         self._moments = {matrix: Moments(self._factored, max_bytes) for matrix in MATRICES}

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from kfacopt import contractions
 from kfacopt.contractions import by_group, join
-from kfacopt.estimation.estimator import Estimator
-from kfacopt.estimation.padding import counted_rows, padding_of
+from kfacopt.estimation.estimator import Estimator, counted_rows, padding_of
 from kfacopt.estimation.structure import SIDES, Structure
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, chunks
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.rows import dense
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, entry_bytes
@@ -49,7 +48,7 @@ class Moments(GradientStatistic):
         for layer in self._layers:
             if (estimator := self._estimators.get(layer)) is None:
                 whole = dict(zip(SIDES, (Structure(n, 1) for n in layer.shape[1:]), strict=True))
-                estimator = self._estimators[layer] = Estimator(Block([layer]), whole)
+                estimator = self._estimators[layer] = Estimator(WeightMatrix([layer]), whole)
             for call in _calls(batch, layer):
                 call.padding = padding_of(call, self.ignored, batch.masked)
             for (chunk,) in (one for call in _calls(batch, layer) for one in chunks([call])):

@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kfacopt.arguments import check_number
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
-from kfacopt.tables import aligned
+from kfacopt.messages import aligned, check_number
 
 _WHOLE = "whole model"
 _COLUMNS = {

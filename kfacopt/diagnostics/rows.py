@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfacopt.estimation.vectors import random_signs
-from kfacopt.precision import zeros
+from kfacopt.devices import zeros
+from kfacopt.estimation.hessian import random_signs
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic, entry_bytes
 

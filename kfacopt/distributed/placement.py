@@ -1,47 +1,61 @@
-"""Finds the ranks that train a model. It is the one look-up of the process group."""
+"""The one rule for which ranks share a model.
 
-import time
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
+They are those of `process_group=`, or else those of DDP, or else those of the parameters' mesh.
+With none of these in a job of several ranks, it is an error. Nothing waits to see who answers.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from kfacopt.distributed.dtensors import is_sharded, tensor_peers
 from kfacopt.distributed.ranks import ALONE, ProcessGroup, Ranks, fingerprint
-from kfacopt.distributed.sharding import is_sharded, tensor_peers
-from kfacopt.engine import internals
 
-PATIENCE = 5.0
-"""Seconds to wait for ranks that may hold the same gradients, and would just have averaged them."""
-
-_meetings: Counter[int] = Counter()
+_UNKNOWN = (
+    "This job has {} ranks, and neither DDP, FSDP2 nor process_group= shows which of them share "
+    'this model. Pass the DDP wrapper, or process_group="all" if every rank has the model, '
+    '"alone" for this rank by itself, or a torch.distributed.ProcessGroup.'
+)
 
 
 class Placement:
-    """The group that the user gave, else the first that DDP or FSDP2 shows, else as in `settle`."""
-
-    _is_known = _is_alone = False
-    _peers: Sequence[int] = ()
-    """Under tensor parallelism, the ranks of the group that see this one's batch."""
+    """A placement applies the rule to one model. The process group may be made later."""
 
     def __init__(self, group: ProcessGroup | None, model: nn.Module | None) -> None:
-        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        is_group = dist.is_available() and isinstance(group, dist.ProcessGroup)
+        if not (
+            is_group or group is None or (isinstance(group, str) and group in ("all", "alone"))
+        ):
             raise TypeError(
-                "process_group must be None or a torch.distributed.ProcessGroup that this rank is "
-                f"in, not {group!r}."
+                'process_group must be None, "all", "alone" or a torch.distributed.ProcessGroup '
+                f"that this rank is in, not {group!r}."
             )
-        self._group, self._is_known = group, group is not None
+        self._group = group
+        self._peers: Sequence[int] = ()
+        """Under tensor parallelism, the ranks of the group that see this one's batch."""
         for module in () if model is None else model.modules():
             self.note_wrapper(module)
 
     @property
     def ranks(self) -> Ranks:
-        """Looked up at each use, as the process group may be made later."""
-        if self._is_alone or not (dist.is_available() and dist.is_initialized()):
+        """The ranks that share the model. While that is unknown, all are taken to."""
+        if self._group == "alone" or not (dist.is_available() and dist.is_initialized()):
             return ALONE
-        return Ranks(self._group, dist.get_world_size(self._group), dist.get_rank(self._group))
+        group = None if self._group == "all" else self._group
+        return Ranks(group, dist.get_world_size(group), dist.get_rank(group))
+
+    @property
+    def is_unknown(self) -> bool:
+        return self._group is None and self.ranks.size > 1
+
+    def known_ranks(self) -> Ranks:
+        """Return `ranks`, or raise if they are unknown."""
+        if self.is_unknown:
+            raise RuntimeError(_UNKNOWN.format(self.ranks.size))
+        return self.ranks
 
     @property
     def data_rank(self) -> int:
@@ -53,91 +67,40 @@ class Placement:
         """How many different batches the ranks see."""
         return self.ranks.size // (len(self._peers) or 1)
 
-    @property
-    def is_open(self) -> bool:
-        """Whether there are other ranks, and no sign yet that they train this model."""
-        return not self._is_known and self.ranks.size > 1
-
-    def take_as_known(self) -> None:
-        self._is_known, self._is_alone = True, False
-
-    def settle(self, gradients: Iterable[Tensor]) -> str | None:
-        """Take all ranks if all hold these very gradients, and none if no other does.
-
-        Other ranks may never come, so this takes no collective. Returns a warning, if one is due.
-        """
-        if not self.is_open:
-            return None
-        size = self.ranks.size
-        if (holders := _count_holders(fingerprint(gradients), size)) == size:
-            self.take_as_known()
-            return None
-        if holders > 1:
-            raise RuntimeError(
-                f"{holders} of the {size} ranks hold this rank's gradients, and the optimizer "
-                "cannot tell which. Pass process_group= with the ranks that train this model."
-            )
-        self._is_alone = True
-        return (
-            f"No other rank showed this rank's gradients within {PATIENCE:g} s, so it keeps its "
-            "curvature to itself, as a pipeline stage should. Pass process_group= with the ranks "
-            "that train this model, or with this one alone."
-        )
-
     def note_wrapper(self, module: nn.Module | None) -> None:
         """Take the ranks that DDP averages the gradients over, if this is its wrapper."""
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
-            warnings.warn(
-                "nn.DataParallel runs copies of the model, which the optimizer cannot see, so its "
-                "layers will take AdamW steps. Use DistributedDataParallel.",
-                RuntimeWarning,
-                stacklevel=4,
+            raise ValueError("DataParallel runs copies of the model. Use DistributedDataParallel.")
+        if self._group is None and isinstance(module, DistributedDataParallel):
+            # The word, unlike the default group itself, can be copied.
+            self._group = (
+                "all" if module.process_group is dist.group.WORLD else module.process_group
             )
-        if self._group is None and isinstance(module, nn.parallel.DistributedDataParallel):
-            self.take_as_known()
-            # The default group stays None, which unlike the group itself can be copied.
-            self._group = None if module.process_group is dist.group.WORLD else module.process_group
 
-    def note_shards(self, parameters: Iterable[Any]) -> None:
+    def note_shards(self, parameters: Iterable[Any], models: Sequence[nn.Module]) -> None:
         """Take the ranks that the parameters are sharded over, if they are."""
         meshes = (p.device_mesh for p in parameters if is_sharded(p))
-        mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
-        if mesh is not None:
-            self.take_as_known()
-        if self._group is not None or mesh is None or mesh.size() == self.ranks.size:
+        if (mesh := max(meshes, key=lambda mesh: mesh.size(), default=None)) is None:
             return
-        if mesh.ndim > 1:
+        if self._group is None and mesh.size() == self.ranks.size:
+            self._group = "all"
+        elif self._group is None and mesh.ndim == 1:
+            self._group = mesh.get_group()
+        places = self.ranks.places_of(tensor_peers(models))
+        if self._group is None or places is None or mesh.size() > self.ranks.size:
             raise ValueError(
-                "The model is sharded over a mesh of several dimensions that leaves some ranks "
-                "out. Pass process_group= with all the ranks of that mesh."
-            )
-        self._group = mesh.get_group()
-
-    def note_tensor_parallelism(
-        self, models: Sequence[nn.Module], parameters: Iterable[Any]
-    ) -> None:
-        peers = tensor_peers(models, parameters)
-        if (places := self.ranks.places_of(peers) if peers else ()) is None:
-            raise ValueError(
-                f"Ranks {peers} split this model's layers, but are not all in process_group. Pass "
-                "all the ranks that train the model, along every axis of its mesh."
+                f"The model is sharded over ranks {mesh.mesh.flatten().tolist()}. Pass "
+                "process_group= with all the ranks that train it, along every axis of its mesh."
             )
         self._peers = places
 
 
-def _count_holders(value: int, size: int) -> int:
-    """How many ranks come with this value, by way of the store. Those in time get one count."""
-    _meetings[value] += 1
-    store, key = internals.world_store(), f"kfacopt/{value}/{_meetings[value]}"
-    count = arrival = store.add(key, 1)
-    deadline = time.monotonic() + PATIENCE
-    while count < size and time.monotonic() < deadline:
-        time.sleep(0.01)
-        count = store.add(key, 0)
-    if (count := int(store.compare_set(f"{key}/count", "", str(count)))) < arrival:
-        raise RuntimeError(
-            f"Another rank held this rank's gradients over {PATIENCE:g} s ago and went on alone, "
-            "so their weights would drift apart. Pass process_group= with the ranks that train "
-            "this model."
-        )
-    return count
+def ranks_sharing(
+    model: nn.Module, group: ProcessGroup | None, facts: Mapping[str, object]
+) -> Ranks:
+    """Return the ranks for one computation. Raise on all if their weights or the facts differ."""
+    ranks = Placement(group, model).known_ranks()
+    if ranks.size > 1 and (weights := list(model.parameters())):
+        facts = {**facts, "the fingerprint of the weights": fingerprint(weights)}
+        ranks.agree(facts, 0, weights[0].device)
+    return ranks

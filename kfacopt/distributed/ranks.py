@@ -4,7 +4,8 @@ import hashlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, repeat, starmap
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 ProcessGroup = Any
-"""A `torch.distributed.ProcessGroup`, a class that builds without distributed support lack."""
+"""A `torch.distributed.ProcessGroup`, or the word `"all"` or `"alone"`."""
 
 BUCKET_BYTES = 2**25
 _IN_FLIGHT = 2
@@ -30,23 +31,18 @@ class Ranks:
     def __init__(self, group: ProcessGroup | None, size: int, rank: int) -> None:
         self._group, self.size, self.rank = group, size, rank
 
-    def all_reduce_sum(self, tensors: Sequence[Tensor], symmetric: Collection[Tensor] = ()) -> None:
-        """Replace each tensor by its sum over the ranks.
+    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        self.sum_to_owners(zip(repeat(None), tensors))
+
+    def sum_to_owners(
+        self, owned: Iterable[tuple[int | None, Tensor]], symmetric: Collection[Tensor] = ()
+    ) -> None:
+        """Replace each tensor by its sum over the ranks, on its owner, or on all if that is None.
 
         Of those in the set `symmetric`, `[..., d, d]`, one triangle travels. Each bucket is on its
         way while the next is packed.
         """
-        self._sum({None: tensors}, symmetric)
-
-    def sum_to_owners(
-        self, owned: Mapping[int, Sequence[Tensor]], symmetric: Collection[Tensor] = ()
-    ) -> None:
-        """`all_reduce_sum`, where only rank r gets the sums of `owned[r]`."""
-        self._sum(owned, symmetric)
-
-    def _sum(self, owned: Mapping[Any, Sequence[Tensor]], symmetric: Collection[Tensor]) -> None:
-        if self.size == 1:
-            return
 
         def start(owner: int | None, bucket: list[Tensor]) -> _Transfer:
             parts = [_triangle(x) if x in symmetric else x.flatten() for x in bucket]
@@ -58,26 +54,52 @@ class Ranks:
             results = flat.split([len(part) for part in parts])
             return (work, bucket, results) if owner in (None, self.rank) else (work, [], ())
 
-        transfers = (start(r, bucket) for r, own in owned.items() for bucket in _buckets(own))
-        for tensor, total in _arrivals(transfers):
+        for tensor, total in _arrivals(starmap(start, _buckets(owned))) if self.size > 1 else ():
             if tensor in symmetric:
                 _fill_from_triangle(tensor, total)
             else:
                 tensor.copy_(total.view_as(tensor))
 
-    def broadcast_from_owners(self, owned: Sequence[Sequence[Tensor]]) -> None:
-        """Overwrite the tensors in `owned[r]`, on every rank, with those of rank r."""
-        if self.size == 1:
-            return
+    def broadcast_from_owners(self, owned: Iterable[tuple[int, Tensor]]) -> None:
+        """Overwrite each tensor, on every rank, with its owner's."""
 
         def start(owner: int, bucket: list[Tensor]) -> _Transfer:
             flat = torch.cat([tensor.flatten() for tensor in bucket])
             work = dist.broadcast(flat, self._global(owner), self._group, async_op=True)
             return work, bucket, flat.split([tensor.numel() for tensor in bucket])
 
-        transfers = (start(r, bucket) for r, own in enumerate(owned) for bucket in _buckets(own))
-        for tensor, part in _arrivals(transfers):
+        for tensor, part in _arrivals(starmap(start, _buckets(owned))) if self.size > 1 else ():
             tensor.copy_(part.view_as(tensor))
+
+    def divide(
+        self, costs: Sequence[Sequence[float]], fixed: Mapping[int, int] = MappingProxyType({})
+    ) -> list[int]:
+        """Return a rank for each job, alike on all ranks. Nothing is sent.
+
+        The largest goes first, to the rank whose greatest share of any cost then stays the least.
+
+        Args:
+            costs: Each job's, of one kind or of several, such as memory and work.
+            fixed: The ranks of the jobs that have one already, by their index.
+        """
+        if self.size == 1 or not costs:
+            return [0] * len(costs)
+        shares = torch.tensor(costs, dtype=torch.float64, device="cpu")
+        shares /= shares.sum(0).clamp_min(1)
+        loads, chosen = shares.new_zeros(self.size, shares.shape[1]), dict(fixed)
+        for job in sorted(
+            range(len(costs)), key=lambda n: (n not in fixed, -float(shares[n].max()))
+        ):
+            rank = chosen.setdefault(job, int((loads + shares[job]).amax(1).argmin()))
+            loads[rank] += shares[job]
+        return [chosen[job] for job in range(len(costs))]
+
+    def any(self, flags: list[bool], device: torch.device) -> list[bool]:
+        """Return whether each flag is set on any rank."""
+        if self.size == 1:
+            return flags
+        self.all_reduce_sum([counts := torch.tensor(flags, dtype=torch.long, device=device)])
+        return [bool(count) for count in counts.tolist()]
 
     def all_gather(self, row: Tensor) -> Tensor:
         """`[ranks, *shape]`."""
@@ -106,15 +128,16 @@ class Ranks:
         axis = max(range(whole.dim()), key=whole.size)
         return DTensor.from_local(whole, mesh).redistribute(placements=[Shard(axis)])
 
-    def places_of(self, global_ranks: Iterable[int]) -> list[int] | None:
+    def places_of(self, global_ranks: Sequence[int]) -> list[int] | None:
         """Their ranks in this group, if all are in it."""
-        members = [self._global(rank) for rank in range(self.size)]
-        own = list(global_ranks)
-        return list(map(members.index, own)) if set(own) <= set(members) else None
+        members = (
+            [self._global(n) for n in range(self.size)] if self.size > 1 else [dist.get_rank()]
+        )
+        return list(map(members.index, global_ranks)) if set(global_ranks) <= set(members) else None
 
     @contextmanager
     def failing_together(self, device: torch.device) -> Iterator[None]:
-        """If a ValueError ends the block on any rank, one does on all."""
+        """If a ValueError is raised within this on any rank, one is on all."""
         try:
             yield
         except ValueError:
@@ -146,9 +169,9 @@ class Ranks:
         other = everyone[rank]
         key = next(k for k in first | other if repr(first.get(k)) != repr(other.get(k)))
         raise RuntimeError(
-            f"The ranks' optimizers differ: {key} is {first.get(key)!r} on rank 0 and "
-            f"{other.get(key)!r} on rank {rank}. Build and load them alike on every rank, or pass "
-            "process_group= with just the ranks that train this model. Ranks cannot divide one "
+            f"The ranks differ: {key} is {first.get(key)!r} on rank 0 and {other.get(key)!r} on "
+            f"rank {rank}. Build and load everything alike on every rank, or pass process_group= "
+            'with just the ranks that have this model, or "alone". Ranks cannot divide one '
             "model's parameters, as under ZeroRedundancyOptimizer."
         )
 
@@ -178,17 +201,18 @@ def _arrivals(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]
         pending.extend(islice(transfers, 1))
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    filling: dict[object, tuple[list[Tensor], int]] = {}
-    for tensor in tensors:
-        key = tensor.dtype, tensor.device
+def _buckets(owned: Iterable[tuple[Any, Tensor]]) -> Iterator[tuple[Any, list[Tensor]]]:
+    """Yield lists of tensors that have one owner, dtype and device, each with that owner."""
+    filling: dict[tuple[Any, ...], tuple[list[Tensor], int]] = {}
+    for owner, tensor in owned:
+        key = owner, tensor.dtype, tensor.device
         bucket, size = filling.pop(key, ([], 0))
         bucket.append(tensor)
         if size + tensor.nbytes >= BUCKET_BYTES:
-            yield bucket
+            yield owner, bucket
         else:
             filling[key] = bucket, size + tensor.nbytes
-    yield from (bucket for bucket, _ in filling.values())
+    yield from ((key[0], bucket) for key, (bucket, _) in filling.items())
 
 
 def _triangle(matrices: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""The only owner of hooks. It pairs each layer's input with the gradient at its output."""
+"""The only part that taps a model. It pairs each layer's input with the gradient at its output."""

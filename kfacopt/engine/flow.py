@@ -7,9 +7,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from kfacopt.engine import internals, traced
-from kfacopt.engine.outputs import marks
-from kfacopt.engine.uses import leaves_viewed_by
+from kfacopt import internals
+from kfacopt.engine.graph import is_fused, leaves_viewed_by, marks
 from kfacopt.layers.roles import Role
 
 _PRODUCT = re.compile("[Mm]mBackward|Matmul|^Linear|Trilinear|Convolution|Attention|Rnn|Lstm")
@@ -69,9 +68,9 @@ class Flow:
             return Role.HIDDEN
         return Role.HEAD if in_graph in self._used and in_graph not in self._compiled else None
 
-    def is_likely_head(self, weight: Tensor) -> bool:
+    def is_likely_head(self, weight: Tensor, was_compiled: bool) -> bool:
         """Guess for a weight whose role no graph has shown. One that does will overrule this."""
-        if self._compiled:
+        if was_compiled or self._compiled:
             return weight is self.last_weight
         # A fused loss may have taken it after the last module, unless a checkpoint hid its use.
         return weight.grad is not None and bool(self._used) and not self._has_checkpoints
@@ -100,9 +99,9 @@ class Flow:
         if _is_checkpoint(node):
             self._has_checkpoints = True
             return _Sources(weights, outputs | self._token(node))
-        if is_compiled := traced.is_compiled(node) and bool(weights):
+        if is_compiled := node.name() == "CompiledFunctionBackward" and bool(weights):
             self._compiled |= weights
-        is_fused_product = internals.is_fused(node) and (
+        is_fused_product = is_fused(node) and (
             (weights and outputs) or not weights.isdisjoint(leaves_viewed_by(node))
         )
         if is_compiled or is_fused_product or _PRODUCT.search(node.name()):
@@ -117,7 +116,7 @@ class Flow:
         if not node.name().startswith("AddBackward"):
             return False
         branches = sum(any(self._sources(operand)) for operand in _operands(node))
-        return branches > 1 and bool(internals.result_shape(node, 0))
+        return branches > 1 and bool(internals.result_shape(node))
 
     def _entering(self, node: Node) -> _Sources:
         by_kind = zip(_Sources(), *map(self._sources, _operands(node)), strict=True)

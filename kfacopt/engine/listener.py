@@ -1,11 +1,14 @@
 """What the engine tells, and to whom."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
+from kfacopt.engine.flow import Flow
+from kfacopt.engine.uses import Uses
 from kfacopt.layers.call import Call
 
 
@@ -14,18 +17,14 @@ class Forward:
     """One call of the outermost module. Within it, row n is the same sample in every layer."""
 
     module: nn.Module | None = None
-    returns_loss: bool = False
-    """Whether it returned only scalars."""
-    compiled: bool = False
-    """Whether any of it ran as a compiled graph."""
-    samples: int = 0
-    """For the listener's use: the batch size."""
-    shape: Sequence[int] | None = None
-    """For the listener's use: the output's shape."""
-    ignored: Tensor | None = None
-    """For the listener's use: which of the logits' positions the loss leaves out."""
     masked: Tensor | None = None
     """Which of the inputs' positions are masked."""
+    shape: Sequence[int] | None = None
+    """The output's shape, if the listener has to find out which positions the loss ignores."""
+    ignored: Tensor | None = None
+    """Those positions, once the listener knows them."""
+    samples: int = 0
+    """The batch size, if a time-first module has shown it. The listener may set it too."""
 
 
 @dataclass(eq=False)
@@ -35,49 +34,53 @@ class Head:
     forward: Forward
     key: object
     logits: Tensor | None
-    shown: int | None = None
-    """The number under which a compiled graph reports the gradient at the logits."""
-    handled: bool = False
+    is_handled: bool = False
     """Whether the listener has had its turn at the logits since the gradients were cleared."""
 
 
-class Picked(NamedTuple):
-    """What a compiled forward returned, with its logits and its inputs' mask found already."""
+class Listener(ABC):
+    """A listener receives each layer's calls. It overrides what else it needs."""
 
-    shown: int
-    masked: Tensor | None
-    logits: Tensor | None
-    tensors: Sequence[Tensor]
-
-
-class Listener(Protocol):
-    sends: bool
+    sends = False
     """Whether it sends backward passes of its own."""
-    refusal: str
+    refusal = "{}"
     """The error for a graph that such a pass cannot run through, with `{}` for the cause."""
-    joins_calls: bool
+    joins_calls = False
     """Whether it needs all calls that share a weight together. If not, none is held back."""
-    holds_calls: bool
+    holds_calls = False
     """Whether it reads the calls of the user's pass any later than they come."""
-    keeps_calls: bool
+    keeps_calls = False
     """Whether it reads calls after the backward pass, when their inputs may have been reused."""
+    uses: Uses | None = None
+    """If set, the engine marks in it each use of a weight that it taps."""
+    flow: Flow | None = None
+    """If set, the engine shows it every module's output."""
+
+    @abstractmethod
+    def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
+        """A pass has reached these calls of one matrix: the user's pass, or one that was sent."""
 
     def sends_to(self, parameter: Tensor) -> bool:
-        """Whether its own passes have to reach the layer whose first parameter this is."""
+        """Return whether its own passes have to reach the layer whose first parameter this is."""
+        return True
 
-    def picker(self, module: nn.Module) -> Callable[[object], Tensor | None]:
-        """What finds the logits in this module's output. It has to be fit for `torch.compile`."""
+    def forward_began(self) -> None:  # noqa: B027
+        """The outermost module is about to run, with gradients."""
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> Mapping[Any, Tensor]:
-        """A forward has ended. Return the tensors at which to be called in backward, by key."""
+    def forward_ended(
+        self, forward: Forward, inputs: object, output: object, result: object
+    ) -> Mapping[Any, Tensor]:
+        """Return the tensors at which `logits_reached` is to be called, by key.
 
-    def logits_reached(
+        Args:
+            result: The output. If that is only a loss, the last output of a part that was more.
+        """
+        return {}
+
+    def logits_reached(  # noqa: B027
         self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
         """The user's backward is at the logits. `send(vector)` runs another pass from there."""
 
-    def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
-        """A pass has reached these calls of one matrix: the user's pass, or one that was sent."""
-
-    def restart(self) -> None:
+    def restart(self) -> None:  # noqa: B027
         """The gradients were cleared, so all that was reported until now is void."""

@@ -1,17 +1,19 @@
 """Follows the two kinds of backward pass: the user's, and those that we send."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import starmap
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from kfacopt import internals
+from kfacopt.containers import map_leaves
 from kfacopt.devices import traits
-from kfacopt.engine import internals
-from kfacopt.engine.overwrites import on_copies
+from kfacopt.engine.graph import nodes_behind
 
 
 class SentPasses:
@@ -106,3 +108,62 @@ def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
         return True
     # Of a sharded gradient only this rank's part is read, as the other ranks may not be here.
     return bool((grad.to_local() if hasattr(grad, "to_local") else grad).any())
+
+
+@contextmanager
+def on_copies(
+    starts: Iterable[Node | None], applies: Callable[[], bool] = lambda: True
+) -> Iterator[None]:
+    """Within this, each custom backward behind `starts` works on copies, while `applies()`.
+
+    Fused kernels write their result over a saved tensor, as they expect one backward pass. That
+    does not move the tensor's version counter, so autograd cannot tell.
+    Only one Function's copies exist at a time.
+    """
+
+    def run(backward: Callable[..., Any], node: Node, *grads: Any) -> Any:
+        if not applies():
+            return backward(node, *grads)
+        with ExitStack() as undo:
+            return backward(_Context(node, undo), *_copied(grads, undo))
+
+    with ExitStack() as stack:
+        for node in filter(internals.is_custom_function, nodes_behind(starts)):
+            # Autograd looks these methods up on the node.
+            for name in {"apply", "apply_boxed"} - vars(node).keys():
+                if (backward := getattr(type(node), name, None)) is not None:
+                    vars(node)[name] = partial(run, backward, node)
+                    stack.callback(vars(node).pop, name)
+        yield
+
+
+class _Context:
+    """Stands in for a Function's `ctx`. Nothing that is done to it reaches the real one."""
+
+    def __init__(self, node: Node, undo: ExitStack) -> None:
+        self.__node, self.__undo = node, undo
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = value = _copied(getattr(self.__node, name), self.__undo)
+        return value
+
+    def __delattr__(self, name: str) -> None:
+        vars(self).pop(name, None)
+
+
+def _copied(value: object, undo: ExitStack) -> Any:
+    """Return the value with copies of the tensors that are in its containers and plain objects."""
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, nn.Parameter):
+            # It stays itself. Some kernels add to its `grad`, or to Megatron's `main_grad`.
+            for name in "grad", *(key for key, held in vars(x).items() if type(held) is Tensor):
+                undo.callback(setattr, x, name, held := getattr(x, name))
+                setattr(x, name, copied(held))
+        elif isinstance(x, Tensor):
+            clone = x.clone()
+            vars(clone).update(vars(x) | vars(clone))
+            return clone
+        return x
+
+    return map_leaves(copied, value)

@@ -4,24 +4,27 @@ The graph's edges into a parameter are marked if they lie between a layer's inpu
 other edge is a stray use, whose gradient is in no `BᵀA`.
 """
 
-import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from kfacopt.engine import internals
+from kfacopt import internals
+from kfacopt.engine.graph import (
+    consumers_among,
+    is_fused,
+    leaves_viewed_by,
+    marks,
+    new_nodes_behind,
+    nodes_behind,
+)
 from kfacopt.engine.hook import Hook
-from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import consumers_among, marks, new_nodes_behind, nodes_behind
-from kfacopt.engine.replay import Replayed
 from kfacopt.layers.base import Layer
-
-_VIEW = re.compile("(T|Transpose|Permute|Select|Unbind|View|ToCopy|Clone)Backward")
 
 
 @dataclass
@@ -29,22 +32,10 @@ class Graph:
     """What lies behind some tensors."""
 
     operations: list[str] = field(default_factory=list)
-    taps: dict[Node, tuple[Layer, Forward]] = field(default_factory=dict)
+    taps: dict[Node, tuple[Layer, Any]] = field(default_factory=dict)
     strays: list[Tensor] = field(default_factory=list)
     fused: list[Tensor] = field(default_factory=list)
     """The parameters that a custom Function or operator takes as they are."""
-
-
-@dataclass
-class Missed:
-    """`Graph`'s parameters over several forwards, without their nodes."""
-
-    strays: set[Tensor] = field(default_factory=set)
-    fused: set[Tensor] = field(default_factory=set)
-
-    def extend(self, graph: Graph) -> None:
-        self.strays.update(graph.strays)
-        self.fused.update(graph.fused)
 
 
 class Uses:
@@ -64,13 +55,13 @@ class Uses:
         self._seen: dict[Node, list[Tensor]] = {}
         self._backward_id: int | None = None
 
-    def mark(self, tap: Node, layer: Layer, forward: Forward, inputs: Iterable[Tensor]) -> None:
+    def mark(self, tap: Node, layer: Layer, forward: object, inputs: Iterable[Tensor]) -> None:
         """Account for the uses of the layer's parameters between its inputs and its tap."""
         marks(tap)[self._tap] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
         own = set(layer.parameters)
         nodes = list(nodes_behind([tap], before.__contains__))
-        if isinstance(layer, Replayed):
+        if layer.call_id is not None:
             self._mark_inside(nodes, layer)
         for node in nodes:
             for index, sink, parameter in self._edges_into(node, own):
@@ -81,7 +72,7 @@ class Uses:
                     node.register_hook(Hook(self._note_seen, index, sink))
                     self._check_in_backward(sink, parameter)
 
-    def _mark_inside(self, nodes: Sequence[Node], layer: Replayed) -> None:
+    def _mark_inside(self, nodes: Sequence[Node], layer: Layer) -> None:
         """Mark what depends on the parameters within a call. Only its taps may lead out of that.
 
         A module with children can hand out a value from its middle, which no replay accounts for.
@@ -115,7 +106,7 @@ class Uses:
             for index, _, parameter in self._edges_into(node, self._parameters):
                 if index not in notes.get(self._edges, ()):
                     graph.strays.append(parameter)
-            if internals.is_fused(node):
+            if is_fused(node):
                 graph.fused += leaves_viewed_by(node)
         return graph
 
@@ -178,13 +169,3 @@ class Uses:
                 return
         assert self._on_stray is not None
         self._on_stray(parameter)
-
-
-def leaves_viewed_by(node: Node) -> Iterator[Tensor]:
-    for source, _ in node.next_functions:
-        while source is not None and _VIEW.match(source.name()):
-            source = source.next_functions[0][0]
-        leaf = getattr(source, "variable", None)
-        # One that has its result's shape is added or multiplied entry by entry.
-        if leaf is not None and internals.result_shape(node, 0)[-leaf.dim() :] != list(leaf.shape):
-            yield leaf

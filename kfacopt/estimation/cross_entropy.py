@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kfacopt.devices import working_dtype
 from kfacopt.estimation.hessian import SATURATED, Hessian, Loss, MismatchError, in_slices
-from kfacopt.precision import working_dtype
 
 
 class CrossEntropy(Loss):

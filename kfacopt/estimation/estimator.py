@@ -1,21 +1,22 @@
-"""The sums that a block's curvature is estimated from, for every caller that needs AA and BB."""
+"""The sums that a matrix's curvature is estimated from, for every caller that needs AA and BB."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import repeat
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
 from kfacopt.contractions import Pair, join, squared_gradient_sum
+from kfacopt.devices import traits, zeros
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.estimation.factor import Factor, Kronecker, of_group
-from kfacopt.estimation.padding import counted_rows
-from kfacopt.estimation.scaling import divide, trace
+from kfacopt.estimation.factor import Factor, Kronecker, divide, of_group, trace
 from kfacopt.estimation.structure import Structures
-from kfacopt.layers.call import Chunk
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.call import Call, Chunk
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
-from kfacopt.layers.rows import Rows, dense, scaled, widened
-from kfacopt.precision import zeros
+from kfacopt.layers.rows import Patches, Rows, dense, scaled, widened
 
 _Sums = tuple[Factor, Factor, Tensor]  # BB, AA and the count of rows
 _Entry = tuple[Rows, Tensor | None, float]
@@ -35,11 +36,16 @@ class Estimator:
     """
 
     def __init__(
-        self, block: Block, sides: Structures, reduce: bool = False, basis: Kronecker | None = None
+        self,
+        matrix: WeightMatrix,
+        sides: Structures,
+        reduce: bool = False,
+        basis: Kronecker | None = None,
     ) -> None:
-        self._block, self._reduce, self._basis = block, reduce, basis
-        self._sides, self._like, groups = sides, block.layer.parameters[0], block.layer.groups
-        self._counts = (groups,) if block.layer.is_stack else ()
+        self._matrix, self._reduce, self._basis = matrix, reduce, basis
+        self.sides, self._like, groups = sides, matrix.layer.parameters[0], matrix.layer.groups
+        self.layer = matrix.layer
+        self._counts = (groups,) if matrix.layer.is_stack else ()
         self._sums: dict[bool, _Sums] = {}
         """Layers that use the matrix transposed have sums of their own, made when first needed."""
         self.squares = basis and zeros(self._like, groups, basis.left.size, basis.right.size)
@@ -58,8 +64,8 @@ class Estimator:
 
     def allocate(self) -> None:
         """Make every sum that another rank may have."""
-        for layer in self._block.layers if self._sides else ():
-            self._sums_for(self._block.flips(layer))
+        for layer in self._matrix.layers if self.sides else ():
+            self._sums_for(self._matrix.flips(layer))
 
     def add_inputs(self, chunks: Sequence[Chunk]) -> None:
         """Add what the layer saw, once for each forward. Padding is left out."""
@@ -83,11 +89,11 @@ class Estimator:
                 bb.part(group).add_rows(b)
         if self._basis is not None and self.squares is not None:
             left, right = (side.part(group) for side in self._basis)
-            pairs = oriented_pairs(self._block, chunks)
+            pairs = oriented_pairs(self._matrix, chunks)
             rotated = [(left.multiply_rows(b), right.multiply_rows(a)) for b, a in pairs]
             of_group(self.squares, group).add_(squared_gradient_sum(rotated))
 
-    def factors(self, scale: Tensor | float = 1.0) -> Sequence[Tensor]:
+    def factors(self, scale: float = 1.0) -> Sequence[Tensor]:
         """BB times `scale`, and AA."""
         if not self._sums:
             self.allocate()
@@ -99,41 +105,39 @@ class Estimator:
 
     def _sums_for(self, flipped: bool) -> _Sums:
         if flipped not in self._sums:
-            shapes = (side.shape(self._block.layer.groups) for side in self._sides.values())
+            shapes = (side.shape(self._matrix.layer.groups) for side in self.sides.values())
             both = [Factor.of(zeros(self._like, *shape)) for shape in shapes]
             bb, aa = both[::-1] if flipped else both
             self._sums[flipped] = bb, aa, zeros(self._like, *self._counts)
         return self._sums[flipped]
 
     def _by_orientation(self, chunks: Sequence[Chunk]) -> Iterator[tuple[_Sums, list[Chunk]]]:
-        for flipped in (False, True) if self._sides else ():
-            if part := [c for c in chunks if self._block.flips(c.call.layer) == flipped]:
+        for flipped in (False, True) if self.sides else ():
+            if part := [c for c in chunks if self._matrix.flips(c.call.layer) == flipped]:
                 yield self._sums_for(flipped), part
 
     def _reduces(self, chunks: Sequence[Chunk]) -> bool:
         return self._reduce and not any(isinstance(c.call.layer, Embedding) for c in chunks)
 
 
-def sum_over_ranks(estimators: Collection[Estimator], ranks: Ranks, *others: Tensor) -> None:
-    """All-reduce the estimators' sums, and any other tensors along with them."""
-    for estimator in estimators if ranks.size > 1 else ():
-        estimator.allocate()
-    sums = [*others, *(x for estimator in estimators for x in estimator.sums)]
-    ranks.all_reduce_sum(sums, {x for estimator in estimators for x in estimator.symmetric})
+def sum_over_ranks(
+    estimators: Collection[Estimator],
+    ranks: Ranks,
+    others: Sequence[Tensor] = (),
+    owners: Mapping[Estimator, int | None] = MappingProxyType({}),
+) -> None:
+    """Sum the estimators and other tensors over the ranks. An owned one goes to its owner alone."""
+    if ranks.size > 1:
+        for estimator in estimators:
+            estimator.allocate()
+        sums = [(owners.get(estimator), x) for estimator in estimators for x in estimator.sums]
+        symmetric = {x for estimator in estimators for x in estimator.symmetric}
+        ranks.sum_to_owners([*zip(repeat(None), others), *sums], symmetric)
 
 
-def sum_to_owners(estimators: Mapping[Estimator, int], ranks: Ranks) -> None:
-    """Only the rank given for each estimator gets its sums."""
-    owned: dict[int, list[Tensor]] = {}
-    for estimator, owner in estimators.items():
-        estimator.allocate()
-        owned.setdefault(owner, []).extend(estimator.sums)
-    ranks.sum_to_owners(owned, {x for estimator in estimators for x in estimator.symmetric})
-
-
-def oriented_pairs(block: Block, chunks: Sequence[Chunk]) -> list[Pair]:
-    """Each call's B and A, in the block's own orientation."""
-    return [(c.a(), c.b()) if block.flips(c.call.layer) else (c.b(), c.a()) for c in chunks]
+def oriented_pairs(matrix: WeightMatrix, chunks: Sequence[Chunk]) -> list[Pair]:
+    """Each call's B and A, in the matrix's own orientation."""
+    return [(c.a(), c.b()) if matrix.flips(c.call.layer) else (c.b(), c.a()) for c in chunks]
 
 
 def _one_product(*products: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -153,3 +157,49 @@ def _mean_over_positions(entries: Sequence[_Entry], size: int) -> _Entry:
     )
     total = counted.sum(2, keepdim=True)
     return (counted / total.clamp_min(1)).unsqueeze(2) @ rows, total.clamp_max(1), 1.0
+
+
+def ignored_positions(last: Call, output_shape: Sequence[int]) -> Tensor | None:
+    """`[N, T]`: which positions an unknown loss ignores, from the last call before the output.
+
+    Its zero gradients show that only if its rows are the output's positions. Those of a sample
+    without positions may be a hinge's, and those of a whole batch a zero weight's.
+    """
+    rows, entries = last.samples * last.positions, math.prod(output_shape)
+    if last.positions == 1 or all(rows * width != entries for width in (1, *output_shape[1:])):
+        return None
+    unreached = _unreached(last)
+    return unreached & ~unreached.all()
+
+
+def _unreached(call: Call) -> Tensor:
+    """`[N, T]`: which rows got no gradient."""
+    rows = call.backprops
+    if isinstance(rows, Patches):
+        return ~rows.source.flatten(1).any(1, keepdim=True).expand(-1, call.positions)
+    return ~dense(rows).any(dim=(1, 3))
+
+
+def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
+    """`[N, T]`, for `Call.padding`. Each of `ignored` is true at some of the batch's positions."""
+    found = None
+    for mask in ignored:
+        if mask is not None and call.group is not None:  # any routed row may be any position
+            mask = mask.any().expand(call.samples, 1)
+        if mask is None or not (call.samples and mask.numel()) or mask.numel() % call.samples:
+            continue
+        if not (traits(mask.device).queues or mask.any()):
+            continue
+        if call.layer.sample_axis and mask.shape == (call.positions, call.samples):
+            mask = mask.T
+        mask = mask.to(call.grad.device).reshape(call.samples, -1)
+        mask = mask if mask.shape[1] == call.positions else mask.all(1, keepdim=True)
+        found = mask if found is None else found | mask
+    return None if found is None else found & _unreached(call)
+
+
+def counted_rows(chunk: Chunk) -> Tensor | None:
+    """`[n, 1, t]`, zero for padding and otherwise one. None is all ones."""
+    if (padding := chunk.call.padding) is None:
+        return None
+    return 1 - dense(chunk.select(padding[:, None, :, None])).squeeze(3)

@@ -3,11 +3,13 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kfacopt.contractions import by_group
 from kfacopt.devices import traits
+from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
 
 _PANEL = 96
@@ -61,7 +63,7 @@ class Factor:
 
     def multiply(self, x: Tensor) -> Tensor:
         """`x F`, for x of `[G, R, size]`."""
-        x, blocks = dense(widened(x, self.size)), self._blocks
+        x, blocks = self._padded(x), self._blocks
         if blocks.shape[0] == x.shape[0]:
             return x.bmm(blocks)
         # Transposed, the blocks' results lie end to end and need no copy to be joined.
@@ -75,6 +77,9 @@ class Factor:
         product = self.multiply(by_group(dense(rows)))
         return product.unflatten(1, (samples, positions)).transpose(0, 1)
 
+    def _padded(self, x: Tensor) -> Tensor:
+        return x if x.shape[2] == self.size else F.pad(x, (0, self.size - x.shape[2]))
+
 
 class Diagonal(Factor):
     """Blocks of width 1."""
@@ -83,7 +88,7 @@ class Diagonal(Factor):
         self.data.add_(rows.square().sum((0, 2))[..., None, None], alpha=weight)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return dense(widened(x, self.size)) * self.data.view(-1, 1, self.size)
+        return self._padded(x) * self.data.view(-1, 1, self.size)
 
     def multiply_rows(self, rows: Rows) -> Rows:
         if isinstance(rows, OneHot):
@@ -101,7 +106,7 @@ class Identity(Factor):
         return self
 
     def multiply(self, x: Tensor) -> Tensor:
-        return dense(widened(x, self.size))
+        return self._padded(x)
 
     def multiply_rows(self, rows: Rows) -> Rows:
         return widened(rows, self.size)
@@ -121,3 +126,26 @@ class Kronecker(NamedTuple):
         """With zeros up to the factors' sizes. On both sides, so that products are aligned."""
         rows, columns = self.left.size - matrix.shape[1], self.right.size - matrix.shape[2]
         return F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
+
+
+def divide(x: Tensor, by: Tensor) -> Tensor:
+    """`[G, ...]` values over `[G]` non-negative divisors. Where a divisor is zero, zero."""
+    usable = by >= torch.finfo(by.dtype).tiny
+    return x * torch.where(usable, by.reciprocal(), 0).view(-1, *[1] * (x.dim() - 1))
+
+
+def trace(factor: Tensor) -> Tensor:
+    """`[G]`, of `[G, blocks, width, width]`."""
+    return factor.diagonal(dim1=2, dim2=3).sum((1, 2))
+
+
+def normalize(x: Tensor, totals: Tensor, layer: Layer) -> Tensor:
+    """`[G, ...]` values over the sum of the `[G]` totals in each of the layer's units."""
+    by_unit = totals.view(-1, layer.groups // layer.units)
+    return divide(x, by_unit.sum(1, keepdim=True).expand_as(by_unit).flatten())
+
+
+def to_unit_mean(values: Tensor, count: int, layer: Layer) -> Tensor:
+    """Non-negative `[G, ...]` values, `count` to a group, scaled to mean 1 in each unit."""
+    shares = values.flatten(1).sum(1) / (count * layer.groups // layer.units)
+    return normalize(values, shares, layer)

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kfacopt.devices import working_dtype
 from kfacopt.estimation.cross_entropy import CrossEntropy, NegativeLogLikelihood
 from kfacopt.estimation.hessian import SATURATED, Hessian, Loss, in_slices
-from kfacopt.precision import working_dtype
 
 
 class _Elementwise(Loss):

@@ -1,16 +1,21 @@
 """What every layer type provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from kfacopt.containers import tensors_in
 from kfacopt.layers.rows import LazyRows
 
 Part = tuple[Sequence[Tensor], Tensor, int | None]
 """What was captured, the gradient, and the one group that they belong to, if not to all."""
+
+
+Attach = Callable[["Layer", Sequence[Tensor], Tensor], Tensor]
+"""It takes one use of a layer, its inputs and its output, and returns that output with a tap."""
 
 
 class Layer(ABC):
@@ -34,14 +39,17 @@ class Layer(ABC):
     by_operator = False
     """Whether its x and y are an operation's, and not the module's input and output."""
 
-    compiles = True
-    """Whether it can be seen in compiled code."""
+    is_found = False
+    """Whether those operations are looked for in any module that holds the weight."""
 
     is_bare = False
     """Whether only its shape suggests that the weight multiplies anything."""
 
     held: Sequence[Tensor] = ()
     """Of one use: what `capture` returned, where autograd cannot be asked to save that."""
+
+    call_id: object = None
+    """Of one use that covers a whole module: an object that all outputs of that call share."""
 
     def __init__(
         self, name: str, module: Any, weight: nn.Parameter | None, bias: nn.Parameter | None
@@ -69,6 +77,11 @@ class Layer(ABC):
         """How many separate layers the groups amount to. Each is normalized on its own."""
         return self.groups
 
+    @property
+    def separate_layers(self) -> int:
+        """How many of the groups meet rows of their own."""
+        return self.groups if self.is_stack else 1
+
     def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         """What `activations` will need from a call with input x and output y.
 
@@ -76,6 +89,16 @@ class Layer(ABC):
         the same cases, which for most layers is under autocast.
         """
         return (x.to(y.dtype),)
+
+    def tap_output(self, inputs: Any, output: Any, attach: Attach) -> Any:
+        """Return the module's output, with `attach(layer, [x], y)` in place of the product y."""
+        x = next(tensors_in(inputs))
+        is_dense = x.layout == torch.strided and not x.is_nested
+        return attach(self, [x], output) if is_dense and isinstance(output, Tensor) else output
+
+    def to_save(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
+        """Return what autograd is to save for the tap."""
+        return () if self.weight is None or self.held else self.capture(inputs[0].detach(), y)
 
     def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
         """One use, as the calls that `activations` and `backprops` are to read."""
@@ -128,3 +151,11 @@ class Layer(ABC):
         if self.bias is not None:
             tensors.append(matrix[..., -1].reshape(leading + self.bias.shape))
         return tensors
+
+
+def forward_with(module: nn.Module, x: Tensor, **attributes: Any) -> Tensor:
+    """Its class's `forward`, with these attributes replaced. No hook runs, and nothing changes."""
+    stand_in = object.__new__(type(module))  # `copy.copy` fails on a module that FSDP2 has wrapped
+    vars(stand_in).update(vars(module), **attributes)
+    output: Tensor = type(module).forward(stand_in, x)
+    return output

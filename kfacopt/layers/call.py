@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kfacopt.devices import working_dtype
 from kfacopt.layers.base import Layer
 from kfacopt.layers.rows import LazyRows, Rows, dense, take, with_ones
-from kfacopt.precision import working_dtype
 
 CHUNK_ELEMENTS = 2**22
 """About the most numbers that a chunk's A and B hold, unless one sample has more."""

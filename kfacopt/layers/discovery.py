@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kfacopt.layers.attention import AttentionProjection
+from kfacopt import internals
 from kfacopt.layers.base import Layer
 from kfacopt.layers.convolution import Convolution, TransposedConvolution
 from kfacopt.layers.embedding import Embedding, ScaledEmbedding, behaves_as_scaled_embedding
 from kfacopt.layers.found import found_layers
-from kfacopt.layers.linear import Linear, TransposedLinear
+from kfacopt.layers.linear import AttentionProjection, Linear, TransposedLinear
 from kfacopt.layers.normalization import (
     BatchNorm,
     GroupNorm,
@@ -49,7 +49,7 @@ _KNOWN: Mapping[type | str, type[Layer]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class WeightMatrix:
     """One matrix of parameters, and every layer that uses it. The first gives the layout."""
 
     layers: list[Layer]
@@ -61,7 +61,7 @@ class Block:
     @property
     def is_found(self) -> bool:
         """Whether some of its uses can be seen only as operations."""
-        return not all(layer.compiles for layer in self.layers)
+        return any(layer.is_found for layer in self.layers)
 
     def flips(self, layer: Layer) -> bool:
         """Whether the layer uses the matrix transposed, as an embedding does its tied head's."""
@@ -70,18 +70,19 @@ class Block:
 
 @dataclass
 class Survey:
-    """The blocks found, every parameter's name, and why a parameter is in no block."""
+    """The matrices found, every parameter's name, and why a parameter is in no matrix."""
 
-    blocks: list[Block] = field(default_factory=list)
+    matrices: list[WeightMatrix] = field(default_factory=list)
     names: dict[Tensor, str] = field(default_factory=dict)
     reasons: dict[Tensor, str] = field(default_factory=dict)
+    adapters: set[Tensor] = field(default_factory=set)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any wrappers that DistributedDataParallel and torch.compile put on it."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    compiled = dict(model.named_children()).get("_orig_mod")
+    compiled = dict(model.named_children()).get(internals.COMPILED_CHILD)
     return model if compiled is None else unwrap(compiled)
 
 
@@ -121,7 +122,7 @@ def survey(
     skipped: Collection[Tensor] = frozenset(),
     sought: Collection[Tensor] = frozenset(),
 ) -> Survey:
-    """Sort the parameters in the set `wanted` into blocks.
+    """Sort the parameters in the set `wanted` into matrices.
 
     Args:
         sought: Those to take in even if only their operations can show them.
@@ -153,9 +154,9 @@ def survey(
     taken: set[Tensor] = set()
     for layers in uses.values():
         # An embedding's input side is held as a diagonal, too narrow for a dense use of the weight.
-        layers.sort(key=lambda layer: (isinstance(layer, Embedding), not layer.compiles))
+        layers.sort(key=lambda layer: (isinstance(layer, Embedding), layer.is_found))
         first = layers[0]
-        layers = [x for x in layers if x.compiles or x.groups == first.groups]
+        layers = [x for x in layers if not x.is_found or x.groups == first.groups]
         if first.bias in taken:
             first.bias = None
         if not first.parameters or any(layer.groups != first.groups for layer in layers):
@@ -164,7 +165,7 @@ def survey(
             if layer.bias is not first.bias or layer.transposed != first.transposed:
                 layer.bias = None
         taken.update(first.parameters)
-        found.blocks.append(Block([layer for layer in layers if layer.parameters]))
+        found.matrices.append(WeightMatrix([layer for layer in layers if layer.parameters]))
     found.reasons = {p: reason for p, reason in found.reasons.items() if p not in taken}
     return found
 
@@ -233,7 +234,7 @@ def _runs_as(module: nn.Module, base: type) -> bool:
             method = getattr(method, "__func__", None) or inspect.unwrap(method)
         return method
 
-    return all(function(module, key) is function(base, key) for key in ("forward", "_conv_forward"))
+    return all(function(module, key) is function(base, key) for key in internals.FORWARD_METHODS)
 
 
 def _unknown(module: nn.Module) -> str:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.layers.base import Layer, Part
+from kfacopt.devices import working_dtype
+from kfacopt.layers.base import Layer, Part, forward_with
 from kfacopt.layers.rows import OneHot, features_last
-from kfacopt.layers.stand_in import forward_with
-from kfacopt.precision import working_dtype
 
 
 class Embedding(Layer):

@@ -1,46 +1,23 @@
 """Layers for the weights that only the operations which use them can show."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from kfacopt.layers.base import Layer, Part
+from kfacopt import internals
+from kfacopt.layers.base import Layer
 from kfacopt.layers.convolution import Convolution, Geometry, TransposedConvolution
 from kfacopt.layers.embedding import Embedding
-from kfacopt.layers.linear import Linear, TransposedLinear
+from kfacopt.layers.linear import ExpertStack, Linear, TransposedLinear
 
 RECURRENT = nn.RNNBase, nn.RNNCellBase
 
 _MATRICES = Linear, TransposedLinear, Convolution, TransposedConvolution, Embedding
-_RESCALINGS = "_WeightNorm", "_SpectralNorm"
+_RESCALINGS = internals.WEIGHT_NORM, internals.SPECTRAL_NORM
 _WIDEST_KERNEL = 16
 """A wider one is more likely a stack of stacks, whose factors would dwarf it."""
-
-
-class Stack(Linear):
-    """Experts' matrices as one parameter, `[G, O, I]`. Each meets rows of its own."""
-
-    is_stack = True
-    experts: Tensor
-    """Of one use: which matrix each row met. A row that met none has a number past the last."""
-
-    @property
-    def groups(self) -> int:
-        return len(self.parameters[0])
-
-    def _stored_rows(self, weight: Tensor) -> int:
-        return weight.shape[1]
-
-    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
-        """Routed rows no longer show their samples, so each counts as one."""
-        counts = torch.bincount(self.experts, minlength=self.groups).tolist()
-        x, grad = (rows.reshape(-1, rows.shape[-1]) for rows in (captured[0], grad))
-        order = self.experts.argsort(stable=True).split(counts)
-        for expert, rows in enumerate(order[: self.groups]):
-            if len(rows):
-                yield [x[rows]], grad[rows], expert
 
 
 def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list[Layer]:
@@ -61,16 +38,16 @@ def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list
         if parameter not in declared:
             layers += _bare(f"{name}.{key}".lstrip("."), module, parameter)
     return [
-        as_sought(layer)
+        as_found(layer)
         for layer in layers
         if layer.parameters[0].is_floating_point() and layer.parameters[0].numel()
     ]
 
 
-def as_sought(layer: Layer) -> Layer:
+def as_found(layer: Layer) -> Layer:
     """A copy whose operations are looked for, in any module that holds its weight."""
     layer = copy.copy(layer)
-    layer.by_operator, layer.compiles = True, False
+    layer.by_operator = layer.is_found = True
     return layer
 
 
@@ -91,7 +68,7 @@ def _bare(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
     elif isinstance(module, RECURRENT):
         return [Linear(name, module, parameter, None)]
     else:
-        kind = Stack if parameter.dim() == 3 else Linear
+        kind = ExpertStack if parameter.dim() == 3 else Linear
         layers = [kind(name, module, parameter, None) for _ in range(2)]
         layers[1].transposed = True  # either axis may turn out to be the input's
     for layer in layers:

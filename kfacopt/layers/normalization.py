@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kfacopt.layers.base import Layer
+from kfacopt.devices import working_dtype
+from kfacopt.layers.base import Layer, forward_with
 from kfacopt.layers.rows import channels_first, features_last
-from kfacopt.layers.stand_in import forward_with
-from kfacopt.precision import working_dtype
 
 
 class Normalization(Layer):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.found import RECURRENT
 from kfacopt.layers.normalization import Normalization
@@ -23,14 +23,14 @@ class Role(Enum):
     """That of a norm's scale and shift, and of a bias whose weight is not trained."""
 
 
-def role_by_type(block: Block) -> Role | None:
-    """Return the role that the block's layers settle, or None if only its use can tell."""
-    layer = block.layer
+def role_by_type(matrix: WeightMatrix) -> Role | None:
+    """Return the role that the matrix's layers settle, or None if only its use can tell."""
+    layer = matrix.layer
     if layer.weight is None or isinstance(layer, Normalization):
         return Role.ADAMW
     if layer.is_stack or isinstance(layer.module, RECURRENT):
         return Role.HIDDEN
-    is_tied = any(isinstance(other, Embedding) for other in block.layers)
+    is_tied = any(isinstance(other, Embedding) for other in matrix.layers)
     is_tied &= not isinstance(layer, Embedding)
     return Role.HEAD if is_tied else None
 

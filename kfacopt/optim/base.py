@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal
 
@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from kfacopt.devices import full_precision
+from kfacopt.distributed.dtensors import is_sharded
 from kfacopt.distributed.ranks import ProcessGroup, fingerprint
-from kfacopt.distributed.sharding import is_sharded
 from kfacopt.engine.hook import Hook
-from kfacopt.estimation.block import CurvatureBlock
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.optim import checkpoint, groups, migrate, schedule
+from kfacopt.optim import checkpoint, groups, migrate, refresh
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Losses, Objective, curvature_for
 from kfacopt.optim.plan import Plan
-from kfacopt.optim.refresh import Refresh
-from kfacopt.optim.settings import Settings, settings_of
+from kfacopt.optim.planner import Planner
+from kfacopt.optim.refresh import Averaged
+from kfacopt.optim.settings import Settings
 from kfacopt.optim.summary import Summary, summarize
-from kfacopt.optim.watcher import Watcher
-from kfacopt.precision import full_precision
-from kfacopt.preconditioners.bucket import gradient
+from kfacopt.optim.sums import Sums
+from kfacopt.preconditioners.matrix import TrainedMatrix
 
 DEFAULT_LR, DEFAULT_MOMENTUM = 3e-3, 0.9
 
@@ -35,11 +35,9 @@ DEFAULT_LR, DEFAULT_MOMENTUM = 3e-3, 0.9
 class CurvatureOptimizer(Optimizer):
     """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps."""
 
-    _block: ClassVar[type[CurvatureBlock]]
-    _needs_loss: ClassVar[bool] = False
-    """Whether the empirical Fisher has to be asked for by name."""
-
-    _agreed_on: tuple[int, int] | None = None
+    _family: ClassVar[str]
+    """The name of the class of ours that this is, or derives from."""
+    _agreed_on: object = None
 
     def __init__(
         self,
@@ -100,30 +98,29 @@ class CurvatureOptimizer(Optimizer):
                 `"sampled"` (the default with it) estimates the GGN with one more backward pass, and
                 `"exact"` takes one for each of a sample's outputs, up to 1,024.
             update: `"orthogonal"` whitens a layer's momentum half-way, sets its singular values
-                near 1, and whitens it again. `"normalized"` divides it by a power of the curvature.
+                near 1, and whitens it again. `"normalized"` leaves out that middle part.
                 Both take a step of set size, whatever the loss's scale. `"natural"` is the
                 textbook's `(F + damping)⁻¹ g`. None is `"orthogonal"`.
-            momentum: As AdamW's β₁. The orthogonal update takes Nesterov's momentum at its square,
-                and the normalized one at this value. The natural one's is heavy-ball, on the step.
+            momentum: As AdamW's β₁. Matrices take Nesterov's momentum at its square. The natural
+                update's is heavy-ball, on the step.
             damping: Relative to the mean eigenvalue, but absolute if natural. A layer uses that of
                 its weight's group. `"auto"` adapts the natural update's, and needs a
                 closure.
             kl_clip: For the natural update, a bound on `lr² Σ ⟨step, gradient⟩`.
             factor_every: Steps between statistics. By default it starts at 1 and settles at 37,
-                or under the other updates at 19 (DiagGGN: 5).
+                or under the natural update at 19 (DiagGGN: 5).
             eigen_every: Steps between eigendecompositions. By default it starts at 1 and settles
-                at 37 (the other updates: 38), or at the nearest multiple of a given `factor_every`.
-                A default round is spread over four steps, unless the update is natural.
+                at 37 (natural: 38), or at the nearest multiple of a given `factor_every`.
             factor_decay: The weight that the running average keeps at each collection. By default
-                0.65, or under the other updates 0.8 (DiagGGN: 0.6).
+                0.65, or under the natural update 0.8 (DiagGGN: 0.6).
             max_factor_dim: A longer side of a layer is split into diagonal blocks. One that is also
                 longer than 8,192 keeps only its diagonal. By default half the layer's shorter side,
                 within 128 (convolutions: 288) and 1,024, and a layer whose curvature cannot pay for
                 itself goes without. A number turns that choice off. The other updates use 1,024.
             max_patches: About how many pixels of a batch a convolution's or image norm's statistics
                 use; None for all. `"auto"` is all where exactness is asked for (the natural update,
-                `sharing="reduce"`, a normalized DiagGGN) and 1,024 otherwise. Under the orthogonal
-                update, other layers but embeddings use four times as many rows of a call at most.
+                `sharing="reduce"`) and 1,024 otherwise. Unless the update is natural, other layers
+                but embeddings use four times as many rows of a call at most.
             sharing: How the factors treat positions that share a weight: `"expand"` as rows of
                 their own, `"reduce"` as one row for each sample.
             class_dim: The axis of cross-entropy's classes, if it is neither the last nor axis 1.
@@ -133,39 +130,35 @@ class CurvatureOptimizer(Optimizer):
             layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
             grad_scaler: The loop's GradScaler. Only the natural update with the empirical Fisher
                 needs it.
-            process_group: The ranks that train this model. By default those of DDP or FSDP2.
-                Without either: all if they hold the same gradients, and otherwise this one alone.
+            process_group: The ranks that train this model: a group, `"all"` or `"alone"`. By
+                default those of DDP or FSDP2. A job of several ranks must have one of these.
             shard: Whether each layer's curvature and update belong to one rank. It never changes
-                the result. By default they do if the parameters are sharded and the update is
-                orthogonal.
+                the result. They always do where the parameters are sharded.
         """
         if isinstance(params, nn.Module):
             model, params = params if model is None else model, params.parameters()
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}.")
-        if curvature is None and loss is None and self._needs_loss:
-            raise ValueError(f'{self._family()} needs loss=, or else curvature="empirical".')
-        chosen = curvature_for(loss, curvature, update)
-        arguments = {
-            "optimizer": self._family(),
-            "curvature": chosen,
-            "update": "orthogonal" if update is None else update,
-            "sharing": sharing,
-            "max_factor_dim": max_factor_dim,
-            "max_patches": max_patches,
-            "factor_every": factor_every,
-            "eigen_every": eigen_every,
-            "factor_decay": factor_decay,
-            "kl_clip": kl_clip,
-            "adapts_damping": damping == "auto",
-        }
-        settings = Settings.of(arguments)
-        rule = settings.rule(self._block)
-        self._objective = Objective(chosen, rule.true_scale, loss, class_dim, output, grad_scaler)
-        self._plan = Plan(model, rule, layer_types or {}, skip, process_group, shard)
-        if shard and settings.adapts_damping:
-            raise ValueError('damping="auto" needs all curvature on every rank. Leave out shard=.')
-        self._watcher = self._new_watcher(is_closed=True)  # until every argument has passed
+        if curvature is None and loss is None and self._family == "DiagGGN":
+            raise ValueError('DiagGGN needs loss=, or else curvature="empirical".')
+        settings = Settings.with_defaults(
+            optimizer=self._family,
+            curvature=curvature_for(loss, curvature, update),
+            update="orthogonal" if update is None else update,
+            sharing=sharing,
+            max_factor_dim=max_factor_dim,
+            max_patches=max_patches,
+            factor_every=factor_every,
+            eigen_every=eigen_every,
+            factor_decay=factor_decay,
+            kl_clip=kl_clip,
+            adapts_damping=damping == "auto",
+        )
+        self._objective = Objective(
+            settings.curvature, settings.is_natural, loss, class_dim, output, grad_scaler
+        )
+        self._planner = Planner(model, layer_types or {}, skip, process_group, shard)
+        self._connect()
         self._momenta: dict[int, float] = {}
         """Each group's momentum, as it was last seen."""
         switches = {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
@@ -186,58 +179,52 @@ class CurvatureOptimizer(Optimizer):
         held = (p for group in self.param_groups for p in group["params"])
         if model is not None and set(model.parameters()).isdisjoint(held):
             raise ValueError("None of the parameters belongs to model. Pass the model they are in.")
-        self._watcher.is_closed = False
-        self._watcher.prepare()
+        self._collector.is_closed = False
+        self._start_collecting()
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. A closure, if given, runs first and its result is returned."""
-        if self._watcher.is_closed:
+        if self._collector.is_closed:
             raise RuntimeError("This optimizer has been closed. Build a new one to go on training.")
-        settings, adaptive = self._settings, None
-        if settings.adapts_damping:
-            if closure is None:
-                raise ValueError(
-                    'damping="auto" needs step(closure), with one that returns the loss.'
-                )
-            adaptive = AdaptiveDamping(self._plan, closure)
+        planner = self._planner
+        adaptive = AdaptiveDamping(planner, closure) if planner.settings.adapts_damping else None
         with torch.enable_grad():
             loss: Any = None if closure is None else closure()
         if adaptive is not None and not isinstance(loss, Tensor):
             raise ValueError(f'damping="auto" needs the closure to return the loss, not {loss!r}.')
         self._sync_options()
-        plan = self._plan
-        changed = plan.sync_parameters(self.param_groups, self.state)
+        plan = planner.current()
+        is_new = plan.generation is not self._collector.started_with.generation
         if all(parameter.grad is None for parameter in plan.trainable):
-            if changed:
-                self._watcher.prepare()
+            if is_new:
+                self._start_collecting()
             return loss
-
-        grads = (gradient(p) for p in plan.trainable if p.grad is not None)
-        if goes_alone := plan.placement.settle(grads):
-            plan.backlog.problems.append(goes_alone)
-            plan.sync_parameters(self.param_groups, self.state)  # it owns every block now
         self._agree()
+
         try:
-            self._update(settings)
+            sums = self._collector.finish()
+            awaiting = self._reduce(sums)
+            self._refresh(sums, awaiting)
+            self._apply()
             if adaptive is not None:
-                with torch.no_grad():
-                    adaptive.adapt(loss.detach(), self.param_groups, self.state)
+                adaptive.adapt(loss.detach(), self.param_groups, self.state)
             for group in self.param_groups:
                 group["step"] += 1
-            if not changed:
-                self._watcher.end_search()
+            if not is_new:
+                self._collector.end_search()
         finally:
-            self._watcher.prepare(changed)
+            self._collector.start(planner.plan, is_new)
+
         self._lend_bases()
-        problems, plan.backlog.problems = plan.backlog.problems, []
+        problems, planner.problems = planner.problems, []
         for problem in problems:
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._plan.looks_outdated(self.param_groups, self.state):
+        if self._collector.started_with.looks_outdated(self.param_groups, self.state):
             self._sync()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -252,7 +239,7 @@ class CurvatureOptimizer(Optimizer):
             )
         self.param_groups[-1].update({key: self._run[key] for key in groups.SHARED})
         self._momenta[len(self.param_groups) - 1] = param_group["momentum"]
-        self._watcher.prepare()
+        self._start_collecting()
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives alone, which load with `weights_only=True`.
@@ -261,99 +248,115 @@ class CurvatureOptimizer(Optimizer):
         call it together.
         """
         self._sync_to_read()
-        self._plan.allocate_ahead(self.state)
-        self._plan.backlog.read()
-        saved = super().state_dict()
+        saved, planner = super().state_dict(), self._planner
         for group in saved["param_groups"]:  # torch.distributed.checkpoint loads into what it gets
             group["settings"] = dict(group["settings"])
-        plan, states = self._plan, saved["state"]
-        parameters = (p for group in self.param_groups for p in group["params"])
-        spreads = any(map(is_sharded, plan.trainable))
-        for key, parameter in enumerate(parameters):
+        states, ranks = saved["state"], planner.placement.ranks
+        spreads = any(map(is_sharded, planner.plan.trainable))
+        for key, parameter in enumerate(p for group in self.param_groups for p in group["params"]):
             if key in states:
-                own = plan.owners.to_save(parameter, states[key], plan.placement.ranks, spreads)
-                states[key] = checkpoint.unshared(own)
+                state = planner.owners.to_save(parameter, states[key], ranks, spreads)
+                states[key] = checkpoint.unshared(state)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from any release's `state_dict()`, or AdamW's. A refusal changes nothing."""
         self._sync()
-        with checkpoint.together(plan := self._plan):
-            state_dict, saved = checkpoint.checked(state_dict, self.param_groups)
-            checkpoint.check_settings(saved, self._settings)
-        states = checkpoint.states_for(plan, self.state, state_dict, self.param_groups)
+        with checkpoint.together(self._planner):
+            state_dict, settings = checkpoint.checked(state_dict, self.param_groups)
+            checkpoint.check_settings(settings, self._planner.settings)
+        states = checkpoint.states_for(self._planner, state_dict)
         # torch would cast every tensor to its parameter's dtype, and garble strings.
         super().load_state_dict({**state_dict, "state": {}})
         self.state.update(states)
-        plan.rule, plan.given_roles = saved.rule(self._block), groups.given_roles(self.param_groups)
-        self._plan.rebuild(self.state)
         self._agreed_on = None
         self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
-        self._watcher.prepare()
+        self._start_collecting()
         self._lend_bases()
 
     def summary(self) -> Summary:
-        """A printable table of each layer's treatment. `.coverage` is the share not on AdamW."""
+        """Return a printable table of how each layer is trained."""
         self._sync_to_read()
-        return summarize(self._plan, self.state, self._watcher.why_eager())
+        has_roles = not self._planner.settings.is_natural
+        return summarize(self._planner.plan, self._collector.why_eager(), has_roles)
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""
-        self._watcher.is_closed = True
-        self._watcher.stop()
+        self._collector.is_closed = True
+        self._collector.finish()
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_to_read()
-        self._plan.backlog.read()
-        own = {key: vars(self)[key] for key in ("_objective", "_momenta")}
-        own["_closed"] = self._watcher.is_closed
+        ours = {key: vars(self)[key] for key in ("_objective", "_momenta")}
+        ours |= {"_planner": copy.copy(self._planner), "_closed": self._collector.is_closed}
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
-        return {**super().__getstate__(), **own, "state": state, "_plan": copy.copy(self._plan)}
+        return {**super().__getstate__(), **ours, "state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_plan" in state:  # a copy, rather than torch's own use of this in load_state_dict
-            migrate.refuse_old_pickle(self._run)
-            self._watcher = self._new_watcher(vars(self).pop("_closed"))
-            self._plan.owners.check_rank(self._plan.placement.ranks)
-            self._plan.rule = self._settings.rule(self._block)
-            self._plan.rebuild(self.state)
-            self._watcher.prepare()
-
-    @classmethod
-    def _family(cls) -> str:
-        """The name of the class of ours that this is, or derives from."""
-        return next(base.__name__ for base in cls.__mro__ if "_block" in vars(base))
+        if "_objective" in state:  # a copy, rather than torch's own use of this in load_state_dict
+            self._planner.owners.check_rank(self._planner.placement.ranks)
+            self._connect()
+            self._collector.is_closed = vars(self).pop("_closed")
+            self._collector.start(self._planner.build(), is_new=True)
 
     @property
     def _run(self) -> dict[str, Any]:
         """The values that all groups share. Loading replaces the groups, so this is never kept."""
         return self.param_groups[0]
 
-    @property
-    def _settings(self) -> Settings:
-        return settings_of(**self._run["settings"])
+    def _connect(self) -> None:
+        self._planner.serve(self)
+        self._collector = Collector(self._planner, self._objective, Hook(self._agree))
 
-    def _update(self, settings: Settings) -> None:
-        """Bring the curvature up to date, if anything is due, and then move the parameters."""
-        plan, step, collector = self._plan, self._run["step"], self._watcher.stop()
-        if plan.update.needs_roots() or collector or schedule.may_decompose(settings, step):
-            with full_precision(plan.update.devices):
-                reviews = Refresh(plan, settings).run(collector, self._objective, step)
-                if reviews and plan.review_efforts():
-                    plan.sync_parameters(self.param_groups, self.state)
-        with full_precision(plan.update.devices, allow_tf32=plan.rule.is_approximate):
-            plan.update.apply(plan.rule, plan.exchange())
-        if plan.owners.held:
-            plan.owners.recall(self.state, plan.placement.ranks)
+    # The parts of a step
+
+    def _reduce(self, sums: Sums | None) -> Mapping[TrainedMatrix, Averaged]:
+        """Bring the step's statistics, over all ranks, into the running averages."""
+        if sums is None:
+            return {}
+        with full_precision(self._planner.plan.devices):
+            awaiting = refresh.average(self._planner, sums)
+        self._planner.reviewed()
+        return awaiting
+
+    def _refresh(self, sums: Sums | None, awaiting: Mapping[TrainedMatrix, Averaged]) -> None:
+        """Decompose the factors that are due."""
+        planner = self._planner
+        is_scheduled = planner.settings.decomposes(self._run["step"])
+        due = planner.plan.due_for_decomposition(sums is not None, is_scheduled)
+        if due or awaiting:
+            with full_precision(planner.plan.devices):
+                refresh.decompose_matrices(planner, due)
+                if sums is not None and awaiting:
+                    refresh.measure_scales(planner, sums, awaiting)
+            planner.reviewed()
+
+    def _apply(self) -> None:
+        """Move the parameters."""
+        plan, owners, settings = self._planner.plan, self._planner.owners, self._planner.settings
+        if owners.are_used:
+            owners.connect(plan.treatments, ranks := self._planner.placement.ranks)
+        with full_precision(plan.devices, allow_tf32=not settings.is_natural):
+            plan.apply(settings.rule, owners.exchange)
+        if owners.are_used:
+            owners.recall(self.state, ranks)
+
+    def _start_collecting(self, is_late: bool = False) -> None:
+        if not self._collector.is_closed:
+            self._collector.start(self._planner.current(), is_new=True, is_late=is_late)
 
     def _lend_bases(self) -> None:
-        """Ahead of a step that collects, while all ranks are here."""
-        plan, collector = self._plan, self._watcher.collector
-        if collector is not None and plan.owners.held:
+        """This comes ahead of a step that collects, while all ranks are here."""
+        planner = self._planner
+        if self._collector.sums is not None and planner.owners.held:
+            measured = (
+                x for x, treatment in planner.plan.treatments.items() if treatment.is_measured
+            )
             with torch.no_grad():
-                blocks = filter(collector.measures, plan.blocks.values())
-                plan.owners.lend(blocks, plan.placement.ranks)
+                planner.owners.lend(measured, planner.placement.ranks)
+
+    # Following the user's changes
 
     def _sync_options(self) -> None:
         for index, group in enumerate(self.param_groups):
@@ -364,52 +367,44 @@ class CurvatureOptimizer(Optimizer):
     def _sync(self) -> None:
         """Follow what the user has changed, at any point of a step."""
         self._sync_options()
-        if self._plan.sync_parameters(self.param_groups, self.state):
-            self._watcher.prepare()
-            self._watcher.mark_incomplete()
+        if self._planner.current().generation is not self._collector.started_with.generation:
+            self._start_collecting(is_late=True)
 
     def _sync_to_read(self) -> None:
-        """For a call that one rank may make alone, which must not change its collectives."""
-        if self._plan.placement.ranks.size == 1:
+        """This is `_sync` for a call that one rank may make alone. It changes no collective."""
+        if self._planner.placement.ranks.size == 1:
             self._sync()
         else:
             self._sync_options()
-            self._plan.sync_early(self.param_groups, self.state)
+            self._planner.current()
 
     def _agree(self) -> None:
         """Check that all ranks' optimizers are alike, at the first step and after any change."""
-        plan, ranks = self._plan, self._plan.placement.ranks
-        if self._agreed_on == (plan.changes, ranks.size):
+        planner, plan = self._planner, self._planner.plan
+        ranks = planner.placement.known_ranks()
+        if self._agreed_on == (key := (ranks.size, list(map(id, plan.trainable)))):
             return
         facts = _facts(self.param_groups, plan) | {"loss": self._objective.name}
+        facts = {"shard": planner.owners.are_used} | facts
+        if ranks.size > 1 and self._agreed_on is None:
+            weights = (parameter for parameter in plan.trainable if not is_sharded(parameter))
+            facts["the fingerprint of the weights"] = fingerprint(weights)
         seed = ranks.agree(facts, self._run["seed"], plan.trainable[0].device)
         for group in self.param_groups:
             group["seed"] = seed
-        self._agreed_on = plan.changes, ranks.size
-
-    def _new_watcher(self, is_closed: bool) -> Watcher:
-        has_heads = bool(self._objective.heads)
-        return Watcher(self, self._plan, Hook(self._new_collector), has_heads, is_closed)
-
-    def _new_collector(self) -> Collector:
-        seed, step, agree = self._run["seed"], self._run["step"], Hook(self._agree)
-        return Collector(self._plan, self._settings, self._objective, seed, step, agree)
+        self._agreed_on = key
 
 
 def _facts(param_groups: list[groups.Group], plan: Plan) -> dict[str, Any]:
-    """What all ranks must have alike, by the names that an error gives."""
-    step = param_groups[0]["step"]
-    facts = {**param_groups[0]["settings"], "step": step, "shard": plan.shards}
+    """Return what all ranks must have alike, by the names that an error gives."""
+    facts = {**param_groups[0]["settings"], "step": param_groups[0]["step"]}
     for index, group in enumerate(param_groups):
         options = ("lr", "momentum", "weight_decay", "damping")
         facts |= {f"{key} of group {index}": float(group[key]) for key in options}
         facts |= {f"{key} of group {index}": group.get(key) for key in ("eps", "maximize", "role")}
         facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
     for index, parameter in enumerate(plan.trainable):
-        block = plan.blocks.get(parameter)
-        kept = block and (block.describe(), block.owner)
+        matrix = plan.matrices.get(parameter)
+        kept = matrix and (matrix.preconditioner.describe(), matrix.owner)
         facts[f"parameter {index}"] = list(parameter.shape), kept
-    if plan.placement.ranks.size > 1 and not step:
-        weights = (parameter for parameter in plan.trainable if not is_sharded(parameter))
-        facts["the fingerprint of the weights"] = fingerprint(weights)
     return facts

@@ -2,60 +2,60 @@
 
 Each parameter group holds `format_version`, `settings`, `seed` and `step` beside the usual options,
 as groups are the one place that every checkpointer keeps whole. A parameter's state is a flat dict
-of tensors and primitives: see `Plan`.
+of tensors and primitives: see `Planner`.
 Older formats go through `migrate.py` first.
 """
 
+import math
 import warnings
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor
 
-from kfacopt.distributed.sharding import is_another_ranks, is_sharded, local_shard
-from kfacopt.estimation.block import CurvatureBlock, State
+from kfacopt.devices import working_dtype
+from kfacopt.distributed.dtensors import is_another_ranks, is_sharded, local_part, local_shard
 from kfacopt.optim import migrate
-from kfacopt.optim.damage import damage_in
-from kfacopt.optim.foreign import from_adamw, is_adamws
 from kfacopt.optim.groups import SHARED, Group, check_group, sync_momentum
 from kfacopt.optim.migrate import FORMAT_VERSION
-from kfacopt.optim.plan import Plan, describe_layout, layout
+from kfacopt.optim.planner import Planner
 from kfacopt.optim.settings import Settings
-from kfacopt.precision import working_dtype
+from kfacopt.preconditioners.curvature import State
+from kfacopt.preconditioners.matrix import TrainedMatrix
 
 # These decide what the saved tensors mean. The other settings are taken from the checkpoint.
 _MUST_MATCH = ("optimizer", "curvature", "update", "sharing", "max_factor_dim")
 
 
-def checked(saved: Any, own_groups: Sequence[Group]) -> tuple[dict[str, Any], Settings]:
-    """The checkpoint in our own form, and its settings. Raises unless its groups are sound."""
+def checked(saved: Any, our_groups: Sequence[Group]) -> tuple[dict[str, Any], Settings]:
+    """Return the checkpoint in today's form, and its settings. Raise if a group is unsound."""
     groups: Any = saved.get("param_groups") if isinstance(saved, Mapping) else None
     if not (_is_list_of(Mapping, groups) and isinstance(saved.get("state"), Mapping)):
         raise _damaged('it is no dict of "state" and "param_groups", as an optimizer saves')
     if not all(_is_list_of(int | str, group.get("params")) for group in groups):
         raise _damaged('a group has no list of "params"')
-    sizes = [[len(group["params"]) for group in which] for which in (groups, own_groups)]
+    sizes = [[len(group["params"]) for group in which] for which in (groups, our_groups)]
     if sizes[0] != sizes[1]:
         raise _refusal(f"its groups hold {sizes[0]} parameters, and this optimizer's {sizes[1]}")
     if len({key for group in groups for key in group["params"]}) < sum(sizes[0]):
         raise _damaged("its groups name a parameter twice")
     if not _is_list_of(Mapping, list(saved["state"].values())):
         raise _damaged("a parameter's state is no dict")
-    if is_adamws(groups):
-        saved = from_adamw(saved, own_groups)
+    if migrate.is_adamws(groups):
+        saved = migrate.from_adamw(saved, our_groups)
     run = next((group for group in saved["param_groups"] if group["params"]), groups[0])
     _check_version(run.get("format_version"))
     try:
         shared = {key: run[key] for key in SHARED}
         # torch.distributed.checkpoint gives an empty group back with none of its options.
-        pairs = zip(own_groups, saved["param_groups"], strict=True)
-        groups = [dict(x) if x["params"] else {**own, **x, **shared} for own, x in pairs]
-        for own, group in zip(own_groups, groups, strict=True):
+        pairs = zip(our_groups, saved["param_groups"], strict=True)
+        groups = [dict(x) if x["params"] else {**ours, **x, **shared} for ours, x in pairs]
+        for ours, group in zip(our_groups, groups, strict=True):
             _check_group(group, shared)
-            if "role" in own:  # so that a run can be resumed with a role put right
-                group["role"] = own["role"]
-        saved = migrate.upgraded({"state": saved["state"], "param_groups": groups}, own_groups)
+            if "role" in ours:  # so that a run can be resumed with a role put right
+                group["role"] = ours["role"]
+        saved = migrate.upgraded({"state": saved["state"], "param_groups": groups}, our_groups)
         return saved, Settings(**saved["param_groups"][0]["settings"])
     except KeyError as error:
         raise _damaged(f"a group has no {error}") from error
@@ -92,17 +92,17 @@ def _check_group(group: Group, shared: Group) -> None:
         raise ValueError("there is no format version 0.")
 
 
-def check_settings(saved: Settings, own: Settings) -> None:
+def check_settings(saved: Settings, ours: Settings) -> None:
     for name in _MUST_MATCH:
-        if (theirs := getattr(saved, name)) != (ours := getattr(own, name)):
+        if (theirs := getattr(saved, name)) != (here := getattr(ours, name)):
             raise ValueError(
                 f"Cannot load the checkpoint: it was saved with {name}={theirs!r}, and this is "
-                f"{name}={ours!r}. Build the optimizer as it was built then."
+                f"{name}={here!r}. Build the optimizer as it was built then."
             )
 
 
 def unshared(state: State) -> State:
-    """With copies in place of a bucket's views, each of which would pickle the whole bucket."""
+    """Return the state with copies of a bucket's views, each of which would pickle the whole."""
 
     def is_view(x: object) -> bool:
         return type(x) is Tensor and x.untyped_storage().nbytes() > x.nbytes
@@ -110,74 +110,78 @@ def unshared(state: State) -> State:
     return {key: value.clone() if is_view(value) else value for key, value in state.items()}
 
 
-def states_for(
-    plan: Plan,
-    present: MutableMapping[Any, State],
-    saved: Mapping[str, Any],
-    groups: Sequence[Group],
-) -> dict[Tensor, State]:
-    """This rank's part of each parameter's saved state.
+def states_for(planner: Planner, saved: Mapping[str, Any]) -> dict[Tensor, State]:
+    """Return a copy of this rank's part of each parameter's saved state, on its device.
 
-    If blocks have owners, all ranks must call it, and a refusal by one is a refusal by all.
+    If matrices have owners, all ranks must call it, and a refusal by one is a refusal by all.
     """
-    plan.allocate_ahead(present)
-    ranks, states, options = plan.placement.ranks, {}, {}
-    for theirs, ours in zip(saved["param_groups"], groups, strict=True):
+    plan, owners, ranks, states = planner.plan, planner.owners, planner.placement.ranks, {}
+    for theirs, ours in zip(saved["param_groups"], planner.optimizer.param_groups, strict=True):
         for key, parameter in zip(theirs["params"], ours["params"], strict=True):
-            states[parameter], options[parameter] = saved["state"].get(key, {}), (key, theirs)
-    owners, held = plan.owners, plan.owners.held
-    with together(plan):
-        parts = [x for own in states.values() for x in own.values() if is_sharded(x)]
+            states[parameter] = saved["state"].get(key, {})
+    with together(planner):
+        parts = [x for state in states.values() for x in state.values() if is_sharded(x)]
         size = max((x.device_mesh.size() for x in parts), default=1)
-        if size > ranks.size or (held and any(map(is_another_ranks, parts))):
+        if size > ranks.size or (owners.held and any(map(is_another_ranks, parts))):
             raise _partial(f"was saved as one of {size} ranks' parts")
+        if parts and saved["param_groups"][0]["step"]:
+            _check_not_truncated(states.values())
     with ExitStack() as undo:
-        undo.callback(setattr, owners, "held", held)
+        undo.callback(setattr, owners, "held", owners.held)
         owners.follow(states, ranks)
         owners.to_load(states, ranks)
-        with together(plan):
-            for parameter, state in states.items():
-                key, group = options[parameter]
-                foreign = owners.foreign(parameter, state, ranks)
-                if state and "momentum" not in foreign | state.keys():
-                    raise _partial(f"has no momentum for parameter {key!r}")
-                if state and (fault := damage_in(state, group)):
-                    raise _damaged(f"parameter {key!r} has {fault}")
-            copies = read(states, plan.blocks_for(states), plan.survey.names)
+        with together(planner):
+            matrices = planner.matrices(plan.survey, plan.trainable, states)
+            owners.mark(matrices, ranks)
+            by_parameter = {matrix.parameter: matrix for matrix in matrices}
+            for index, (p, state) in enumerate(states.items()):
+                name = plan.survey.names.get(p, index)
+                if state and "momentum" not in owners.foreign(p, state, ranks) | state.keys():
+                    raise _partial(f"has no momentum for parameter {name!r}")
+                if state:
+                    _check_state(state, p, by_parameter.get(p), name)
         undo.pop_all()
-    return copies
+    return {
+        p: {k: _copy(k, x, p) for k, x in state.items()} for p, state in states.items() if state
+    }
 
 
-def together(plan: Plan) -> AbstractContextManager[None]:
-    """Where blocks have owners, one rank's ValueError in this is every rank's."""
-    if not (plan.trainable and plan.shards):
+def together(planner: Planner) -> AbstractContextManager[None]:
+    """Where matrices have owners, one rank's ValueError within this is every rank's."""
+    if not (planner.plan.trainable and planner.owners.are_used):
         return nullcontext()
-    return plan.placement.ranks.failing_together(plan.trainable[0].device)
+    return planner.placement.ranks.failing_together(planner.plan.trainable[0].device)
 
 
-def read(
-    saved: Mapping[Tensor, State],
-    blocks: Mapping[Tensor, CurvatureBlock],
-    names: Mapping[Tensor, str],
-) -> dict[Tensor, State]:
-    """A copy of each parameter's saved state, on its device. Raises if anything does not fit."""
-    states = {}
-    for index, (parameter, state) in enumerate(saved.items()):
-        if state:
-            _check_fit(state, parameter, blocks.get(parameter), names.get(parameter, index))
-            states[parameter] = {k: _copy(k, value, parameter) for k, value in state.items()}
-    return states
+def _check_not_truncated(states: Iterable[State]) -> None:
+    """After a step, some parameter has curvature or Adam's second moment."""
+    if not any("layout" in state or "second_moment" in state for state in states):
+        raise ValueError(
+            "Cannot load the checkpoint: torch.distributed.checkpoint has read only the momentum, "
+            "as this optimizer does not know its layers yet. Build it with model=."
+        )
 
 
-def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, name: object) -> None:
+def _check_state(
+    state: State, parameter: Tensor, matrix: TrainedMatrix | None, name: object
+) -> None:
+    """Raise unless the keys and shapes are right and all is finite. Others' entries are let by."""
+    for key in "adam_steps", *(["layout"] if "offered" in state else []):
+        if not isinstance(state.get(key), int) or state[key] < 0:
+            raise _damaged(f"parameter {name!r} has no {key}")
+    for key, value in state.items():
+        if not _is_finite(value):
+            raise _damaged(f"parameter {name!r} has values in {key} that are not finite")
     for key in state.keys() & {"momentum", "second_moment"}:
-        if (found := tuple(state[key].shape)) != (shape := tuple(parameter.shape)):
-            raise _refusal(f"the {key} of parameter {name!r} has shape {found}, not {shape}")
-    if block is not None and "layout" in state:
-        if state["layout"] != (here := layout(block.block)):
-            was, now = map(describe_layout, (state["layout"], here))
+        if (shape := tuple(getattr(state[key], "shape", [None]))) != parameter.shape:
+            raise _refusal(
+                f"the {key} of parameter {name!r} has shape {shape}, not {tuple(parameter.shape)}"
+            )
+    if matrix is not None and "layout" in state:
+        if state["layout"] != matrix.layout:
+            was, now = map(describe_layout, (state["layout"], matrix.layout))
             raise _refusal(f"parameter {name!r} was in a layer with {was}, not {now}")
-        if misfit := migrate.MARK not in state and block.misfit():
+        if misfit := migrate.MARK not in state and matrix.misfit():
             raise _refusal(f"parameter {name!r} has {misfit}")
     if state["adam_steps"] and "momentum" in state and "second_moment" not in state:
         warnings.warn(
@@ -187,6 +191,17 @@ def _check_fit(state: State, parameter: Tensor, block: CurvatureBlock | None, na
             RuntimeWarning,
             stacklevel=4,
         )
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_meta or bool(local_part(value.detach()).isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def describe_layout(code: int) -> str:
+    has = [name for bit, name in ((1, "weight"), (2, "bias")) if code & bit]
+    return f"{'transposed ' if code & 4 else ''}{' and '.join(has)} in {code // 8} group(s)"
 
 
 def _copy(name: str, value: object, parameter: Tensor) -> object:

@@ -7,29 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.sharding import gather_full
-from kfacopt.estimation.block import State
+from kfacopt.devices import full_precision, working_dtype
+from kfacopt.distributed.dtensors import gather_full
 from kfacopt.isolation import buffers_kept, random_states, streams_at
-from kfacopt.optim.plan import Plan
-from kfacopt.precision import full_precision, working_dtype
-from kfacopt.preconditioners.bucket import gradient
+from kfacopt.optim.planner import Planner
+from kfacopt.preconditioners.curvature import Eigenbasis, State
+from kfacopt.preconditioners.subgroup import gradient
 
 _FACTOR = 2.0
 _LIMITS = 1e-10, 1e10
 
 
 class AdaptiveDamping:
-    """Adapts damping by actual over predicted decrease (Martens and Grosse, 2015).
+    """This adapts damping by actual over predicted decrease (Martens and Grosse, 2015).
 
     Build it before the closure first runs, and call `adapt` after the update.
     """
 
-    def __init__(self, plan: Plan, closure: Callable[[], Any]) -> None:
-        self._plan, self._closure = plan, closure
-        self._devices = {p.device for p in plan.trainable}
+    def __init__(self, planner: Planner, closure: Callable[[], Any] | None) -> None:
+        if closure is None:
+            raise ValueError('damping="auto" needs step(closure), with one that returns the loss.')
+        self._planner, self._closure, plan = planner, closure, planner.current()
+        self._devices = plan.devices
         self._random = random_states(self._devices)
         self._before = {p: p.detach().clone() for p in plan.trainable}
 
+    @torch.no_grad()
     def adapt(
         self, loss: Tensor, groups: Iterable[dict[str, Any]], state: Mapping[Any, State]
     ) -> None:
@@ -37,14 +40,16 @@ class AdaptiveDamping:
         predicted = self._predicted_decrease()
         with self._replay():
             losses = torch.stack([loss, self._closure().detach()]).to(working_dtype(loss))
-        self._plan.placement.ranks.all_reduce_sum([losses])
-        before, after = (losses / self._plan.placement.ranks.size).tolist()
+        ranks = self._planner.placement.ranks
+        ranks.all_reduce_sum([losses])
+        before, after = (losses / ranks.size).tolist()
         actual, resolution = before - after, 4 * abs(before) * torch.finfo(loss.dtype).eps
         if not actual >= -resolution:  # which NaN is not
             factor = _FACTOR
             for parameter, value in self._before.items():
                 parameter.copy_(value)
-                state[parameter]["momentum"].zero_()
+                if (momentum := state[parameter].get("momentum")) is not None:
+                    momentum.zero_()
         elif predicted <= 0:
             factor = 1.0
         elif predicted < resolution or actual > 0.75 * predicted:
@@ -55,25 +60,28 @@ class AdaptiveDamping:
             group["damping"] = min(max(group["damping"] * factor, _LIMITS[0]), _LIMITS[1])
 
     def _predicted_decrease(self) -> float:
-        """`−gᵀδ − ½ δᵀFδ` for the change δ that the weights have just made."""
+        """Return `−gᵀδ − ½ δᵀFδ` for the change δ that the weights have just made."""
         with full_precision(self._devices):
             change = {p: p.to(working_dtype(p)) - before for p, before in self._before.items()}
             moved = (p for p in change if p.grad is not None)
             terms = [gather_full((gradient(p).conj() * change[p]).sum()).real for p in moved]
-            for block in self._plan.blocks.values():
-                if block.state["ready"]:
-                    parts = [gather_full(change[p]) for p in block.layer.parameters]
-                    terms.append(block.quadratic(block.layer.pack(parts)) / 2)
+            quadratics = []
+            for matrix in (x for x in self._planner.plan.treatments if x.state["ready"]):
+                step = matrix.layer.pack([gather_full(change[p]) for p in matrix.layer.parameters])
+                if matrix.is_held and isinstance(curvature := matrix.preconditioner, Eigenbasis):
+                    rotated = curvature.basis().multiply(step)
+                    quadratics.append((rotated.square() * curvature.spectrum()).sum() / 2)
+            terms.append(self._planner.owners.exchange.total(quadratics, next(iter(change))))
         return -sum(map(float, terms))
 
     @contextmanager
     def _replay(self) -> Iterator[None]:
         """Run with the first run's dropout, and leave gradients and buffers as they were."""
-        grads = {p: p.grad for p in self._plan.trainable}
+        grads = {p: p.grad for p in self._before}
         for parameter in grads:
             parameter.grad = None
         try:
-            with streams_at(self._random), buffers_kept(self._plan.models), torch.enable_grad():
+            with streams_at(self._random), buffers_kept(self._planner.models), torch.enable_grad():
                 yield
         finally:
             for parameter, grad in grads.items():

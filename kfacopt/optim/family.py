@@ -1,7 +1,5 @@
 """The three optimizers. They take the same arguments."""
 
-from kfacopt.estimation.block import CurvatureBlock
-from kfacopt.estimation.scales import CorrectedBlock, DiagonalBlock
 from kfacopt.optim.base import CurvatureOptimizer
 
 
@@ -11,7 +9,7 @@ class KFAC(CurvatureOptimizer):
     That is K-FAC (Martens and Grosse, 2015).
     """
 
-    _block = CurvatureBlock
+    _family = "KFAC"
 
 
 class EKFAC(CurvatureOptimizer):
@@ -20,11 +18,10 @@ class EKFAC(CurvatureOptimizer):
     That is EKFAC (George et al., 2018).
     """
 
-    _block = CorrectedBlock
+    _family = "EKFAC"
 
 
 class DiagGGN(CurvatureOptimizer):
     """The diagonal of the generalized Gauss-Newton matrix. It needs `loss`, or an empirical one."""
 
-    _block = DiagonalBlock
-    _needs_loss = True
+    _family = "DiagGGN"

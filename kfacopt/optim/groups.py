@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kfacopt.arguments import check_choice, check_number
 from kfacopt.layers.roles import Role
+from kfacopt.messages import check_choice, check_number
 from kfacopt.optim.settings import Settings
 
 Group = dict[str, Any]

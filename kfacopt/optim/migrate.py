@@ -1,7 +1,8 @@
-"""Brings what earlier releases saved up to today's format. Nothing else knows the old ones.
+"""Turns what earlier releases or AdamW saved into today's format. Nothing else knows theirs.
 
-Format 1 holds the normalized update, which was the default, or the natural one. Format 2 holds the
-orthogonal update with other running means. Momentum, moments and factors carry over from both.
+Format 1 holds the natural update, or a normalized one with eigenbases, which was the default.
+Format 2 adds the orthogonal update, with other running means. Momentum, moments and factors carry
+over from all of them.
 """
 
 import pickle
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from kfacopt.estimation.block import CurvatureBlock, State
 from kfacopt.estimation.structure import Structure
-from kfacopt.optim.defaults import defaults_for
 from kfacopt.optim.groups import Group
-from kfacopt.preconditioners.adamw import BETA2
+from kfacopt.preconditioners.curvature import Roots, State
+from kfacopt.preconditioners.matrix import MOMENTS, TrainedMatrix
+from kfacopt.preconditioners.subgroup import BETA2
 
 FORMAT_VERSION = 3
 
@@ -25,7 +26,10 @@ MARK = "migrating"
 """In a state that `complete` has yet to fit to its layer, which a forward may have to show."""
 
 _KEPT_SETTINGS = "optimizer", "curvature", "sharing"
-_MOMENTS = {"momentum", "second_moment", "adam_steps"}
+_NORMALIZED_DAMPING = {"KFAC": 0.03, "EKFAC": 0.01, "DiagGGN": 1e-4}
+_HOW_ADAMW_RAN = "foreach", "fused", "capturable", "differentiable"
+_STILL_READ = "kfacopt.engine.hook", "kfacopt.curvature.operator"
+"""The modules whose objects such a pickle may hold outside its optimizers."""
 _GUESS_WEIGHT = 30
 """How many of Adam's steps a second moment counts for, if it is only the momentum's square."""
 
@@ -37,41 +41,40 @@ def upgraded(saved: dict[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
         return saved
     old = run["settings"]
     new_groups = [group | {"format_version": FORMAT_VERSION} for group in saved["param_groups"]]
-    if settings["update"] != "orthogonal":  # the other updates keep what they kept
-        return {**saved, "param_groups": new_groups}
-    if old["update"] == "normalized":
-        usual_damping = defaults_for(old["optimizer"], "normalized", old["curvature"]).damping
+    if old["update"] == "normalized" and settings["update"] != "natural":
+        usual = _NORMALIZED_DAMPING[old["optimizer"]]
+        usual = min(usual, 1e-3) if old["curvature"] == "empirical" else usual
         for ours, group in zip(groups, new_groups, strict=True):
-            group["settings"] = settings | {key: old[key] for key in _KEPT_SETTINGS}
-            if group["damping"] == usual_damping:
+            if settings["update"] != "normalized":
+                group["settings"] = settings | {key: old[key] for key in _KEPT_SETTINGS}
+            if group["damping"] == usual:
                 group["damping"] = ours["damping"]
     states = {key: {**state, MARK: True} for key, state in saved["state"].items() if state}
-    for state in states.values():
+    for state in states.values() if old["update"] != "natural" else ():
         if "offered" in state:  # so that the next step collects, and reads the roles
             state["offered"] = False
     return {"state": states, "param_groups": new_groups}
 
 
-def complete(block: CurvatureBlock, states: Sequence[State]) -> None:
-    """Fit the marked states of a block's parameters to it. What they lack starts afresh."""
+def complete(matrix: TrainedMatrix, states: Sequence[State]) -> None:
+    """Fit the marked states of a matrix's parameters to it. What they lack starts afresh."""
     marks = [state.pop(MARK, False) for state in states]
-    if not (any(marks) and "layout" in block.state):
+    if not (any(marks) and "layout" in matrix.state):
         return
-    old, new = block.state, block.new_state()
-    if "diagonal" in old and "role" not in old:  # its steps took their length from Adam's moments
-        for state in states:
+    old, new, curvature = matrix.state, matrix.new_state(), matrix.preconditioner
+    if "diagonal" in old and "role" not in old and not curvature.true_scale:
+        for state in states:  # its steps took their length from Adam's moments
             state.pop("second_moment", None)
             state["adam_steps"] = 0
-    fits = all(_fits(old.get(key), new[key]) for key in new.keys() & block.curvature_shapes())
+    fits = all(_fits(old.get(key), new[key]) for key in new.keys() & curvature.shapes())
     for key in new.keys() - {"optional"}:  # which is chosen anew
         if _fits(old.get(key), new[key]):
             new[key] = old[key]
         elif key.endswith("_factor") and torch.is_tensor(old.get(key)):
-            new[key] = _recut(old[key], block.structures[key.removesuffix("_factor")])
-    has_roots = "role" in old or block.has_scales
-    if not (has_roots and fits):
+            new[key] = _recut(old[key], curvature.sides[key.removesuffix("_factor")])
+    if not fits or (isinstance(curvature, Roots) and "role" not in old):
         new.update(ready=False, stale=bool(new["collections"]))
-    for key in old.keys() - {*_MOMENTS, "layout"}:
+    for key in old.keys() - MOMENTS:
         del old[key]
     old.update(new)
 
@@ -82,7 +85,7 @@ def complete_moments(state: State) -> None:
         if "second_moment" not in state:
             squares = state["momentum"].square() * (1 - BETA2**_GUESS_WEIGHT)
             state.update(second_moment=squares, adam_steps=_GUESS_WEIGHT)
-        for key in state.keys() - _MOMENTS:
+        for key in state.keys() - MOMENTS:
             del state[key]
 
 
@@ -102,12 +105,30 @@ def _recut(factor: Tensor, side: Structure) -> Tensor:
     return factor[:, blocks, rows % width, columns % width] * is_known
 
 
-def refuse_old_pickle(run: Mapping[str, Any]) -> None:
-    if run["format_version"] < FORMAT_VERSION:
-        raise pickle.UnpicklingError(
-            "This optimizer was pickled whole by an earlier kfacopt. Open the file with "
-            "kfacopt.load_old_pickle, and load the optimizer's state_dict() into a new one."
-        )
+def is_adamws(groups: Sequence[Group]) -> bool:
+    used = [group for group in groups if group["params"]]
+    return bool(used) and all("betas" in group and "settings" not in group for group in used)
+
+
+def from_adamw(saved: Mapping[str, Any], our_groups: Sequence[Group]) -> dict[str, Any]:
+    """Return AdamW's checkpoint as one of ours. Curvature starts from nothing, as in a new run."""
+    groups = [
+        {**ours, "step": 0, **{k: x for k, x in theirs.items() if k not in _HOW_ADAMW_RAN}}
+        for ours, theirs in zip(our_groups, saved["param_groups"], strict=True)
+    ]
+    names = {"exp_avg": "momentum", "exp_avg_sq": "second_moment", "step": "adam_steps"}
+    state = {}
+    for key, theirs in saved["state"].items():
+        if theirs:
+            if missing := names.keys() - theirs.keys():
+                raise ValueError(
+                    f"Cannot load the checkpoint: its options are like AdamW's, but parameter "
+                    f"{key!r} has no {min(missing)}. It is another class's, or damaged."
+                )
+            state[key] = {ours: theirs[name] for name, ours in names.items()}
+            steps = float(theirs["step"])
+            state[key]["adam_steps"] = int(steps) if steps.is_integer() else steps
+    return {"state": state, "param_groups": groups}
 
 
 def load_old_pickle(file: Any, map_location: Any = None) -> Any:
@@ -130,7 +151,8 @@ class _Unpickler(pickle.Unpickler):
             return _Discarded
         if hasattr(found, "_family"):
             return _SavedOptimizer
-        return _Discarded if module.startswith("kfacopt.optim.") else found
+        is_kept = not module.startswith("kfacopt.") or module.startswith(_STILL_READ)
+        return found if is_kept else _Discarded
 
 
 class _SavedOptimizer(Optimizer):

@@ -1,5 +1,6 @@
 """What the optimizer knows of the loss: its kind, its reduction, and which output it reads."""
 
+import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from kfacopt.engine.outputs import logits_in, tensors_in
+from kfacopt.containers import logits_in, tensors_in
 from kfacopt.estimation.losses import KNOWN_LOSSES, describe
 
 OneLoss = str | Callable[..., Any] | None
@@ -20,14 +21,14 @@ _COUNTED = nn.CrossEntropyLoss, nn.MSELoss, nn.BCEWithLogitsLoss, str
 
 
 def by_head(loss: Losses) -> dict[Any, OneLoss]:
-    """Each head's loss, under its key in the output. Empty if there is only one loss."""
+    """Return each head's loss, under its key in the output. One loss alone has no heads."""
     if isinstance(loss, Mapping):
         return dict(loss)
     return dict(enumerate(loss)) if isinstance(loss, list | tuple) else {}
 
 
 def curvature_for(loss: Losses, curvature: str | None, update: str | None) -> str:
-    """The one that was asked for, or the empirical Fisher if that cannot be sampled."""
+    """Return the curvature that was asked for, or the empirical Fisher if it cannot be sampled."""
     if loss is None or curvature not in (None, "sampled") or update == "natural":
         return curvature or ("empirical" if loss is None else "sampled")
     given = by_head(loss).values() or [loss]
@@ -43,6 +44,8 @@ def curvature_for(loss: Losses, curvature: str | None, update: str | None) -> st
 
 
 class Objective:
+    """The objective finds the logits in a model's output, and knows their loss."""
+
     def __init__(
         self,
         curvature: str,
@@ -94,33 +97,46 @@ class Objective:
             self.loss = None  # nothing about it could change the step
         self.name = f"{type(self.loss).__name__} ({self._reduction})"
 
-    def logits(self, output: object, is_whole: bool, required: bool) -> Tensor | None:
-        """The tensor that the loss reads. Parts of a model that run on their own may have none."""
-        logits = logits_in(output := self._picked(output, is_whole))
-        trains = any(tensor.requires_grad for tensor in tensors_in(output))
-        if logits is None and is_whole and required and self.loss and trains:
-            kind = "a scalar" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    def __getstate__(self) -> tuple[dict[str, Any]]:
+        return (vars(self),)
+
+    def __setstate__(self, state: tuple[dict[str, Any]] | dict[str, Any]) -> None:
+        """Of an optimizer's pickle, this is restored first. Earlier releases wrote a bare dict."""
+        if isinstance(state, dict):
+            raise pickle.UnpicklingError(
+                "This optimizer was pickled whole by an earlier kfacopt. Open the file with "
+                "kfacopt.load_old_pickle, and load the optimizer's state_dict() into a new one."
+            )
+        vars(self).update(*state)
+
+    def logits(self, output: object, is_whole: bool, required: bool) -> dict[Any, Tensor]:
+        """Return the tensor that each head's loss reads. A part that runs alone may have none."""
+        picked: Any = self._picked(output, is_whole)
+        if self.heads:
+            return self._head_logits(picked, is_whole)
+        if (logits := logits_in(picked)) is not None:
+            return {None: logits}
+        if is_whole and required and self.loss and any(x.requires_grad for x in tensors_in(picked)):
+            kind = "a scalar" if isinstance(picked, Tensor) else f"a {type(picked).__name__}"
             raise ValueError(
                 f"loss= needs the model's logits, but its output is {kind}. Return them as a "
                 'tensor, a .logits field or a "logits" key; or pass a function that picks them, '
                 "such as output=lambda result: result[0]; or leave out loss=."
             )
-        return logits
+        return {}
 
-    def head_logits(self, output: object, is_whole: bool) -> dict[Any, Tensor]:
-        """The tensor that each head's loss reads."""
-        picked: Any = self._picked(output, is_whole)
-        if isinstance(picked, list | tuple) and all(isinstance(key, int) for key in self.heads):
-            picked = dict(enumerate(picked))
-        elif not isinstance(picked, Mapping):
-            picked = {key: getattr(picked, str(key), None) for key in self.heads}
-        found = {key: x for key in self.heads if (x := logits_in(picked.get(key))) is not None}
-        if is_whole and (missing := [key for key in self.heads if key not in found]):
+    def _head_logits(self, output: Any, is_whole: bool) -> dict[Any, Tensor]:
+        if isinstance(output, list | tuple) and all(isinstance(key, int) for key in self.heads):
+            output = dict(enumerate(output))
+        elif not isinstance(output, Mapping):
+            output = {key: getattr(output, str(key), None) for key in self.heads}
+        logits = {key: x for key in self.heads if (x := logits_in(output.get(key))) is not None}
+        if is_whole and (missing := [key for key in self.heads if key not in logits]):
             raise ValueError(
                 f"loss= has a head {missing[0]!r}, but the model's output has no such tensor. "
                 "Arrange the losses as the output is, or pass output= to rearrange that."
             )
-        return found
+        return logits
 
     def _picked(self, output: object, is_whole: bool) -> object:
         if self._output is not None and is_whole:
@@ -130,8 +146,8 @@ class Objective:
                 return self._output(output)
         return output
 
-    def scale(self, count: Tensor, ranks: int) -> Tensor | float:
-        """What turns the sum of `b bᵀ` into the curvature of the loss whose gradient is in `.grad`.
+    def scale(self, count: float, ranks: int) -> float:
+        """Return what turns `Σ b bᵀ` into the curvature of the loss whose gradient is in `.grad`.
 
         That loss is `c Σ ℓ`, where c is 1 / count for a mean, and 1 / ranks for a sum, which DDP
         averages. Sent vectors are those of `Σ ℓ`, so they need c. The user's own B is
@@ -139,11 +155,8 @@ class Objective:
         """
         if not self._true_scale:
             return 1.0
-        inverse = ranks if self._reduction == "sum" else count.where(count > 0, 1)
+        inverse = ranks if self._reduction == "sum" else count or 1
         if not self._empirical:
             return 1 / inverse
-        # Unlike get_scale(), this does not wait for the device.
-        loss_scale = (
-            1.0 if self._grad_scaler is None else self._grad_scaler.scale(count.new_ones(()))
-        )
+        loss_scale = 1.0 if self._grad_scaler is None else self._grad_scaler.get_scale()
         return inverse / (ranks * loss_scale) ** 2

@@ -1,132 +1,146 @@
-"""Gives each block to one rank, which alone holds its curvature and works out its step.
-
-KAISA (Pauloski et al., 2021) and Distributed Shampoo (Shi et al., 2023) divide their work so. A
-whole matrix reaches its owner by an all-to-all, as in Dion's Muon (Ahn et al., 2025).
-"""
+"""Gives each matrix to one rank, which alone holds its curvature and works out its step."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kfacopt.distributed import sharding
+from kfacopt.devices import zeros
+from kfacopt.distributed.dtensors import gather_full, is_sharded
+from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.estimation.block import CurvatureBlock, Shapes, State
+from kfacopt.distributed.transfer import find_routes
 from kfacopt.estimation.structure import has_vocabulary
-from kfacopt.precision import zeros
+from kfacopt.preconditioners.bucket import Exchange
+from kfacopt.preconditioners.curvature import Shapes, State
+from kfacopt.preconditioners.exchange import OwnerExchange
+from kfacopt.preconditioners.matrix import TrainedMatrix
 
 _MOMENTS = "momentum", "second_moment"
 _LEAST_SPLIT = 1024
 """A smaller tensor goes whole into every rank's checkpoint."""
 
 
-def memory(block: CurvatureBlock) -> int:
-    """How many numbers its owner holds."""
-    return sum(math.prod(shape) for own in owned_shapes(block).values() for shape in own.values())
+def costs(matrix: TrainedMatrix) -> tuple[int, int]:
+    """Return how many numbers its owner holds, and about the multiply-adds of one step."""
+    memory = sum(math.prod(x) for shapes in owned_shapes(matrix).values() for x in shapes.values())
+    widths = sum(side.width for side in matrix.preconditioner.sides.values())
+    # Owners are chosen before the roles are known.
+    polar = 2 * min(matrix.shape[1:]) * (not has_vocabulary(matrix.layer))
+    return memory, math.prod(matrix.shape) * (1 + widths + polar)
 
 
-def work(block: CurvatureBlock) -> int:
-    """About the multiply-adds of one step. Owners are chosen before the roles are known."""
-    widths = sum(side.width for side in block.structures.values())
-    polar = 2 * min(block.outputs, block.inputs) * (not has_vocabulary(block.layer))
-    return math.prod(block.layer.shape) * (1 + widths + polar)
-
-
-def owned_shapes(
-    block: CurvatureBlock, moments: Sequence[str] = _MOMENTS[:1]
-) -> dict[Tensor, Shapes]:
-    """The tensors in each parameter's state that only the owner has. A shard's momentum stays."""
-    found: dict[Tensor, Shapes] = {
-        p: {} if sharding.is_sharded(p) else dict.fromkeys(moments, tuple(p.shape))
-        for p in block.layer.parameters
+def owned_shapes(matrix: TrainedMatrix) -> dict[Tensor, Shapes]:
+    """Return the tensors of each parameter that only the owner has. A shard's momentum stays."""
+    shapes: dict[Tensor, Shapes] = {
+        p: {} if is_sharded(p) else {"momentum": tuple(p.shape)} for p in matrix.layer.parameters
     }
-    found[block.parameter] |= block.whole_shapes()
-    return found
-
-
-def assign(
-    blocks: Sequence[CurvatureBlock],
-    ranks: int,
-    fixed: Mapping[CurvatureBlock, int],
-    memory: Callable[[CurvatureBlock], int] = memory,
-) -> dict[CurvatureBlock, int]:
-    """The largest first, to the rank whose greater share, of memory or of work, stays the least."""
-    totals = [max(1, sum(map(cost, blocks))) for cost in (memory, work)]
-    shares = {
-        b: torch.tensor(
-            [memory(b) / totals[0], work(b) / totals[1]], dtype=torch.float64, device="cpu"
-        )
-        for b in blocks
-    }
-    loads, owners = torch.zeros(ranks, 2, dtype=torch.float64, device="cpu"), dict(fixed)
-    for block in sorted(blocks, key=lambda b: (b not in fixed, -float(shares[b].max()))):
-        owner = owners.setdefault(block, int((loads + shares[block]).amax(1).argmin()))
-        loads[owner] += shares[block]
-    return owners
+    shapes[matrix.parameter] |= matrix.shapes()
+    return shapes
 
 
 class Owners:
-    """Who holds what. A block that has any history keeps its owner, so no state ever has to move.
+    """This says who holds what. A matrix with any history keeps its owner, so no state moves.
 
     Args:
-        shard: As the optimizer was given it.
+        shard: Whether matrices have owners even where no parameter is sharded.
     """
 
     def __init__(self, shard: bool | None) -> None:
         if not isinstance(shard, bool | None):
             raise ValueError(f"shard must be True, False or None, not {shard!r}.")
-        self.shard, self.size, self.rank = shard, 1, 0
-        """`size` and `rank` are those in the group which they were chosen for."""
+        self._shard, self._size, self._rank = bool(shard), 1, 0
+        self.are_used = False
         self.held: dict[Tensor, tuple[int, Shapes]] = {}
-        """For each parameter of a block, its owner and the tensors that only that one holds."""
+        """For each parameter of a matrix, its owner and the tensors that only that one holds."""
         self.has_lent = False
         """Whether every rank has the eigenbases, which it needs to measure EKFAC's scales."""
+        self.exchange = Exchange()
+        self._routed: object = None
 
-    def applies(self, is_default: bool, parameters: Iterable[Tensor], ranks: Ranks) -> bool:
-        """`is_default` says whether the update is one that shards where the parameters do."""
-        by_default = self.shard is None and is_default and any(map(sharding.is_sharded, parameters))
-        return ranks.size > 1 and (by_default or bool(self.shard))
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"exchange": Exchange(), "_routed": None}
+
+    def fit(self, placement: Placement) -> bool:
+        """Return False if the process group has been made, or found, since they were chosen."""
+        return not self._shard or self._size == placement.ranks.size
 
     def choose(
-        self, blocks: Sequence[CurvatureBlock], ranks: Ranks, applies: bool, grafted: bool
+        self,
+        matrices: Sequence[TrainedMatrix],
+        trainable: Collection[Tensor],
+        unplaced: Collection[Tensor],
+        state: Mapping[Any, State],
+        ranks: Ranks,
     ) -> None:
-        if not applies or ranks.size != self.size:
-            self.held, self.size, self.rank = {}, ranks.size, ranks.rank
+        """Give each matrix an owner, if they are to have any."""
+        self.are_used = ranks.size > 1 and (self._shard or any(map(is_sharded, trainable)))
+        if not self.are_used or ranks.size != self._size:
+            self.held, self._size, self._rank = {}, ranks.size, ranks.rank
+        if not self.are_used:
+            self.exchange, self._routed = Exchange(), None
+            return
+        # One that is frozen, or whose module has yet to be found again, keeps its owner.
+        left = set(trainable).difference(unplaced, *(x.layer.parameters for x in matrices))
+        self.held = {p: x for p, x in self.held.items() if p in state and p not in left}
+        # If it may take AdamW steps, every rank has to keep its moments, unless they are sharded.
+        matrices = [x for x in matrices if is_sharded(x.parameter) or not x.may_need_adamw]
         fixed = {
-            b: self.held[b.parameter][0]
-            for b in blocks
-            if b.parameter in self.held and b.has_history
+            index: self.held[matrix.parameter][0]
+            for index, matrix in enumerate(matrices)
+            if matrix.parameter in self.held and matrix.has_history
         }
-        for block, owner in assign(blocks, ranks.size, fixed).items() if applies else ():
-            self.held |= {
-                p: (owner, shapes)
-                for p, shapes in owned_shapes(block, () if grafted else _MOMENTS[:1]).items()
-            }
-        self.mark(blocks, ranks)
+        for matrix, owner in zip(
+            matrices, ranks.divide(list(map(costs, matrices)), fixed), strict=True
+        ):
+            self.held |= {p: (owner, shapes) for p, shapes in owned_shapes(matrix).items()}
+        self.mark(matrices, ranks)
+        self.recall(state, ranks)
 
-    def mark(self, blocks: Iterable[CurvatureBlock], ranks: Ranks) -> None:
-        for block in blocks:
-            if block.parameter in self.held:
-                block.owner = self.held[block.parameter][0]
-                block.is_held = block.owner == ranks.rank
+    def mark(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
+        for matrix in matrices:
+            if matrix.parameter in self.held:
+                matrix.owner = self.held[matrix.parameter][0]
+                matrix.is_held = matrix.owner == ranks.rank
+
+    def connect(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
+        """Make `exchange` fit the owners. After they have changed, this is a collective."""
+        parameters = (p for matrix in matrices for p in matrix.layer.parameters)
+        owners = {p: self.held[p][0] for p in parameters if is_sharded(p) and p in self.held}
+        if (key := (ranks.size, owners)) == self._routed:
+            return
+        routes = find_routes(list(owners), list(owners.values()), ranks) if owners else []
+        if not all(route.is_whole for route in routes):
+            raise ValueError(
+                "The ranks of process_group do not hold all of each parameter between them. Pass "
+                "all the ranks that train the model."
+            )
+        self.exchange = OwnerExchange(ranks, dict(zip(owners, routes, strict=True)))
+        self._routed = key
 
     def foreign(self, parameter: Tensor, state: State, ranks: Ranks) -> set[str]:
-        """The entries of its state that are another rank's."""
+        """Return the keys of its state that are another rank's."""
         owner, shapes = self.held.get(parameter, (ranks.rank, {}))
         return set() if owner == ranks.rank else _owned_keys(shapes, state)
 
-    def lend(self, blocks: Iterable[CurvatureBlock], ranks: Ranks) -> None:
-        """A collective. What is lent is in the state until `recall`."""
-        owned: list[list[Tensor]] = [[] for _ in range(ranks.size)]
-        for block in blocks:
-            if block.owner is not None and block.has_scales and block.state["ready"]:
-                for key, shape in _bases(block.whole_shapes()).items():
-                    if not block.is_held:
-                        block.state[key] = zeros(block.parameter, *shape)
-                    owned[block.owner].append(block.state[key])
-        ranks.broadcast_from_owners(owned)
+    def lend(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
+        """Send all ranks the matrices' eigenbases, in a collective, to keep until `recall`."""
+        lent = []
+        for matrix in matrices:
+            if (
+                matrix.owner is not None
+                and matrix.preconditioner.has_scales
+                and matrix.state["ready"]
+            ):
+                for key, shape in matrix.shapes().items():
+                    if key.endswith(("_basis", "_eigenvalues")):
+                        if not matrix.is_held:
+                            matrix.state[key] = zeros(matrix.parameter, *shape)
+                        lent.append((matrix.owner, matrix.state[key]))
+        ranks.broadcast_from_owners(lent)
         self.has_lent = True
 
     def recall(self, state: Mapping[Any, State], ranks: Ranks) -> None:
@@ -135,69 +149,65 @@ class Owners:
         A sharded parameter keeps the keys, as torch reads a flattened checkpoint by them.
         """
         for parameter in self.held:
-            own = state.get(parameter, {})
-            for key in self.foreign(parameter, own, ranks):
-                own.pop(key, None)
-                if own and sharding.is_sharded(parameter):
-                    own[key] = None
+            kept = state.get(parameter, {})
+            for key in self.foreign(parameter, kept, ranks):
+                kept.pop(key, None)
+                if kept and is_sharded(parameter):
+                    kept[key] = None
         self.has_lent = False
 
     def to_save(self, parameter: Tensor, state: State, ranks: Ranks, spreads: bool) -> State:
-        """A parameter's state for a checkpoint: only this rank's entries, unless it `spreads`.
+        """Return a parameter's state to save: only this rank's entries, unless it `spreads`.
 
         Then this is a collective, and the owner's entries are cut evenly among the ranks, as
         DTensors, which whatever saves or gathers sharded weights knows how to treat.
         """
         foreign = self.foreign(parameter, state, ranks)
-        own = {key: value for key, value in state.items() if key not in foreign}
+        kept = {key: value for key, value in state.items() if key not in foreign}
         if not (spreads and parameter in self.held):
-            return own
+            return kept
         owner, shapes = self.held[parameter]
         keys = sorted(_owned_keys(shapes, state))
-        wholes = [own[key] if key in own else zeros(parameter, *shapes[key]) for key in keys]
-        ranks.broadcast_from_owners([wholes * (rank == owner) for rank in range(ranks.size)])
+        wholes = [kept[key] if key in kept else zeros(parameter, *shapes[key]) for key in keys]
+        ranks.broadcast_from_owners(zip(repeat(owner), wholes))
         for key, whole in zip(keys, wholes, strict=True):
-            own[key] = ranks.spread(whole) if whole.numel() >= _LEAST_SPLIT else whole
-        return own
+            kept[key] = ranks.spread(whole) if whole.numel() >= _LEAST_SPLIT else whole
+        return kept
 
     def follow(self, states: Mapping[Tensor, State], ranks: Ranks) -> None:
-        """A collective. What one rank alone has loaded is that rank's: a thaw changes owners."""
+        """Give each matrix to the rank whose checkpoint holds its state, in a collective."""
         held = {p: self.held[p][1] for p in states if p in self.held}
         if held:
             has = [bool(_owned_keys(x, states[p]) & states[p].keys()) for p, x in held.items()]
             claims = ranks.all_gather(torch.tensor(has, device=next(iter(held)).device).long())
             self.held = self.held | {
-                p: (own.index(1), held[p])
-                for p, own in zip(held, claims.T.tolist(), strict=True)
-                if sum(own) == 1
+                p: (by_rank.index(1), held[p])
+                for p, by_rank in zip(held, claims.T.tolist(), strict=True)
+                if sum(by_rank) == 1
             }
 
     def check_rank(self, ranks: Ranks) -> None:
-        """For a copy that may have been made elsewhere."""
-        if self.held and (self.rank, self.size) != (ranks.rank, ranks.size):
+        """Raise if this is a copy of another rank's."""
+        if self.held and (self._rank, self._size) != (ranks.rank, ranks.size):
             raise ValueError(
-                f"This optimizer was pickled by rank {self.rank} of {self.size}, and holds only "
+                f"This optimizer was pickled by rank {self._rank} of {self._size}, and holds only "
                 "that rank's part. Save it with torch.distributed.checkpoint."
             )
 
     def to_load(self, states: MutableMapping[Tensor, State], ranks: Ranks) -> None:
-        """The inverse of `to_save`, in place. It is a collective if anything was spread."""
+        """Undo `to_save`, in place. It is a collective if anything was spread."""
         for parameter, saved in states.items():
             foreign = self.foreign(parameter, saved, ranks)
-            own = {}
+            kept = {}
             for key, value in sorted(saved.items(), key=lambda item: str(item[0])):
-                stays = key in _MOMENTS and sharding.is_sharded(parameter)
-                whole = value if stays else sharding.gather_full(value)
+                stays = key in _MOMENTS and is_sharded(parameter)
+                whole = value if stays else gather_full(value)
                 if key not in foreign:
-                    own[key] = whole
-            states[parameter] = own
+                    kept[key] = whole
+            states[parameter] = kept
 
 
 def _owned_keys(shapes: Shapes, state: State) -> set[str]:
     """While a parameter takes AdamW steps for want of curvature, all ranks take them."""
     falls_back = "second_moment" in state and "second_moment" not in shapes
     return shapes.keys() - (_MOMENTS if falls_back else ())
-
-
-def _bases(shapes: Shapes) -> Shapes:
-    return {key: x for key, x in shapes.items() if key.endswith(("_basis", "_eigenvalues"))}

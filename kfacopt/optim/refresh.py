@@ -1,201 +1,250 @@
-"""Brings the curvature up to date within `step()`: running averages, then roots or eigenbases."""
+"""Brings the curvature up to date within `step()`: running averages, then roots or eigenbases.
 
+Every decision rests on the state or on values summed over the ranks. So all ranks make the same
+ones, and the same collectives.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.ranks import ALONE
-from kfacopt.estimation.block import CurvatureBlock
-from kfacopt.estimation.estimator import Estimator, sum_over_ranks, sum_to_owners
+from kfacopt.devices import working_dtype
+from kfacopt.estimation.estimator import Estimator, sum_over_ranks
+from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role
-from kfacopt.optim.backlog import NOT_FINITE, Findings
-from kfacopt.optim.collector import Collector
-from kfacopt.optim.objective import Objective
-from kfacopt.optim.plan import Plan
-from kfacopt.optim.schedule import decomposes
-from kfacopt.optim.settings import Settings
-from kfacopt.precision import working_dtype
+from kfacopt.optim.planner import Planner
+from kfacopt.optim.sums import Sums
+from kfacopt.preconditioners.curvature import Eigenbasis, Power, refresh_together
+from kfacopt.preconditioners.matrix import TrainedMatrix, Visibility
+from kfacopt.preconditioners.policy import Treatment
 
 _EMPIRICAL = (
     "The curvature of {} is the empirical Fisher. loss= gives none, as {}. That trains well; leave "
     "out loss= to accept it. For the GGN, see output=, class_dim=, and loss= for several heads."
 )
+_MISSING = (
+    "{} had gradients but no statistics, and will go without curvature until that changes. A layer "
+    "is seen only if it is used within a module's call, after the optimizer is built, and reached "
+    'by .backward(); under update="natural", it must also be called as a module, and '
+    "lead to the logits that loss= reads. Name layers in skip= to train them with AdamW."
+)
+_STRAY = (
+    "The parameters of {} are also used where the optimizer cannot see, as by F.linear(x, "
+    "layer.weight) or by a tied module with a forward of its own, and the curvature misses those "
+    "uses. Make them through a plain nn.Linear or nn.Embedding, or name the layers in skip= to "
+    "train them with AdamW."
+)
+_NOT_FINITE = "The statistics of {} were not finite, and were left out of the curvature."
 _FAILED = (
     "The eigendecomposition failed for {}, in float64 too. The last good basis stays in use; a "
     "layer that has none yet takes AdamW steps."
 )
 
 
-class Refresh:
-    """One step's refresh. It waits for the device only if it may have something to decompose.
+class Usage(NamedTuple):
+    """What became of one matrix in a step that collects. Each is a sum over the ranks."""
 
-    Every decision rests on the state or on values summed over the ranks, so all ranks make the
-    same ones, and the same collectives.
-    """
+    has_gradient: Any = 0
+    was_seen: Any = 0
+    rows: Any = 0
+    is_stray: Any = 0
+    """Whether a use of its weight went by its layers."""
+    is_fused: Any = 0
+    is_flipped: Any = 0
+    is_head: Any = 0
+    is_hidden: Any = 0
+    is_likely_head: Any = 0
+    total: Any = 0
+    """A number that is finite if its sums are."""
 
-    def __init__(self, plan: Plan, settings: Settings) -> None:
-        self._blocks, self._ranks = list(plan.blocks.values()), plan.placement.ranks
-        self._damping = {b: bucket.damping for bucket in plan.update.buckets for b in bucket.blocks}
-        self._settings, self._rule, self._backlog = settings, plan.rule, plan.backlog
-        self._owners, self._data_size = plan.owners, plan.placement.data_size
-        self._scale: Tensor | float = 1.0
-        self._weights: dict[CurvatureBlock, Tensor] = {}
 
-    def run(self, collector: Collector | None, objective: Objective, step: int) -> bool:
-        """Returns whether what the blocks have earned is to be reviewed."""
-        awaiting: list[CurvatureBlock] = []
-        reviews = False
-        if collector and any(b.takes_statistics or not b.state["offered"] for b in self._blocks):
-            self._average(collector, objective)
-            if reviews := self._must_read_now(collector):
-                awaiting = list(filter(collector.awaits_basis, self._backlog.read()))
-        if self._backlog and any(decomposes(self._settings, step, b) for b in self._ready_blocks()):
-            self._backlog.read()
+class BatchFacts(NamedTuple):
+    """What holds for all matrices in that step. Each is a sum over the ranks."""
 
-        def is_due(block: CurvatureBlock) -> bool:
-            state = block.state
-            if state["ready"] and not block.matches_damping(self._damping[block]):
-                return True
-            is_first = collector is not None and not state["ready"]
-            return state["stale"] and (is_first or decomposes(self._settings, step, block))
+    count: Any
+    """What a mean over the step's data divides by."""
+    is_empty: Any
+    is_incomplete: Any
+    had_forward: Any
 
-        if due := list(filter(is_due, self._blocks)):
-            self._backlog.read()
-            self._decompose(due)
-        if collector and awaiting:
-            self._measure_in_new_basis(collector, awaiting)
-        return reviews or bool(due)
 
-    def _ready_blocks(self) -> list[CurvatureBlock]:
-        """Their averages may have moved on the device, in collections that are still unread."""
-        return [block for block in self._blocks if block.state["ready"]]
+class Averaged(NamedTuple):
+    """How a step's sums entered a matrix's averages."""
 
-    def _must_read_now(self, collector: Collector) -> bool:
-        """Whether this step's findings may decide something in this step."""
+    scale: float
+    weight: float
 
-        def is_undecided(block: CurvatureBlock) -> bool:
-            is_ready = block.state["ready"] if collector.measures(block) else block.can_step
-            may_be_used = self._ranks.size > 1 or _has_gradient(block)
-            may_be_used &= block.is_watched or not block.takes_statistics
-            is_new = not block.state["offered"] or (may_be_used and not is_ready)
-            is_new |= may_be_used and block.lacks_role
-            return is_new or collector.awaits_basis(block)
 
-        # With nothing ever to decompose, there would be no later step at which to read them.
-        return any(map(is_undecided, self._blocks)) or not self._ready_blocks()
+def average(planner: Planner, sums: Sums) -> dict[TrainedMatrix, Averaged]:
+    """Sum a step's statistics over the ranks, and move the averages. This waits for the device."""
+    plan, settings, placement = planner.plan, planner.settings, planner.placement
+    if not any(x.keeps_curvature or not x.state["offered"] for x in plan.treatments):
+        return {}
+    if sums.empirical and not (sums.is_incomplete or planner.has_warned_of_fisher):
+        cause = sums.mismatch or "they do not lead to logits that it reads"
+        affected = (matrix for matrix in plan.treatments if matrix.parameter in sums.empirical)
+        planner.warn_of(_EMPIRICAL.format("{}", cause), affected)
+        planner.has_warned_of_fisher = True
+    # What this rank did not meet, another may have.
+    estimators = {
+        matrix: sums.estimator(matrix)
+        for matrix, treatment in plan.treatments.items()
+        if treatment.is_measured and (matrix.parameter in sums.measured or placement.ranks.size > 1)
+    }
+    rows = [
+        _usage(x, treatment, sums, estimators.get(x)) for x, treatment in plan.treatments.items()
+    ]
+    overall = BatchFacts(sums.count, sums.empty_batches, sums.is_incomplete, sums.had_forward)
+    batch, usages = _summed(overall, rows, estimators, planner)
+    by_matrix = dict(zip(plan.treatments, usages, strict=True))
+    _take_note(planner, batch, by_matrix)
 
-    def _average(self, collector: Collector, objective: Objective) -> None:
-        """Sum over the ranks, and move the averages of the blocks whose sums are sound."""
-        blocks = self._blocks
-        if collector.empirical and not collector.is_incomplete:
-            cause = collector.mismatch or "they do not lead to logits that it reads"
-            affected = (block for block in blocks if block.parameter in collector.empirical)
-            self._backlog.report_once(_EMPIRICAL, affected, cause)
-        # What this rank did not meet, another may have.
-        is_alone = self._ranks.size == 1
-        estimators = {
-            block: collector.estimator(block)
-            for block in filter(collector.measures, blocks)
-            if block.parameter in collector.measured or not is_alone
-        }
+    scale, averaged = sums.objective.scale(batch.count, placement.data_size), {}
+    seen = [matrix for matrix in estimators if by_matrix[matrix].was_seen]
+    for matrix in (matrix for matrix in seen if math.isfinite(by_matrix[matrix].total)):
+        averaged[matrix] = Averaged(scale, settings.weight(matrix.state["collections"]))
+        matrix.state.update(collections=matrix.state["collections"] + 1, stale=True)
+        if matrix.is_held:
+            matrix.preconditioner.update(estimators[matrix], *averaged[matrix])
+    planner.warn_of(_NOT_FINITE, (matrix for matrix in seen if matrix not in averaged))
+    return {matrix: x for matrix, x in averaged.items() if sums.awaits_basis(matrix)}
 
-        kinds = collector.missed.strays, collector.missed.fused, collector.flipped
 
-        def facts(block: CurvatureBlock) -> Sequence[float]:
-            rows = collector.rows[block.parameter]
-            is_seen = block.parameter in collector.measured if collector.measures(block) else rows
-            is_used = block.is_watched and _has_gradient(block)
-            role = collector.flow.role(block.parameter) if block.lacks_role else None
-            is_likely = block.lacks_role and collector.flow.is_likely_head(block.parameter)
-            roles = role is Role.HEAD, role is Role.HIDDEN, is_likely
-            return is_used, is_seen, rows, *(block.parameter in x for x in kinds), *roles
+def decompose_matrices(planner: Planner, due: Mapping[TrainedMatrix, Power]) -> None:
+    powers = {matrix.preconditioner: power for matrix, power in due.items()}
+    owners = {matrix.preconditioner: matrix.owner for matrix in due if matrix.owner is not None}
+    succeeded = dict(
+        zip(due, refresh_together(powers, planner.placement.ranks, owners), strict=True)
+    )
+    for matrix in filter(succeeded.get, due):
+        matrix.state.update(due[matrix]._asdict(), ready=True, stale=False)
+    planner.warn_of(_FAILED, (matrix for matrix in due if not succeeded[matrix]))
 
-        overall = 0, 0, collector.is_incomplete, collector.had_forward, *[0] * 5
-        tally = self._on_device([overall, *map(facts, blocks)])
-        for place, value in zip(tally[0], (collector.count, collector.empty_batches), strict=False):
-            place += value.to(place) if isinstance(value, Tensor) else value
-        if collector.padding:
-            none = tally.new_zeros((), dtype=torch.long)
-            padding = [collector.padding.get(b.parameter, none).to(none.device) for b in blocks]
-            tally[1:, 2].sub_(torch.stack(padding))
-        totals = self._totals(estimators, tally)
-        self._sum(estimators, tally, totals)
-        (count, empty, incomplete, forwards, *_), (used, seen, rows, *uses) = tally[0], tally[1:].T
-        seen = (seen > 0) & (used > 0) & ((count > 0) | (empty == 0))
 
-        known = [(block.state["collections"], block in estimators) for block in blocks]
-        counts, has_sums = self._on_device(known).T
-        is_finite, is_offered = totals.isfinite(), seen & (has_sums > 0)
-        averaged, broken = is_offered & is_finite, is_offered & ~is_finite
-        if self._backlog.averaged is not None:
-            counts = counts + self._backlog.averaged.to(counts)
-        weights = self._settings.weight(counts) * averaged
-        self._scale = objective.scale(count, self._data_size)
-        for block, weight in zip(blocks, weights.unbind(), strict=True):
-            if block in estimators and block.is_held:
-                self._weights[block] = weight
-                self._update(block, estimators[block])
-        shared = (x.expand_as(seen) for x in (empty + incomplete > 0, forwards))
-        findings = Findings._make([used, seen, rows, *uses, averaged, broken, *shared])
-        self._backlog.add(blocks, self._rule, findings)
+def measure_scales(
+    planner: Planner, sums: Sums, awaiting: Mapping[TrainedMatrix, Averaged]
+) -> None:
+    """Measure EKFAC's scales from the calls that were kept, now that the bases are new."""
+    planner.owners.lend(awaiting, planner.placement.ranks)
+    estimators = {}
+    for matrix in (x for x in awaiting if x.owner is None or x.state["ready"]):
+        assert isinstance(matrix.preconditioner, Eigenbasis)
+        estimators[matrix] = Estimator(matrix.weights, {}, basis=matrix.preconditioner.basis())
+        for joined in sums.kept.get(matrix.parameter, ()):
+            estimators[matrix].add_output_grads(joined)
+    rows = [Usage(total=_total(estimator)) for estimator in estimators.values()]
+    _, usages = _summed(BatchFacts(0, 0, 0, 0), rows, estimators, planner)
+    finite = {x for x, usage in zip(estimators, usages, strict=True) if math.isfinite(usage.total)}
+    for matrix in (matrix for matrix in finite if matrix.is_held):
+        matrix.preconditioner.update(estimators[matrix], *awaiting[matrix])
+    planner.warn_of(_NOT_FINITE, (matrix for matrix in estimators if matrix not in finite))
 
-    def _totals(self, estimators: Mapping[CurvatureBlock, Estimator], like: Tensor) -> Tensor:
-        """A number for each block, which is finite if its sums are."""
-        none = like.new_zeros(())
-        own = (_total(estimators[b]).to(none) if b in estimators else none for b in self._blocks)
-        return torch.stack(list(own))
 
-    def _sum(self, estimators: Mapping[CurvatureBlock, Estimator], *others: Tensor) -> None:
-        """Over the ranks. All get the others, and each block's holders its sums."""
-        sum_over_ranks([x for b, x in estimators.items() if b.owner is None], self._ranks, *others)
-        owned = {x: block.owner for block, x in estimators.items() if block.owner is not None}
-        sum_to_owners(owned, self._ranks)
-
-    def _update(self, block: CurvatureBlock, estimator: Estimator) -> None:
-        like = block.state["momentum"]
-        scale, weight = self._scale, self._weights[block].to(like.device, like.dtype)
-        block.update_averages(
-            estimator, scale.to(weight) if isinstance(scale, Tensor) else scale, weight
-        )
-
-    def _on_device(self, table: Sequence[Sequence[float]]) -> Tensor:
-        like = self._blocks[0].parameter
-        on_host = torch.tensor(table, dtype=working_dtype(like), device="cpu")
-        return on_host.to(like.device, non_blocking=True)
-
-    def _decompose(self, due: Sequence[CurvatureBlock]) -> None:
-        shared = {block: self._damping[block] for block in due if block.owner is None}
-        failed = due[0].decompose(shared, self._ranks)
-        if owned := [block for block in due if block.owner is not None]:
-            own = {block: self._damping[block] for block in owned if block.is_held}
-            failed_here = due[0].decompose(own, ALONE)
-            marks = self._on_device([[block in failed_here for block in owned]])[0]
-            self._ranks.all_reduce_sum([marks])
-            failed += [block for block, mark in zip(owned, marks.tolist(), strict=True) if mark]
-        for block in set(due).difference(failed):
-            block.note_decomposed(self._damping[block])
-        self._backlog.report(_FAILED, failed)
-
-    def _measure_in_new_basis(self, collector: Collector, blocks: Sequence[CurvatureBlock]) -> None:
-        self._owners.lend(blocks, self._ranks)
-        blocks = [block for block in blocks if block.owner is None or block.state["ready"]]
-        late = {b: Estimator(b.block, {}, basis=b.eigenbasis()) for b in blocks}
-        for block, estimator in late.items():
-            for joined in collector.deferred.get(block.parameter, ()):
-                estimator.add_output_grads(joined)
-        self._sum(late, totals := self._totals(late, self._on_device([[0]])))
-        is_finite = dict(zip(self._blocks, totals.isfinite().tolist(), strict=True))
-        finite = [is_finite[block] for block in late]
-        for block, estimator in late.items():
-            if is_finite[block] and block.is_held:
-                self._update(block, estimator)
-        self._backlog.report(NOT_FINITE, (b for b, ok in zip(late, finite, strict=True) if not ok))
+def _usage(
+    matrix: TrainedMatrix, treatment: Treatment, sums: Sums, estimator: Estimator | None
+) -> Usage:
+    """Return this rank's."""
+    key, flow = matrix.parameter, sums.flow if matrix.lacks_role else None
+    has_gradient = any(p.grad is not None for p in matrix.layer.parameters)
+    role = None if flow is None else flow.role(key)
+    return Usage(
+        has_gradient=has_gradient and bool(matrix.watched_layers()),
+        was_seen=key in (sums.measured if treatment.is_measured else sums.rows),
+        rows=sums.rows.get(key, 0),
+        is_stray=key in sums.strays and not sums.was_compiled,
+        is_fused=key in sums.fused,
+        is_flipped=key in sums.flipped,
+        is_head=role is Role.HEAD,
+        is_hidden=role is Role.HIDDEN,
+        is_likely_head=flow is not None and flow.is_likely_head(key, sums.was_compiled),
+        total=0 if estimator is None else _total(estimator),
+    )
 
 
 def _total(estimator: Estimator) -> Tensor:
     return torch.stack([x.sum() for x in estimator.sums]).sum()
 
 
-def _has_gradient(block: CurvatureBlock) -> bool:
-    return any(p.grad is not None for p in block.layer.parameters)
+def _summed(
+    batch: BatchFacts,
+    usages: Sequence[Usage],
+    estimators: Mapping[TrainedMatrix, Estimator],
+    planner: Planner,
+) -> tuple[BatchFacts, list[Usage]]:
+    """Sum these and the estimators over the ranks, and read the numbers, in one wait."""
+    values, like = [*batch, *chain(*usages)], next(iter(planner.plan.matrices))
+    on_host = [0 if isinstance(x, Tensor) else x for x in values]
+    table = torch.tensor(on_host, dtype=working_dtype(like), device="cpu")
+    table = table.to(like.device, non_blocking=like.is_cuda)  # MPS would read freed memory
+    if on_device := {n: x.to(table) for n, x in enumerate(values) if isinstance(x, Tensor)}:
+        places = torch.tensor(list(on_device), device="cpu")
+        table[places.to(like.device, non_blocking=like.is_cuda)] = torch.stack(
+            list(on_device.values())
+        )
+    owners = {estimator: matrix.owner for matrix, estimator in estimators.items()}
+    sum_over_ranks(estimators.values(), planner.placement.ranks, [table], owners)
+    numbers = iter(table.tolist())
+    batch = BatchFacts(*islice(numbers, len(batch)))
+    usages = [Usage(*islice(numbers, len(usage))) for usage in usages]
+    has_data = batch.count or not batch.is_empty
+    return batch, [x._replace(was_seen=x.was_seen and x.has_gradient and has_data) for x in usages]
+
+
+def _take_note(planner: Planner, batch: BatchFacts, usages: Mapping[TrainedMatrix, Usage]) -> None:
+    """Enter each matrix's role and rows in its state, and act on any use that went unseen."""
+    is_excused = batch.is_empty or batch.is_incomplete  # so that seeing nothing means nothing
+    is_offered = not is_excused or any(usage.was_seen for usage in usages.values())
+    warnings = {}
+    for matrix, usage in usages.items():
+        state, is_new = matrix.state, not matrix.state["offered"] or matrix.lacks_role
+        state["offered"] |= is_offered
+        if (is_shown := bool(usage.is_head or usage.is_hidden)) or usage.is_likely_head:
+            state.update(has_role=is_shown, is_head=not usage.is_hidden)
+        is_unseen = usage.has_gradient and matrix.is_unknown and not (usage.was_seen or is_excused)
+        is_stray = usage.is_stray and (is_new or matrix.is_unknown) and not matrix.weights.is_found
+        if planner.settings.is_natural:
+            warnings[matrix] = _MISSING if is_unseen else _stray_warning(usage, is_stray)
+        else:
+            warnings[matrix] = _follow_unseen(matrix, usage, batch, is_unseen, is_stray)
+        state["is_flipped"] |= bool(usage.is_flipped)
+        if usage.was_seen and (rows := usage.rows / matrix.layer.separate_layers):
+            state["rows"] = (state["rows"] + rows) / 2 if state["rows"] else rows
+    for message in _STRAY, _MISSING:
+        planner.warn_of(message, (matrix for matrix in usages if warnings[matrix] is message))
+
+
+def _follow_unseen(
+    matrix: TrainedMatrix, usage: Usage, batch: BatchFacts, is_unseen: bool, is_stray: bool
+) -> str | None:
+    """Look for the matrix's operations from now on, or give up on it. Return any warning."""
+    layers = matrix.weights.layers
+    # A user's layer type reads its module, and so cannot describe an operation.
+    can_seek = all(type(layer).__module__.startswith("kfacopt.") for layer in layers)
+    # A weight that one module uses in its own call has its curvature from there.
+    if (
+        is_stray
+        and (is_unseen or len(layers) > 1)
+        and can_seek
+        and matrix.visibility is Visibility.CALLED
+    ):
+        matrix.state.update(visibility=int(Visibility.SOUGHT), offered=False)
+        return None
+    if not is_unseen:
+        return _stray_warning(usage, is_stray)
+    is_sought = matrix.visibility is Visibility.SOUGHT
+    if is_sought and not usage.is_stray:  # only a penalty in the loss may have used it so far
+        return None if batch.had_forward else _MISSING
+    is_idle = matrix.layer.is_bare and not usage.is_fused
+    matrix.state["visibility"] = int(Visibility.UNMULTIPLIED if is_idle else Visibility.OPAQUE)
+    # For these there is nothing that the user could mend, and `summary()` tells.
+    is_expected = matrix.weights.is_found or usage.is_fused or isinstance(matrix.layer, Embedding)
+    is_taken_by_loss = usage.is_likely_head and not (usage.is_head or usage.is_hidden)
+    return None if is_taken_by_loss or (is_sought and is_expected) else _MISSING
+
+
+def _stray_warning(usage: Usage, is_stray: bool) -> str | None:
+    return _STRAY if is_stray and usage.rows and not usage.is_fused else None

@@ -1,27 +1,51 @@
-"""The options that hold for a whole optimizer, and their valid values."""
+"""The options that hold for a whole optimizer: their defaults, and the schedule that they set."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from kfacopt.arguments import check_choice, check_count, check_number
-from kfacopt.estimation.block import CurvatureBlock
-from kfacopt.estimation.roots import RootBlock
-from kfacopt.optim.defaults import MAX_PATCHES, Defaults, defaults_for
+from kfacopt.messages import check_choice, check_count, check_number
 from kfacopt.preconditioners.natural import Natural
-from kfacopt.preconditioners.normalized import Normalized
 from kfacopt.preconditioners.orthogonal import Orthogonal
 from kfacopt.preconditioners.rule import UpdateRule
 
-UPDATES = "orthogonal", "normalized", "natural"
+RULES: dict[str, Callable[..., UpdateRule]] = {
+    "orthogonal": Orthogonal,
+    "normalized": partial(Orthogonal, takes_polar=False),
+    "natural": Natural,
+}
+"""Each value of `update=`, with its rule."""
+
+MAX_FACTOR_DIM = 1024
+MAX_PATCHES = 1024
+
+
+class Defaults(NamedTuple):
+    """What an update uses for the arguments that are not given."""
+
+    damping: float = 0.03
+    max_factor_dim: int | None = None
+    factor_decay: float = 0.65
+    factor_every: int = 37
+    """A prime, so that a layer used on every second or third step is not always missed."""
+    eigen_every: int = 37
+    ramps: tuple[int, int] = 1, 1
+    """Until they have settled, those two intervals stay within the steps taken over these."""
+
+
+def defaults_for(optimizer: str, update: str) -> Defaults:
+    if update == "natural":
+        # A diagonal goes out of date much sooner than a basis does.
+        decay, every = (0.6, 5) if optimizer == "DiagGGN" else (0.8, 19)
+        return Defaults(1e-3, MAX_FACTOR_DIM, decay, every, eigen_every=38, ramps=(4, 2))
+    defaults = Defaults(max_factor_dim=MAX_FACTOR_DIM if update == "normalized" else None)
+    return defaults._replace(damping=1e-3) if optimizer == "DiagGGN" else defaults
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The constructor's plain-valued options, as `CurvatureOptimizer` documents them."""
+    """These are the constructor's plain-valued options, as `CurvatureOptimizer` documents them."""
 
     optimizer: str
     curvature: str
@@ -36,21 +60,18 @@ class Settings:
     adapts_damping: bool
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Settings":
-        """From the constructor's arguments, with the update's defaults for those not given."""
-        given, update = dict(arguments), arguments["update"]
-        defaults = defaults_for(given["optimizer"], update, given["curvature"])
+    def with_defaults(cls, **given: Any) -> "Settings":
+        defaults = defaults_for(given["optimizer"], given["update"])
         for name in "max_factor_dim", "factor_decay":
             given[name] = getattr(defaults, name) if given[name] is None else given[name]
         if given["max_patches"] == "auto":
-            is_exact = update == "natural" or given["sharing"] == "reduce"
-            is_exact |= (given["optimizer"], update) == ("DiagGGN", "normalized")
+            is_exact = given["update"] == "natural" or given["sharing"] == "reduce"
             given["max_patches"] = None if is_exact else MAX_PATCHES
-        return cls(**{name: given[name] for name in cls.__dataclass_fields__})
+        return cls(**given)
 
     def __post_init__(self) -> None:
         check_choice("curvature", self.curvature, "empirical", "sampled", "exact")
-        check_choice("update", self.update, *UPDATES)
+        check_choice("update", self.update, *RULES)
         check_choice("sharing", self.sharing, "expand", "reduce")
         for name in ("max_factor_dim", "max_patches", "factor_every", "eigen_every"):
             check_count(name, getattr(self, name), optional=True)
@@ -61,25 +82,62 @@ class Settings:
             check_number("kl_clip", self.kl_clip, positive=True)
         natural_only = {"kl_clip": self.kl_clip is not None, 'damping="auto"': self.adapts_damping}
         for option, given in natural_only.items():
-            if given and self.update != "natural":
+            if given and not self.is_natural:
                 raise ValueError(f'{option} needs update="natural".')
 
     @cached_property
     def defaults(self) -> Defaults:
-        return defaults_for(self.optimizer, self.update, self.curvature)
+        return defaults_for(self.optimizer, self.update)
 
-    def rule(self, kind: type[CurvatureBlock]) -> UpdateRule:
-        width, exponent = self.max_factor_dim, self.defaults.exponent
-        return {
-            "orthogonal": Orthogonal(kind if kind.has_scales else RootBlock, width, exponent),
-            "normalized": Normalized(kind, width, exponent),
-            "natural": Natural(kind, width, self.kl_clip),
-        }[self.update]
+    @cached_property
+    def rule(self) -> UpdateRule:
+        return RULES[self.update](self.optimizer, self.max_factor_dim, self.sends, self.kl_clip)
 
-    def weight(self, collections: Tensor) -> Tensor:
-        """That of new sums in an average of so many collections. The first ones count alike."""
-        return (collections + 1).reciprocal_().clamp_min_(1 - self.factor_decay)
+    @property
+    def is_natural(self) -> bool:
+        """Whether the update needs the curvature of the very loss in `.grad`, at its true scale.
+
+        The others do as well with TF32's products and a sample of a large batch's rows. They also
+        cover the matrices that only their operations show, or that no logits lead to.
+        """
+        return self.update == "natural"
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no other curvature may stand in for the one that was asked for."""
+        return self.is_natural or self.curvature == "exact"
+
+    @property
+    def sends(self) -> bool:
+        """Whether the curvature takes backward passes of our own."""
+        return self.curvature != "empirical"
+
+    @property
+    def joins_calls(self) -> bool:
+        """Whether the curvature needs all of a sample's uses of a weight together."""
+        return self.optimizer != "KFAC" or self.sharing == "reduce"
+
+    def collects(self, step: int) -> bool:
+        settled, ramp = self.defaults.factor_every, self.defaults.ramps[0]
+        return step % (self.factor_every or _interval(settled, within=step // ramp)) == 0
+
+    def decomposes(self, step: int) -> bool:
+        settled, ramp = self.defaults.eigen_every, self.defaults.ramps[1]
+        every = self.eigen_every or _interval(settled, within=step // ramp)
+        if self.factor_every and not self.eigen_every:
+            # The nearest multiple, so that fresh statistics do not lie unused.
+            every = self.factor_every * max(1, round(every / self.factor_every))
+        return step % every == 0
+
+    def weight(self, collections: int) -> float:
+        """Return that of new sums in an average of so many collections. The first count alike."""
+        return max(1 / (collections + 1), 1 - self.factor_decay)
 
 
 settings_of = lru_cache(typed=True)(Settings)
-"""From a group's `settings`, without checking them again at every step."""
+"""It takes a group's `settings`, and does not check them again at every step."""
+
+
+def _interval(settled: int, within: int) -> int:
+    """A default interval starts at 1, and doubles while it stays `within` so many steps."""
+    return min(settled, 1 << max(0, within.bit_length() - 1))

@@ -3,16 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from kfacopt.engine.eager import Eagerly
-from kfacopt.estimation.block import CurvatureBlock, State, Visibility
 from kfacopt.layers.roles import Role
-from kfacopt.optim.plan import BY_DESIGN, Plan
-from kfacopt.preconditioners.effort import Effort
-from kfacopt.tables import aligned
+from kfacopt.messages import aligned
+from kfacopt.optim.plan import Plan
+from kfacopt.optim.planner import BY_DESIGN
+from kfacopt.preconditioners.curvature import State
+from kfacopt.preconditioners.matrix import TrainedMatrix, Visibility
+from kfacopt.preconditioners.policy import Treatment
 
 SCREEN = 30
 """A table with more rows than this groups those that repeat."""
@@ -40,7 +41,7 @@ class Summary:
     """Print it for the table."""
 
     _rows: list[Row]
-    _eagerly: Eagerly | None = None
+    _why_eager: str | None = None
 
     @property
     def coverage(self) -> float:
@@ -66,10 +67,10 @@ class Summary:
         for name, treatment, count, factors, size, note, role in _grouped(self._rows):
             table.append((name, role, treatment, f"{count:,}", factors, _size(size), note))
         lines = aligned(table, "<<<><><")
-        if self._eagerly is not None:
-            reason, whole_process = self._eagerly
-            what = "all compiled code" if whole_process else "this model"
-            lines.append(f"On steps that collect, {what} runs eagerly: {reason}.")
+        if self._why_eager is not None:
+            lines.append(
+                f"On steps that collect, all compiled code runs eagerly: {self._why_eager}."
+            )
         total = sum(row.parameters for row in self._rows)
         shares = ", ".join(f"{share:.1%} {kind}" for kind, share in self.shares.items())
         held = _size(sum(row.bytes for row in self._rows))
@@ -78,79 +79,76 @@ class Summary:
 
 
 def _grouped(rows: list[Row]) -> Iterator[Row]:
-    """One row for the layers that differ only in the numbers in their names, with their sums."""
+    """Yield one row, of sums, for the layers that differ only in the numbers in their names."""
     alike: dict[object, list[Row]] = {}
     for index, row in enumerate(rows):
         pattern = row._replace(name=re.sub(r"\d+", "*", row.name), bytes=0)
         kind = BY_DESIGN if row.note == BY_DESIGN else pattern
         alike.setdefault(kind if len(rows) > SCREEN else index, []).append(row)
-    for key, own in alike.items():
-        first = own[0]
-        if len(own) > 1:
-            pieces = zip(*(re.split(r"(\d+)", row.name) for row in own), strict=False)
+    for key, members in alike.items():
+        first = members[0]
+        if len(members) > 1:
+            pieces = zip(*(re.split(r"(\d+)", row.name) for row in members), strict=False)
             name = "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
             first = first._replace(
-                name=f"{len(own)} × {'vectors' if key == BY_DESIGN else name}",
-                parameters=sum(row.parameters for row in own),
-                bytes=sum(row.bytes for row in own),
+                name=f"{len(members)} × {'vectors' if key == BY_DESIGN else name}",
+                parameters=sum(row.parameters for row in members),
+                bytes=sum(row.bytes for row in members),
             )
         yield first
 
 
-def summarize(plan: Plan, state: Mapping[Any, State], eagerly: Eagerly | None) -> Summary:
-    covered = {p for block in plan.blocks.values() for p in block.layer.parameters}
-    cached = {b: bucket.cached_bytes() for bucket in plan.update.buckets for b in bucket.blocks}
+def summarize(plan: Plan, why_eager: str | None, has_roles: bool) -> Summary:
+    covered = {p for matrix in plan.treatments for p in matrix.layer.parameters}
     rows = []
-    for index, parameter in enumerate(plan.trainable):
+    for index, (parameter, state) in enumerate(plan.states.items()):
         if not parameter.requires_grad:
             continue
-        if block := plan.blocks.get(parameter):
-            rows.append(_block_row(block, plan.efforts[block], state, cached[block]))
+        if matrix := plan.matrices.get(parameter):
+            is_known = has_roles and (state["is_head"] or not matrix.lacks_role)
+            row = _matrix_row(matrix, plan.treatments[matrix], plan.states)
+            rows.append(row._replace(role=matrix.role.value if is_known else ""))
         elif parameter not in covered:
             name = plan.survey.names.get(parameter, f"parameter {index}")
             reason = plan.survey.reasons.get(parameter, "in no module that has been called")
-            size = _bytes(state[parameter].values())
-            rows.append(Row(name, "AdamW", parameter.numel(), "", size, reason))
-    return Summary(rows, eagerly)
+            rows.append(Row(name, "AdamW", parameter.numel(), "", _bytes(state.values()), reason))
+    return Summary(rows, why_eager)
 
 
-def _block_row(
-    block: CurvatureBlock, effort: Effort, state: Mapping[Any, State], cached: int
-) -> Row:
-    layer, *others = block.block.layers
-    own, treatment = block.state, block.treatment
+def _matrix_row(matrix: TrainedMatrix, treatment: Treatment, states: Mapping[Tensor, State]) -> Row:
+    layer, *others = matrix.weights.layers
+    state, label = matrix.state, matrix.preconditioner.name
     names = dict.fromkeys(other.name for other in others if other.name != layer.name)
     notes = [f"shared with {', '.join(names)}"] if names else []
-    is_unseen = block.visibility in _UNSEEN and not own.get("rows")
-    is_undecided = block.optional and not (own["rows"] or is_unseen)
-    if block.is_private:
+    is_unseen = matrix.visibility in _UNSEEN and not state["rows"]
+    is_undecided = matrix.is_optional and not (state["rows"] or is_unseen)
+    if matrix.is_private:
         notes.append("a PrivateOptimizer lets it see only the noised gradient")
     elif is_unseen:
-        notes.append(_UNSEEN[block.visibility])
+        notes.append(_UNSEEN[matrix.visibility])
     elif is_undecided:
         notes.append("its first batch will show whether curvature pays")
-    elif effort.reason:
-        notes.append(effort.reason)
-    if effort.earns_curvature and not (effort.whitens or is_undecided or is_unseen):
+    elif treatment.reason:
+        notes.append(treatment.reason)
+    if treatment.is_measured and not (treatment.whitens or is_undecided or is_unseen):
         notes.append("no curvature yet")
-    is_plain = is_unseen or not (effort.whitens or is_undecided)
-    if is_plain:
-        treatment = "orthogonalised" if block.role is Role.HIDDEN else "row-wise"
-    took_adams_steps = any(state[p]["adam_steps"] for p in layer.parameters)
-    if (is_unseen or (is_undecided and took_adams_steps)) and not block.can_step:
-        treatment = "AdamW"
-    elif own["offered"] and not block.can_step and took_adams_steps:
-        treatment = "AdamW"
-        missing = "no decomposition yet" if own["collections"] else "no statistics have reached it"
-        notes.append(missing)
+    if is_plain := is_unseen or not (treatment.whitens or is_undecided):
+        label = "orthogonalised" if matrix.role is Role.HIDDEN else "row-wise"
+    took_adams_steps = any(states[p]["adam_steps"] for p in layer.parameters)
+    if (is_unseen or (is_undecided and took_adams_steps)) and not matrix.can_step:
+        label = "AdamW"
+    elif state["offered"] and not matrix.can_step and took_adams_steps:
+        label = "AdamW"
+        notes.append(
+            "no decomposition yet" if state["collections"] else "no statistics have reached it"
+        )
     return Row(
         layer.name or type(layer.module).__name__,
-        treatment,
+        label,
         sum(p.numel() for p in layer.parameters),
-        "none" if is_plain else block.describe(),
-        cached + _bytes(value for p in layer.parameters for value in state[p].values()),
+        "none" if is_plain else matrix.preconditioner.describe(),
+        _bytes(value for p in layer.parameters for value in states[p].values()),
         "; ".join(notes),
-        block.role.value if "has_role" in own and (own["is_head"] or not block.lacks_role) else "",
     )
 
 

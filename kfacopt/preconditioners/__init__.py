@@ -1,1 +1,1 @@
-"""The update rules, one to a file: from gradients and curvature to new weights."""
+"""From gradients and curvature to new weights: the two forms of curvature, and the update rules."""

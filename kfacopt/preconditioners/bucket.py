@@ -1,273 +1,156 @@
-"""Parameters and blocks that are alike take their step together, in one set of operations."""
+"""Matrices that are alike take their step together, in one set of operations."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
-from kfacopt.distributed.sharding import (
-    chunk_of,
-    gather_full,
-    laid_out_as,
-    local_part,
-    sharded_like,
-)
-from kfacopt.estimation.block import CurvatureBlock, State
-from kfacopt.estimation.factor import Kronecker
-from kfacopt.estimation.scaling import to_unit_mean
-from kfacopt.precision import working_dtype, zeros
-from kfacopt.preconditioners.effort import Effort
-from kfacopt.preconditioners.rounding import round_into
+from kfacopt.devices import zeros
+from kfacopt.preconditioners.curvature import Power, State
+from kfacopt.preconditioners.matrix import TrainedMatrix
+from kfacopt.preconditioners.policy import Treatment
+from kfacopt.preconditioners.subgroup import Subgroup
 
-_OWN_SHARE = 0.01
+Source = Callable[["Bucket", Subgroup], Sequence[Tensor]]
+"""It gives a tensor for each parameter, entry by entry, so that a shard's needs no other shard."""
 
-
-class Subgroup(NamedTuple):
-    """Parameters of one group, dtype and device, each with its state, for foreach operations.
-
-    Of sharded parameters, its methods give and take this rank's parts.
-    """
-
-    parameters: list[Tensor]
-    states: list[State]
-    group: dict[str, Any]
-    places: Sequence[int]
-    """Where each parameter is in the subgroup that this one was selected from."""
-    numbers: Sequence[int]
-    """Where each is among all of the optimizer's."""
-    is_sharded: bool
-
-    def with_gradients(self, wanted: Iterable[bool]) -> "Subgroup":
-        """Those of the wanted parameters that have a gradient."""
-        at = [i for i, ok in enumerate(wanted) if ok and self.parameters[i].grad is not None]
-        states, numbers = [self.states[i] for i in at], [self.numbers[i] for i in at]
-        parameters = [self.parameters[i] for i in at]
-        return Subgroup(parameters, states, self.group, at, numbers, self.is_sharded)
-
-    def gradients(self) -> list[Tensor]:
-        """Those of what is minimised."""
-        grads = self.local(self.raw_gradients())
-        return list(torch._foreach_neg(grads)) if self.group.get("maximize") else grads
-
-    def raw_gradients(self) -> list[Tensor]:
-        """Each `.grad`, laid out as its parameter is."""
-        grads = list(map(gradient, self.parameters))
-        return list(map(laid_out_as, grads, self.parameters)) if self.is_sharded else grads
-
-    def momenta(self) -> list[Tensor]:
-        return self.local([state["momentum"] for state in self.states])
-
-    def nesterov(self, momentum: float, is_updated: bool = False) -> Sequence[Tensor]:
-        """Update the running means, unless Adam's step has. The look-ahead is in new tensors."""
-        grads, averages = self.gradients(), self.momenta()
-        if not is_updated:
-            torch._foreach_lerp_(averages, grads, 1 - momentum)
-        return torch._foreach_lerp(grads, averages, momentum)
-
-    def local(self, tensors: list[Tensor]) -> list[Tensor]:
-        return list(map(local_part, tensors)) if self.is_sharded else tensors
-
-    def descend(
-        self, directions: Sequence[Tensor], size: float = 1.0, scales: Sequence[Tensor] = ()
-    ) -> None:
-        """Apply decoupled weight decay, then subtract `lr · size · directions · scales`."""
-        lr, decay = self.group["lr"], self.group["weight_decay"]
-        weights = targets = self.local(self.parameters)
-        dtype = working_dtype(weights[0])
-        if is_narrow := weights[0].is_floating_point() and weights[0].dtype != dtype:
-            weights = [parameter.to(dtype) for parameter in weights]
-        if decay:
-            torch._foreach_mul_(weights, 1 - lr * decay)
-        if scales:
-            torch._foreach_addcmul_(weights, list(directions), list(scales), -float(lr) * size)
-        else:
-            torch._foreach_sub_(weights, list(directions), alpha=lr * size)
-        for index, parameter in enumerate(targets if is_narrow else ()):
-            keys = self.group["seed"], self.group["step"], self.numbers[index]
-            round_into(parameter, weights[index], hash(keys) % 2**63)
-
-
-Source = Callable[[Subgroup], Sequence[Tensor]]
-"""Gives a tensor for each parameter, entry by entry, so that a shard's needs no other shard."""
-
-Direction = Callable[..., Tensor]
-"""From a bucket and the `[K·G, O, I]` matrices of each source, to the step's."""
+Direction = Callable[["Bucket", Tensor], Tensor]
+"""It takes a bucket and the `[K·G, O, I]` matrices of a source, and returns the step's."""
 
 Steps = Iterator[tuple["Bucket", Subgroup, Sequence[Tensor]]]
 
 
 class Bucket:
-    """K blocks of one layout, whose matrices make one tensor `[K·G, O, I]`. It lasts between steps.
+    """A bucket holds K matrices of one layout and treatment, as one tensor `[K·G, O, I]`.
 
-    `curvature` is one block with all their groups end to end. It owns the memory, and each member's
-    state holds views of it. A member with no gradient or no curvature yet goes through the
-    arithmetic as zeros, and is not stepped.
+    It owns the memory of their curvature, and each member's state holds views of that. A member
+    with no gradient or no curvature yet goes through the arithmetic as zeros, and is not stepped.
 
     Args:
-        subgroups: The blocks' weights, then their biases.
+        subgroups: The members' weights, then their biases.
     """
 
     def __init__(
-        self, blocks: Sequence[CurvatureBlock], subgroups: Sequence[Subgroup], effort: Effort
+        self, members: Sequence[TrainedMatrix], subgroups: Sequence[Subgroup], treatment: Treatment
     ) -> None:
-        self.effort = effort
-        self.blocks, self.subgroups, self.layer = blocks, subgroups, blocks[0].layer
-        self.curvature = copy.copy(blocks[0])
-        self.curvature.state, self.curvature.groups = {}, len(blocks) * self.layer.groups
-        for key in blocks[0].state_shapes():
-            whole = self.curvature.state[key] = torch.cat([block.state[key] for block in blocks])
-            for block, view in zip(blocks, whole.chunk(len(blocks)), strict=True):
-                block.state[key] = view
+        self.members, self.subgroups, self.treatment = members, subgroups, treatment
+        first = members[0]
+        self.layer, self.owner, self.is_held = first.layer, first.owner, first.is_held
+        self.group, self.state = subgroups[0].group, State()
+        for key in first.held_shapes():
+            whole = self.state[key] = torch.cat([member.state[key] for member in members])
+            for member, view in zip(members, whole.chunk(len(members)), strict=True):
+                member.state[key] = view
+        self.preconditioner = copy.copy(first.preconditioner)
+        """This one has all the members' groups, end to end."""
+        self.preconditioner.state = self.state
+        self.preconditioner.groups *= len(members)
+        self.selected: list[Subgroup] = []
+        """The parameters that take this step."""
         self.norms: Sequence[Tensor] = ()
         """Those of this step's gradients and of the momenta before it, as `measure` gives them."""
-        self._selected: dict[int, Subgroup] = {}
-        self._roots: tuple[object, Kronecker] | None = None
+        self._positions: list[int] = []
 
     @property
-    def damping(self) -> float:
-        return self.subgroups[0].group["damping"]
-
-    @property
-    def selected(self) -> list[Subgroup]:
-        return list(self._selected.values())
+    def power(self) -> Power:
+        return Power(float(self.group["damping"]), *self.treatment.exponents)
 
     def owns_state(self) -> bool:
-        """Whether the members still hold its views. Offloading or copying the state ends that."""
+        """Return whether the members still hold its views. Offloading the state ends that."""
         return all(
-            block.state[key].untyped_storage() is whole.untyped_storage()
-            for key, whole in self.curvature.state.items()
-            for block in self.blocks
+            member.state[key].untyped_storage() is whole.untyped_storage()
+            for key, whole in self.state.items()
+            for member in self.members
         )
 
     def select(self) -> list[Subgroup]:
-        """Settle which parameters take this step, and return them."""
-        ready = [block.can_step for block in self.blocks]
-        subgroups = (subgroup.with_gradients(ready) for subgroup in self.subgroups)
-        self._selected = {n: subgroup for n, subgroup in enumerate(subgroups) if subgroup.places}
+        """Settle which parameters take this step, and return them. They give up AdamW's steps."""
+        can_step = [member.can_step for member in self.members]
+        subgroups = [subgroup.with_gradients(can_step) for subgroup in self.subgroups]
+        self._positions = [n for n, subgroup in enumerate(subgroups) if subgroup.places]
+        self.selected = [subgroups[n] for n in self._positions]
+        for subgroup in self.selected:
+            for state in subgroup.states:
+                if "second_moment" in state:
+                    self._leave_adamw(state)
         return self.selected
 
-    def gather(self, source: Source, are_whole: bool = False) -> Tensor:
-        """The matrices of the tensors that `source` gives for the parameters.
-
-        Unless they `are_whole`, those of sharded parameters are gathered from all ranks.
-        """
-        stacks = {}
-        for n, subgroup in self._selected.items():
-            tensors = source(subgroup)
-            if subgroup.is_sharded and not are_whole:
-                tensors = list(map(gather_full, map(sharded_like, tensors, subgroup.parameters)))
-            stacks[n] = self._stacked(subgroup, tensors)
-        like, count = next(iter(stacks.values())), len(self.blocks)
+    def stack(self, tensors: Sequence[Sequence[Tensor]]) -> Tensor:
+        """Return the matrices that are made of a whole tensor for each selected parameter."""
+        stacks = dict(zip(self._positions, map(self._stacked, self.selected, tensors), strict=True))
+        like, count = tensors[0][0], len(self.members)
         parts = [
             stacks[n] if n in stacks else like.new_zeros(count, *subgroup.parameters[0].shape)
             for n, subgroup in enumerate(self.subgroups)
         ]
         return self.layer.pack(parts).flatten(0, 1)
 
-    def scatter(
-        self, matrices: Tensor, are_whole: bool = False
-    ) -> Iterator[tuple[Subgroup, list[Tensor]]]:
-        """The inverse of `gather`: each subgroup that takes the step, with its parts."""
+    def unstack(self, matrices: Tensor) -> Iterator[list[Tensor]]:
+        """This is the inverse of `stack`."""
         stacks = self.unpack(matrices)
-        for n, subgroup in self._selected.items():
+        for n, subgroup in zip(self._positions, self.selected, strict=True):
             # A GPU takes a list in one kernel only if it is laid out as the parameters are.
-            rows = (stacks[n].contiguous() if len(self.blocks) > 1 else stacks[n]).unbind()
-            parts = [rows[i] for i in subgroup.places]
-            if subgroup.is_sharded and not are_whole:
-                pairs = zip(parts, subgroup.parameters, strict=True)
-                parts = [x[chunk_of(p).index].clone() for x, p in pairs]  # views hold the whole
-            yield subgroup, parts
+            rows = (stacks[n].contiguous() if len(self.members) > 1 else stacks[n]).unbind()
+            yield [rows[i] for i in subgroup.places]
 
     def unpack(self, matrices: Tensor) -> list[Tensor]:
-        """`[K, *shape]` for each subgroup."""
-        return self.layer.unpack(matrices.unflatten(0, (len(self.blocks), -1)))
+        """Return `[K, *shape]` for each subgroup."""
+        return self.layer.unpack(matrices.unflatten(0, (len(self.members), -1)))
 
     def measure(self) -> None:
         """Set `norms` to two tensors `[K]` on the device. Of stacks, each expert's, as `[K·G]`."""
-        parts, axes = [], (1, 2) if self.layer.is_stack else None
-        for subgroup in self._selected.values():
-            tensors = [*subgroup.raw_gradients(), *(x["momentum"] for x in subgroup.states)]
-            if axes or subgroup.is_sharded:
-                norms = [gather_full(torch.linalg.vector_norm(x, dim=axes)) for x in tensors]
+        parts = []
+        for subgroup in self.selected:
+            tensors = subgroup.gradients() + subgroup.momenta()
+            if self.layer.is_stack:
+                norms = [torch.linalg.vector_norm(x, dim=(1, 2)) for x in tensors]
             else:
                 norms = list(torch._foreach_norm(tensors))
-            if (count := len(subgroup.places)) < len(self.blocks):
+            if (count := len(subgroup.places)) < len(self.members):
                 halves = norms[:count], norms[count:]
                 norms = [norm for half in halves for norm in self._stacked(subgroup, half)]
             parts.append(torch.stack(norms))
         self.norms = reduce(torch.hypot, parts).view(2, -1).unbind()
 
-    def roots(self) -> Kronecker:
-        """`curvature.roots`, kept until a decomposition or the damping changes."""
-        key = float(self.damping), [block.decompositions for block in self.blocks]
-        if self._roots is None or self._roots[0] != key:
-            self._roots = key, self.curvature.roots(self.damping)
-        return self._roots[1]
-
-    def precondition(self, matrices: Tensor) -> Tensor:
-        """`[K·G, O, I]` over a power of the curvature, as a new tensor."""
-        curvature = self.curvature
-        if not curvature.has_scales:
-            return curvature.cropped(self.roots().multiply(matrices))
-        scales = self.damped_scales(matrices).pow_(-curvature.exponents[0])
-        return curvature.scale_in_basis(matrices, scales)
-
-    def damped_scales(self, matrices: Tensor) -> Tensor:
-        """What `precondition` divides these matrices by a power of, as a new tensor."""
-        curvature = self.curvature
-        damped = curvature.spectrum() + self.damping
-        if not curvature.has_factors:
-            # A diagonal is a few steps old. A token or unit that has come alive since then would
-            # take up the layer's whole step, so each entry's own square counts for a little too.
-            count = curvature.outputs * curvature.inputs
-            damped.add_(to_unit_mean(matrices.square(), count, self.layer), alpha=_OWN_SHARE)
-        return damped
-
-    def cached_bytes(self) -> int:
-        """The memory held for each member beside its state."""
-        roots = () if self._roots is None else self._roots[1]
-        held = set(self.curvature.state.values())
-        return sum(root.data.nbytes for root in roots if root.data not in held) // len(self.blocks)
-
     def _stacked(self, subgroup: Subgroup, tensors: Sequence[Tensor]) -> Tensor:
-        at = subgroup.places
-        parts = dict(zip(at, tensors, strict=True))
-        if len(self.blocks) == 1:
-            return parts[0].unsqueeze(0)
-        absent = parts[at[0]] if len(at) == len(self.blocks) else torch.zeros_like(parts[at[0]])
-        return torch.stack([parts.get(i, absent) for i in range(len(self.blocks))])
+        if (count := len(self.members)) == 1:
+            return tensors[0].unsqueeze(0)
+        parts = dict(zip(subgroup.places, tensors, strict=True))
+        absent = tensors[0] if len(parts) == count else torch.zeros_like(tensors[0])
+        return torch.stack([parts.get(i, absent) for i in range(count)])
+
+    def _leave_adamw(self, state: State) -> None:
+        keeps_room = self.members[0].may_need_adamw
+        if state["adam_steps"] or not keeps_room:
+            if self.preconditioner.true_scale:  # the natural update's is no mean of gradients
+                state["momentum"].zero_()
+            state["adam_steps"] = 0
+            state["second_moment"].zero_() if keeps_room else state.pop("second_moment")
 
 
 class Exchange:
-    """Runs a rule's arithmetic on each bucket, here. `OwnerExchange` divides it among ranks."""
+    """This runs a rule's arithmetic on each bucket. `OwnerExchange` divides it among ranks."""
 
-    def steps(
-        self, buckets: Sequence[Bucket], sources: Sequence[Source], direction: Direction
-    ) -> Steps:
-        """Each subgroup that takes a step here, with this rank's part of it."""
+    def steps(self, buckets: Sequence[Bucket], source: Source, direction: Direction) -> Steps:
+        """Yield each subgroup that takes a step here, with this rank's part of that step."""
         for bucket in buckets:
             bucket.measure()
-            pairs = bucket.scatter(direction(bucket, *map(bucket.gather, sources)))
-            yield from ((bucket, *pair) for pair in pairs)
-
-    def takes_part(self, bucket: Bucket) -> bool:
-        """Whether `steps` calls the sources for it on this rank."""
-        return True
+            matrices = bucket.stack([source(bucket, subgroup) for subgroup in bucket.selected])
+            steps = bucket.unstack(direction(bucket, matrices))
+            del matrices
+            yield from zip(repeat(bucket), bucket.selected, steps)
 
     def share_weights(self, buckets: Sequence[Bucket]) -> None:
         """Send other ranks the weights that were stepped here alone."""
 
     def total(self, terms: Sequence[Tensor], like: Tensor) -> Tensor:
-        """The sum of what all the blocks' holders have worked out."""
+        """Return the sum of what all the matrices' holders have worked out."""
         return torch.stack([zeros(like), *(term.to(like.device) for term in terms)]).sum()
 
 
-def gradient(parameter: Tensor) -> Tensor:
-    """The parameter's gradient, dense and in the working precision."""
-    grad, dtype = parameter.grad, working_dtype(parameter)
-    assert grad is not None
-    grad = grad.to_dense() if grad.is_sparse else grad
-    return grad if grad.dtype == dtype else grad.to(dtype)
+def gradients(bucket: Bucket, subgroup: Subgroup) -> Sequence[Tensor]:
+    """This is the `Source` for a rule that takes no momentum of them."""
+    return subgroup.gradients()

@@ -1,16 +1,20 @@
-"""Brings each bucket's matrices to the rank that works out its step, and that step back."""
+"""Brings each bucket's matrices to the rank that works out its step, and that step back.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
+KAISA (Pauloski et al., 2021) and Distributed Shampoo (Shi et al., 2023) divide their work so. A
+whole matrix reaches its owner by an all-to-all, as in Dion's Muon (Ahn et al., 2025).
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, count
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from kfacopt.devices import working_dtype, zeros
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.distributed.sharding import chunk_of
-from kfacopt.distributed.transfer import Route, from_owners, to_owners
-from kfacopt.precision import working_dtype, zeros
-from kfacopt.preconditioners.bucket import Bucket, Direction, Exchange, Source, Steps, Subgroup
+from kfacopt.distributed.transfer import Pending, Route, from_owners, to_owners
+from kfacopt.preconditioners.bucket import Bucket, Direction, Exchange, Source, Steps
 
 ROUND_ELEMENTS = 2**24
 """An owner takes on about so many weights at a time, or one bucket if that has more."""
@@ -20,135 +24,108 @@ class OwnerExchange(Exchange):
     """A bucket is worked out by whoever holds its curvature. Shards are sent there and back.
 
     Args:
-        routes: Those of the sharded parameters whose blocks have owners.
+        routes: Those of the matrices' sharded parameters.
     """
 
     def __init__(self, ranks: Ranks, routes: Mapping[Tensor, Route]) -> None:
-        self.ranks, self._routes = ranks, routes
+        self._ranks, self._routes = ranks, routes
 
-    def steps(
-        self, buckets: Sequence[Bucket], sources: Sequence[Source], direction: Direction
-    ) -> Steps:
-        routed = list(filter(self._is_routed, buckets))
-        local = [bucket for bucket in buckets if bucket.curvature.is_held and bucket not in routed]
-        yield from super().steps(local, sources, direction)
-        if routed:
-            self._sum_norms(routed)
-            yield from self._in_rounds(list(rounds(routed)), sources, direction)
-
-    def takes_part(self, bucket: Bucket) -> bool:
-        return bucket.curvature.is_held or self._is_routed(bucket)
+    def steps(self, buckets: Sequence[Bucket], source: Source, direction: Direction) -> Steps:
+        routed = [bucket for bucket in buckets if bucket.subgroups[0].is_sharded]
+        local = [bucket for bucket in buckets if bucket.is_held and bucket not in routed]
+        yield from super().steps(local, source, direction)
+        if not routed:
+            return
+        self._measure(routed)
+        # While one round is worked out, the next is on its way and the last on its way back.
+        batches = rounds(routed)
+        coming = self._send(batches[0], source)
+        going: Callable[[], Iterable[Any]] = tuple
+        for batch, following in zip(batches, [*batches[1:], None], strict=True):
+            wholes = coming()
+            if following:
+                coming = self._send(following, source)
+            returning = self._work_out(batch, wholes, direction)
+            yield from going()
+            going = returning
+        yield from going()
 
     def share_weights(self, buckets: Sequence[Bucket]) -> None:
         """A weight that is not sharded has been stepped by its owner alone."""
-        owned: list[list[Tensor]] = [[] for _ in range(self.ranks.size)]
-        for bucket in buckets:
-            if (owner := bucket.curvature.owner) is not None:
-                weights = (p for subgroup in bucket.selected for p in subgroup.parameters)
-                owned[owner] += [p for p in weights if p not in self._routes]
-        self.ranks.broadcast_from_owners(owned)
+        self._ranks.broadcast_from_owners(
+            (bucket.owner, parameter)
+            for bucket in buckets
+            for subgroup in bucket.selected
+            for parameter in subgroup.parameters
+            if bucket.owner is not None and not subgroup.is_sharded
+        )
 
     def total(self, terms: Sequence[Tensor], like: Tensor) -> Tensor:
-        self.ranks.all_reduce_sum([total := super().total(terms, like)])
+        self._ranks.all_reduce_sum([total := super().total(terms, like)])
         return total
 
-    def _is_routed(self, bucket: Bucket) -> bool:
-        return bucket.subgroups[0].parameters[0] in self._routes
-
-    def _in_rounds(
-        self, batches: Sequence[list[Bucket]], sources: Sequence[Source], direction: Direction
-    ) -> Steps:
-        """While one round is worked out, the next is on its way and the last on its way back."""
-        coming, going = self._send(batches[0], sources), None
-        for index, batch in enumerate(batches):
-            wholes = iter(coming())
-            if index + 1 < len(batches):
-                coming = self._send(batches[index + 1], sources)
-            returning = self._return(batch, wholes, len(sources), direction)
-            if going is not None:
-                yield from going()
-            going = returning
-        assert going is not None
-        yield from going()
-
-    def _send(
-        self, batch: Sequence[Bucket], sources: Sequence[Source]
-    ) -> Callable[[], list[Tensor | None]]:
-        shards = [
-            (self._routes[p], x)
+    def _send(self, batch: Sequence[Bucket], source: Source) -> Pending:
+        shards = {
+            self._routes[parameter]: shard
             for bucket in batch
-            for source in sources
             for subgroup in bucket.selected
-            for p, x in zip(subgroup.parameters, source(subgroup), strict=True)
-        ]
-        return to_owners(shards, self.ranks)
+            for parameter, shard in zip(subgroup.parameters, source(bucket, subgroup), strict=True)
+        }
+        return to_owners(shards, self._ranks)
 
-    def _return(
-        self,
-        batch: Sequence[Bucket],
-        wholes: Iterator[Tensor | None],
-        sources: int,
-        direction: Direction,
+    def _work_out(
+        self, batch: Sequence[Bucket], wholes: Mapping[Route, Tensor], direction: Direction
     ) -> Callable[[], Steps]:
-        def arrived(subgroup: Subgroup) -> list[Tensor]:
-            return [x for _, x in zip(subgroup.parameters, wholes, strict=False) if x is not None]
-
-        found: list[tuple[Route, Tensor | None]] = []
-        for bucket in batch:
-            steps: Mapping[int, Sequence[Tensor | None]] = {}
-            if bucket.curvature.is_held:
-                matrices = [bucket.gather(arrived, are_whole=True) for _ in range(sources)]
-                pairs = bucket.scatter(direction(bucket, *matrices), are_whole=True)
-                steps = {n: own for n, (_, own) in enumerate(pairs)}
-            else:
-                for subgroup in bucket.selected * sources:
-                    arrived(subgroup)
-            for n, subgroup in enumerate(bucket.selected):
-                routes = map(self._routes.__getitem__, subgroup.parameters)
-                found += zip(routes, steps.get(n) or [None] * len(subgroup.places), strict=True)
-        wait = from_owners(found, zeros(batch[0].curvature.parameter), self.ranks)
+        """Start sending the steps back. The function returned waits for this rank's parts."""
+        routes = {
+            bucket: [[self._routes[p] for p in subgroup.parameters] for subgroup in bucket.selected]
+            for bucket in batch
+        }
+        steps: dict[Route, Tensor] = {}
+        for bucket in (bucket for bucket in batch if bucket.is_held):
+            matrices = bucket.stack([[wholes[route] for route in x] for x in routes[bucket]])
+            parts = bucket.unstack(direction(bucket, matrices))
+            steps.update(zip(chain(*routes[bucket]), chain(*parts), strict=True))
+        every = [route for bucket in batch for route in chain(*routes[bucket])]
+        pending = from_owners(every, steps, zeros(batch[0].members[0].parameter), self._ranks)
 
         def steps_here() -> Steps:
-            shards = iter(wait())
+            shards = pending()
             for bucket in batch:
-                for subgroup in bucket.selected:
-                    yield bucket, subgroup, [next(shards) for _ in subgroup.parameters]
+                for subgroup, its_routes in zip(bucket.selected, routes[bucket], strict=True):
+                    yield bucket, subgroup, [shards[route] for route in its_routes]
 
         return steps_here
 
-    def _sum_norms(self, buckets: Sequence[Bucket]) -> None:
-        """`Bucket.measure` for them all, by one all-reduce. One of each chunk's holders counts."""
-        sizes = [2 * len(b.blocks) * b.blocks[0].separate_layers for b in buckets]
-        total = zeros(buckets[0].curvature.parameter, sum(sizes))
-        for bucket, squares in zip(buckets, total.split(sizes), strict=True):
-            of_gradients, of_momenta = squares.view(2, len(bucket.blocks), -1)
+    def _measure(self, buckets: Sequence[Bucket]) -> None:
+        """Do `Bucket.measure` for them all, by one all-reduce. One of a shard's holders counts."""
+        totals = {
+            bucket: zeros(first.parameter, 2, len(bucket.members), first.layer.separate_layers)
+            for bucket in buckets
+            for first in bucket.members[:1]
+        }
+        for bucket, total in totals.items():
+            axes = (1, 2) if bucket.layer.is_stack else None
             for subgroup in bucket.selected:
-                self._add_squares(of_gradients, bucket, subgroup, subgroup.gradients())
-                self._add_squares(of_momenta, bucket, subgroup, subgroup.momenta())
-        self.ranks.all_reduce_sum([total])
-        for bucket, norms in zip(buckets, total.sqrt_().split(sizes), strict=True):
-            bucket.norms = norms.to(working_dtype(bucket.curvature.parameter)).view(2, -1).unbind()
-
-    def _add_squares(
-        self, rows: Tensor, bucket: Bucket, subgroup: Subgroup, shards: Sequence[Tensor]
-    ) -> None:
-        for place, p, shard in zip(subgroup.places, subgroup.parameters, shards, strict=True):
-            if self._routes[p].sends and bucket.layer.is_stack:
-                squares = torch.linalg.vector_norm(shard, dim=(1, 2)).square_()
-                rows[place, chunk_of(p).index[0]].add_(squares)
-            elif self._routes[p].sends:
-                rows[place].add_(torch.linalg.vector_norm(shard).square_())
+                pairs = zip(subgroup.gradients(), subgroup.momenta(), strict=True)
+                for place, p, pair in zip(subgroup.places, subgroup.parameters, pairs, strict=True):
+                    if (route := self._routes[p]).sends:
+                        norms = torch.stack([torch.linalg.vector_norm(x, dim=axes) for x in pair])
+                        total[:, place, route.shard.index[0] if axes else 0].add_(norms.square_())
+        self._ranks.all_reduce_sum(list(totals.values()))
+        for bucket, total in totals.items():
+            bucket.norms = total.sqrt_().view(2, -1).unbind()
 
 
-def rounds(buckets: Sequence[Bucket]) -> Iterator[list[Bucket]]:
-    """In each, every owner has about equally much, of one dtype, so that they all work at once."""
-    found: dict[tuple[object, int], list[Bucket]] = {}
+def rounds(buckets: Sequence[Bucket]) -> list[list[Bucket]]:
+    """Return batches in which every owner has about equally much, of one dtype, to work on."""
+    batches: dict[tuple[object, int], list[Bucket]] = {}
     taken: dict[tuple[object, int, object], int] = {}
     for bucket in buckets:
-        first = bucket.curvature.parameter
-        kind, size = working_dtype(first), first.numel() * len(bucket.blocks)
-        keys = ((kind, n, bucket.curvature.owner) for n in count())
+        first = bucket.members[0].parameter
+        size = first.numel() * len(bucket.members)
+        keys = ((working_dtype(first), n, bucket.owner) for n in count())
         key = next(k for k in keys if k not in taken or taken[k] + size <= ROUND_ELEMENTS)
         taken[key] = taken.get(key, 0) + size
-        found.setdefault(key[:2], []).append(bucket)
-    return iter(found.values())
+        batches.setdefault(key[:2], []).append(bucket)
+    return list(batches.values())

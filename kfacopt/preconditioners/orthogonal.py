@@ -1,4 +1,4 @@
-"""Whiten the momentum half-way, orthogonalise it, and whiten it again.
+"""The main rule: whiten the momentum half-way, orthogonalise it, and whiten it again.
 
 With K-FAC's factors this is GO-MUON (Che, 2026), with Shampoo's it is Mousse (2026), and with none
 it is Muon (Jordan et al., 2024). `step_size.py` says how far that direction is followed.
@@ -10,19 +10,24 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kfacopt.estimation.block import BareBlock, CurvatureBlock, State, Visibility
 from kfacopt.estimation.structure import has_vocabulary
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role, role_by_type
 from kfacopt.preconditioners import step_size, tables
-from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
-from kfacopt.preconditioners.effort import SMALL_MODEL, Effort, choose_effort
+from kfacopt.preconditioners.bucket import Bucket, Exchange
+from kfacopt.preconditioners.curvature import Eigenbasis, Preconditioner, Roots, State
+from kfacopt.preconditioners.matrix import TrainedMatrix
 from kfacopt.preconditioners.polar import inverse_root, polar
+from kfacopt.preconditioners.policy import SMALL_MODEL, Treatment, choose_treatment
 from kfacopt.preconditioners.rule import UpdateRule
+from kfacopt.preconditioners.subgroup import Subgroup
 
 EXPONENT = 0.25
 """The power of the curvature that each whitening divides by."""
+
+GGN_EXPONENT = 0.75
+"""A head's power of the GGN. So high a power of the empirical Fisher would be unstable."""
 
 MOMENTUM_WARM_UP = 200
 """The steps over which a momentum that starts low grows to the others'."""
@@ -30,94 +35,90 @@ MOMENTUM_WARM_UP = 200
 
 @dataclass(frozen=True)
 class Orthogonal(UpdateRule):
-    """`W(polar(W(M)))` for a hidden matrix, where W divides by a root of the curvature.
+    """A hidden matrix steps along `W(polar(W(M)))`, where W divides by a root of the curvature.
 
     The factors carry what is steady in the curvature, and `polar` mends what they miss. The rows
-    of a head or an embedding are classes, whose sizes mean something, so those take no `polar`.
+    of a head or an embedding are classes, whose sizes mean something, so those take `W(W(M))`.
     Vectors take AdamW's step. Unless `max_factor_dim` is given, W has to pay for itself.
     """
 
-    head_exponent: float
+    takes_polar: bool = True
+    """If not, a hidden matrix takes a head's direction. That is the normalized update."""
 
-    is_approximate = finds_weights = shards = True
-
-    def blocks(
+    def matrices(
         self,
-        blocks: Sequence[Block],
+        candidates: Sequence[WeightMatrix],
         state: Mapping[Tensor, State],
         given_roles: Mapping[Tensor, Role],
         adapters: Collection[Tensor],
-    ) -> list[CurvatureBlock]:
-        matrices = [block for block in blocks if role_by_type(block) is not Role.ADAMW]
-        layers = (block.layer for block in matrices if block.layer.weight not in adapters)
+    ) -> list[TrainedMatrix]:
+        candidates = [x for x in candidates if role_by_type(x) is not Role.ADAMW]
+        layers = (x.layer for x in candidates if x.layer.weight not in adapters)
         size = sum(math.prod(layer.shape) for layer in layers if not has_vocabulary(layer))
         chooses = self.max_factor_dim is None
 
-        def kept(block: Block) -> CurvatureBlock:
-            layer, weight = block.layer, block.layer.parameters[0]
-            is_table = isinstance(layer, Embedding)
-            choices = {
-                "optional": chooses and (is_table or size > SMALL_MODEL),
-                "is_adapter": weight in adapters,
-            }
-            if state[weight].get("offered"):
+        def kept(weights: WeightMatrix) -> TrainedMatrix:
+            layer, weight = weights.layer, weights.layer.parameters[0]
+            saved, is_table = state[weight], isinstance(layer, Embedding)
+            is_optional, is_adapter = (
+                chooses and (is_table or size > SMALL_MODEL),
+                weight in adapters,
+            )
+            if saved.get("offered"):
                 # Both depend on what is frozen and what has been called, which a resume may change.
-                choices = {key: state[weight].get(key, value) for key, value in choices.items()}
-            extras: State = choices | {"rows": 0.0, "mean_rows": 0.0, "is_head": False}
-            extras |= {"has_role": False, "is_flipped": False, "visibility": int(block.is_found)}
-            extras |= step_size.new_state(layer)
+                is_optional, is_adapter = (
+                    saved.get("optional", is_optional),
+                    saved.get("is_adapter", is_adapter),
+                )
+            extras = step_size.new_state(layer)
             if chooses and is_table:
                 extras |= tables.new_state(layer.shape[2])
-            kind = BareBlock if chooses and choices["is_adapter"] else self.kind
-            curvature = self._block(kind, block, state, extras)
-            by_type = Role.HIDDEN if choices["is_adapter"] else role_by_type(block)
-            curvature.fixed_role = given_roles.get(weight, by_type)
-            self.adopt_role(curvature)
-            return curvature
+            if chooses and is_adapter:
+                preconditioner = Preconditioner(layer, {}, saved, False)
+            elif self.optimizer == "KFAC":
+                preconditioner = Roots(layer, self.sides(layer), saved, False)
+            else:
+                preconditioner = Eigenbasis(layer, self.sides(layer), saved, False, has_scales=True)
+            role = given_roles.get(weight, Role.HIDDEN if is_adapter else role_by_type(weights))
+            return TrainedMatrix(weights, preconditioner, role, is_optional, is_adapter, extras)
 
-        return list(map(kept, matrices))
+        return list(map(kept, candidates))
 
-    def exponents(self, block: Block, role: Role) -> Sequence[float]:
-        if role is Role.HEAD:
-            return self.head_exponent, self.head_exponent
-        if role is Role.EMBEDDING:  # both whitenings at once, as nothing comes between them
-            return 2 * EXPONENT, 2 * EXPONENT
-        # The long side is multiplied once, by the square of its root.
-        _, outputs, inputs = block.layer.shape
-        return (2 * EXPONENT, EXPONENT) if outputs > inputs else (EXPONENT, 2 * EXPONENT)
+    def treatment(self, matrix: TrainedMatrix) -> Treatment:
+        return choose_treatment(matrix)._replace(exponents=self.exponents(matrix))
 
-    def effort(self, block: CurvatureBlock) -> Effort:
-        return choose_effort(block)
-
-    def note_rows(self, block: CurvatureBlock, rows: float) -> None:
-        mean, rows = block.state["mean_rows"], rows / block.separate_layers
-        block.state["mean_rows"] = (mean + rows) / 2 if mean else rows
-
-    def adopt_rows(self, block: CurvatureBlock) -> None:
-        block.state["rows"] = block.state["mean_rows"]
-
-    def seek(self, block: CurvatureBlock) -> bool:
-        kinds = {type(layer).__module__ for layer in block.block.layers}
-        is_ours = all(kind.startswith("kfacopt.") for kind in kinds)  # a user's reads its module
-        if is_new := is_ours and block.visibility is Visibility.CALLED:
-            block.state["visibility"] = int(Visibility.SOUGHT)
-        return is_new
-
-    def note_unseen(self, block: CurvatureBlock, is_fused: bool) -> None:
-        is_idle = block.layer.is_bare and not is_fused
-        block.state["visibility"] = int(Visibility.UNMULTIPLIED if is_idle else Visibility.OPAQUE)
+    def exponents(self, matrix: TrainedMatrix) -> tuple[float, float]:
+        """Return the powers of BB and of AA that `bucket.preconditioner.apply` divides by."""
+        if matrix.role is Role.HIDDEN and self.takes_polar:
+            # The long side is multiplied once, by the square of its root.
+            _, outputs, inputs = matrix.layer.shape
+            return (2 * EXPONENT, EXPONENT) if outputs > inputs else (EXPONENT, 2 * EXPONENT)
+        # Both whitenings are done at once, as nothing comes between them.
+        is_high = self.has_ggn and matrix.role is not Role.EMBEDDING
+        exponent = GGN_EXPONENT if is_high else 2 * EXPONENT
+        return exponent, exponent
 
     def step(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
-        if row_wise := [bucket for bucket in buckets if bucket.effort.is_row_wise]:
+        if row_wise := [bucket for bucket in buckets if bucket.treatment.is_row_wise]:
             tables.step(row_wise, exchange)
-        others = [bucket for bucket in buckets if not bucket.effort.is_row_wise]
-        betas = {x.parameters[0]: _beta(bucket) for bucket in others for x in bucket.selected}
-
-        def momentum(subgroup: Subgroup) -> Sequence[Tensor]:
-            return subgroup.nesterov(betas[subgroup.parameters[0]])
-
-        for _, subgroup, steps in exchange.steps(others, [momentum], _step):
+        others = [bucket for bucket in buckets if not bucket.treatment.is_row_wise]
+        for _, subgroup, steps in exchange.steps(others, _momentum, self._sized_step):
             subgroup.descend(steps)
+
+    def direction(self, bucket: Bucket, momentum: Tensor) -> Tensor:
+        """Return the step up to its length, as a new tensor. Both are `[K·G, O, I]`."""
+        if bucket.treatment.role is Role.HIDDEN and self.takes_polar:
+            return _orthogonalised(bucket, momentum)
+        if bucket.treatment.whitens:
+            return bucket.preconditioner.apply(momentum, bucket.power)
+        return _balanced(momentum, bucket.power.damping)
+
+    def _sized_step(self, bucket: Bucket, momentum: Tensor) -> Tensor:
+        return step_size.sized(bucket, self.direction(bucket, momentum), momentum, _beta(bucket))
+
+
+def _momentum(bucket: Bucket, subgroup: Subgroup) -> Sequence[Tensor]:
+    return subgroup.nesterov(_beta(bucket))
 
 
 def _beta(bucket: Bucket) -> float:
@@ -125,42 +126,31 @@ def _beta(bucket: Bucket) -> float:
 
     A matrix does best with half of Adam's memory, so AdamW's β₁ suits both it and the vectors.
     """
-    group = bucket.subgroups[0].group
-    left = max(0.0, 1 - group["step"] / MOMENTUM_WARM_UP) * bucket.effort.warms_momentum
-    return group["momentum"] ** (2 + 2 * left)
-
-
-def _step(bucket: Bucket, momentum: Tensor) -> Tensor:
-    if bucket.effort.role is Role.HIDDEN:
-        direction = _orthogonalised(bucket, momentum)
-    elif bucket.effort.whitens:
-        direction = bucket.precondition(momentum)
-    else:
-        direction = _balanced(momentum, bucket.damping)
-    return step_size.sized(bucket, direction, momentum, _beta(bucket))
+    left = max(0.0, 1 - bucket.group["step"] / MOMENTUM_WARM_UP) * bucket.treatment.warms_momentum
+    return bucket.group["momentum"] ** (2 + 2 * left)
 
 
 def _balanced(momentum: Tensor, damping: float) -> Tensor:
-    """`W(W(M))` for a head without factors: its rows' mean squares stand in for BB."""
+    """Return `W(W(M))` for a matrix without factors. Its rows' mean squares stand in for BB."""
     squares = momentum.square().mean(2, keepdim=True)
     relative = squares.div_(squares.mean(1, keepdim=True)).nan_to_num_(0, 0)
     return momentum * relative.add_(damping).rsqrt_()
 
 
 def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
-    """The step up to its length, `[K·G, O, I]`, as a new tensor."""
-    curvature, height = bucket.curvature, bucket.effort.height
-    if not bucket.effort.whitens:
+    curvature, treatment, height = bucket.preconditioner, bucket.treatment, bucket.treatment.height
+    if not treatment.whitens:
         return polar(momentum, height)
-    if curvature.has_scales:
+    if isinstance(curvature, Eigenbasis):
         # The polar factor turns with its matrix, so it can be taken in the eigenbasis.
-        scales = bucket.damped_scales(momentum).pow_(-EXPONENT)
-        whitened = curvature.eigenbasis().multiply(momentum) * scales
-        step = curvature.eigenbasis(inverse=True).multiply(polar(whitened, height).mul_(scales))
+        scales = curvature.damped(momentum, bucket.power.damping).pow_(-EXPONENT)
+        whitened = curvature.basis().multiply(momentum) * scales
+        step = curvature.basis(inverse=True).multiply(polar(whitened, height).mul_(scales))
         return curvature.cropped(step)
     # For M no taller than wide and roots S and L, the step is `S Q (S M L²)`, where Q is the
     # inverse root of `(S M L²)(S M)ᵀ`.
-    tall, roots = curvature.exponents[0] > EXPONENT, bucket.roots()
+    assert isinstance(curvature, Roots)
+    tall, roots = treatment.exponents[0] > EXPONENT, curvature.roots
     short, long = roots[::-1] if tall else roots
     padded = roots.padded(momentum)
     half = short.multiply(padded if tall else padded.mT).mT

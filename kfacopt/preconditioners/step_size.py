@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from kfacopt.estimation.block import State
 from kfacopt.layers.base import Layer
 from kfacopt.layers.embedding import Embedding
 from kfacopt.preconditioners.bucket import Bucket
+from kfacopt.preconditioners.curvature import State
 
 RATE, THRESHOLD = 0.05, 0.5
 """The share grows while three steps in four agree, as in delta-bar-delta (Jacobs, 1988).
@@ -42,21 +42,21 @@ NEGLIGIBLE = 1e-6
 
 
 def new_state(layer: Layer) -> State:
-    """Return a block's `extras`: for each matrix or expert, its count of gradients, v and share."""
-    return {"history": (layer.groups if layer.is_stack else 1, 3)}
+    """Return a matrix's `extras`: for each matrix or expert, a count of gradients, v and share."""
+    return {"history": (layer.separate_layers, 3)}
 
 
 def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> Tensor:
     """Turn the direction into the step over `lr`, in place. Both are `[K·G, O, I]`, as M is."""
-    units = len(bucket.blocks) * bucket.layer.units, -1
+    units = len(bucket.members) * bucket.layer.units, -1
     parts, momentum_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
-    if bucket.effort.is_flipped:
+    if bucket.treatment.is_flipped:
         parts, momentum_parts = parts.mT, momentum_parts.mT
     squares = momentum_parts.square()
     columns = squares.sum(2, keepdim=True)
     totals = _total(columns)
-    free_entries = keep_masked_entries(parts, squares, totals)
-    history = bucket.curvature.state["history"]
+    free_entries = _keep_masked_entries(parts, squares, totals)
+    history = bucket.state["history"]
     # A matrix's units, such as a convolution's groups, have one history and lengths of their own.
     by_matrix = totals.view(len(history), -1)
     whole = by_matrix if by_matrix.shape[1] == 1 else by_matrix.sum(1)
@@ -64,10 +64,10 @@ def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> T
     # The length of a step whose free entries have a root mean square of `scale / SLACK`.
     wanted = free_entries.view_as(by_matrix).mul_(squared_scale.unsqueeze(1)).sqrt_()
     of_momentum = _balance(columns, totals).mul_((wanted * share.unsqueeze(1)).view_as(totals))
-    of_direction = wanted.view_as(totals).div_(lengths(parts))
-    parts.mul_(of_direction.nan_to_num_(0, 0).mul_(SLACK * bucket.effort.step_rms))
+    of_direction = wanted.view_as(totals).div_(vector_norm(parts, dim=(1, 2, 3), keepdim=True))
+    parts.mul_(of_direction.nan_to_num_(0, 0).mul_(SLACK * bucket.treatment.step_rms))
     parts.addcmul_(momentum_parts, of_momentum.nan_to_num_(0, 0), value=SLACK * LONGER)
-    return cap_tokens(direction) if isinstance(bucket.layer, Embedding) else direction
+    return _cap_tokens(direction) if isinstance(bucket.layer, Embedding) else direction
 
 
 def _balance(columns: Tensor, totals: Tensor) -> Tensor:
@@ -76,16 +76,11 @@ def _balance(columns: Tensor, totals: Tensor) -> Tensor:
     return scales.mul_(_total(columns.mul_(scales).mul_(scales)).rsqrt_())
 
 
-def lengths(parts: Tensor) -> Tensor:
-    """Return the norms of `[units, G, O, I]` as `[units, 1, 1, 1]`."""
-    return vector_norm(parts, dim=(1, 2, 3), keepdim=True)
-
-
 def _total(parts: Tensor) -> Tensor:
     return parts.sum((1, 2, 3), keepdim=True)
 
 
-def keep_masked_entries(parts: Tensor, squares: Tensor, totals: Tensor) -> Tensor:
+def _keep_masked_entries(parts: Tensor, squares: Tensor, totals: Tensor) -> Tensor:
     """Zero the step's entries that have no momentum, in place, and count the others.
 
     People prune and freeze by masking gradients, but whitening and `polar` fill every entry. The
@@ -123,7 +118,7 @@ def _scale_and_share(
     return (of_nesterov / mean_square).clamp_max_(SLACK**-2).mul_(seen), share
 
 
-def cap_tokens(direction: Tensor) -> Tensor:
+def _cap_tokens(direction: Tensor) -> Tensor:
     """Clip each token's step to `TOKEN_CAP`, in place.
 
     Without that, a batch's few tokens would share a step that is sized for the whole table.

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.estimation.block import State
 from kfacopt.layers.roles import Role
-from kfacopt.preconditioners.bucket import Bucket, Exchange, Subgroup
-from kfacopt.preconditioners.effort import STEP_RMS
+from kfacopt.preconditioners.bucket import Bucket, Exchange, gradients
+from kfacopt.preconditioners.curvature import State
+from kfacopt.preconditioners.policy import STEP_RMS
 
 MEMORY = 100
 """That of the running mean, in steps."""
 
 
 def new_state(rows: int) -> State:
-    """As a block's `extras`."""
+    """Return a table's `extras`."""
     return {"row_squares": (rows,), "row_steps": 0}
 
 
@@ -33,24 +33,24 @@ def step(buckets: Sequence[Bucket], exchange: Exchange) -> None:
             for state in subgroup.states:
                 state["row_steps"] += 1
             # In place where it can be, as a table is large and its step is little work.
-            if bucket.curvature.is_held and bucket not in sharded:
-                gradients = subgroup.gradients()
-                scales = list(map(_scales, gradients, subgroup.states))
-                subgroup.descend(gradients, _size(bucket), scales)
-    for bucket, subgroup, steps in exchange.steps(sharded, [Subgroup.gradients], _scaled):
+            if bucket.is_held and bucket not in sharded:
+                grads = subgroup.gradients()
+                scales = list(map(_scales, grads, subgroup.states))
+                subgroup.descend(grads, _size(bucket), scales)
+    for bucket, subgroup, steps in exchange.steps(sharded, gradients, _scaled):
         subgroup.descend(steps, _size(bucket))
 
 
 def _size(bucket: Bucket) -> float:
     """A role's size holds with or without curvature. A head's step is about RMSprop's."""
-    return bucket.effort.step_rms / STEP_RMS[Role.HEAD]
+    return bucket.treatment.step_rms / STEP_RMS[Role.HEAD]
 
 
-def _scaled(bucket: Bucket, gradients: Tensor) -> Tensor:
-    steps = gradients.clone()
+def _scaled(bucket: Bucket, grads: Tensor) -> Tensor:
+    steps = grads.clone()
     for subgroup in bucket.selected:
         for place, state in zip(subgroup.places, subgroup.states, strict=True):
-            steps[place].T.mul_(_scales(gradients[place].T, state))
+            steps[place].T.mul_(_scales(grads[place].T, state))
     return steps
 
 

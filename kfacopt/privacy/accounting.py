@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from kfacopt.arguments import check_count, check_number
+from kfacopt.messages import check_count, check_number
 
 Steps = Mapping[tuple[float, float], int]
 """The number of steps at each sampling rate and noise multiplier."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kfacopt.arguments import check_number
+from kfacopt.messages import check_number
 from kfacopt.privacy.trainable import Trainable
 from kfacopt.samples.factored import Factored
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from kfacopt.inputs import leaves_of, map_leaves, parts_of, with_leaves, with_parts
+from kfacopt.containers import leaves_of, map_leaves, parts_of, with_leaves, with_parts
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from kfacopt.containers import leaves_of
 from kfacopt.distributed.ranks import digest
-from kfacopt.inputs import leaves_of
 from kfacopt.isolation import host_streams_seeded, own_stream
 from kfacopt.privacy.examples import Examples, joined
 from kfacopt.privacy.noise import secret_streams

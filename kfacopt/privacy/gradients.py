@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from kfacopt.devices import traits
-from kfacopt.engine.mapped import DivergedError, TooLargeError, mapped_gradients
-from kfacopt.engine.outputs import nodes_behind
+from kfacopt.engine.graph import nodes_behind
 from kfacopt.privacy.examples import Stack
 from kfacopt.privacy.reads import checking_reads
 from kfacopt.privacy.traces import forgetting
 from kfacopt.privacy.trainable import Trainable
 from kfacopt.samples.alone import Gradients, explicit, stacked
 from kfacopt.samples.batch import Batch, Gathering
+from kfacopt.samples.mapped import DivergedError, TooLargeError, mapped_gradients
 
 LossOf = Callable[[Any], Tensor]
 

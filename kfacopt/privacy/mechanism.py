@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from kfacopt.devices import full_precision
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import Ranks, fingerprint
-from kfacopt.precision import full_precision
 from kfacopt.privacy import wrapped
 from kfacopt.privacy.adaptive import AdaptiveClipping
 from kfacopt.privacy.clipping import Bounds, clipped_sums
@@ -103,7 +103,7 @@ class Mechanism:
         if self._only_allocates_state():
             self.trainable.step()
             return
-        self.draws.check_step(self.sum.examples, self.placement.ranks.size)
+        self.draws.check_step(self.sum.examples, self.placement.known_ranks().size)
         ranks = self.synchronize(before_step=True)
         if self.whitening is not None and (self._steps + 1) % self.whitening.interval == 0:
             self.refit(self._steps + 1)
@@ -135,7 +135,7 @@ class Mechanism:
     def refit(self, step: int) -> None:
         if self.whitening is not None:
             with self._power_iterations.held():
-                self.whitening.refit(self.trainable, step, self.placement.ranks)
+                self.whitening.refit(self.trainable, step, self.placement.known_ranks())
 
     def synchronize(self, before_step: bool = False) -> Ranks:
         """Check that the ranks are alike, and renew the factors if the parameters have changed.
@@ -144,7 +144,7 @@ class Mechanism:
             before_step: Whether to check the data and weights too. DDP may make those equal late.
         """
         self.trainable.follow()
-        ranks, whitening, names = self.placement.ranks, self.whitening, self.trainable.names
+        ranks, whitening, names = self.placement.known_ranks(), self.whitening, self.trainable.names
         parameters = [(name, list(p.shape), p.dtype, p.device.type) for p, name in names.items()]
         if (is_new := self._checked_layout != (ranks.size, parameters)) or before_step:
             self._weights_agree &= not is_new

@@ -8,11 +8,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from kfacopt.devices import traits
-from kfacopt.engine import internals
-from kfacopt.grouping import alike
+from kfacopt import internals
+from kfacopt.devices import alike, traits, working_dtype
 from kfacopt.isolation import host_streams_seeded, streams_at
-from kfacopt.precision import working_dtype
 
 
 def noise_like(tensors: Sequence[Tensor], deviation: float, secure: bool) -> dict[Tensor, Tensor]:

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate
 
-from kfacopt.arguments import check_count, check_number
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.engine.hook import Hook
 from kfacopt.layers.discovery import LayerTypes
+from kfacopt.messages import check_count, check_number
 from kfacopt.privacy import wrapped
 from kfacopt.privacy.accounting import sampling_rate, steps_per_epoch
 from kfacopt.privacy.adaptive import AdaptiveClipping
@@ -65,7 +65,7 @@ class PrivateOptimizer(Optimizer):
         damping: For `whiten`: added to each factor, relative to its mean eigenvalue.
         whiten_every: Steps between renewals of the factors, each from the next batch of `whiten`.
         layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
-        process_group: By default that of the DDP wrapper, or else all ranks.
+        process_group: The ranks that train this model, as for `KFAC`.
     """
 
     # This makes GradScaler call `step` whatever it found, and leave its mark, so it can be refused.
@@ -118,7 +118,7 @@ class PrivateOptimizer(Optimizer):
             mechanism = self._mechanism = Mechanism(
                 optimizer,
                 trainable,
-                Placement(process_group, trainable.wrapper),
+                Placement(process_group, model),
                 Bounds(max_norm, trainable),
                 float(noise_multiplier),
                 float(expected_batch_size),
@@ -128,7 +128,7 @@ class PrivateOptimizer(Optimizer):
                 physical_batch_size,
                 secure_mode,
             )
-            cleanup.enter_context(wrapped.without_reduction(model, trainable.wrapper))
+            cleanup.enter_context(wrapped.without_reduction(trainable.wrapper))
             mechanism.synchronize()
             # The wrapped optimizer's own checkpoint must have every step too.
             mechanism.ledger.write()
@@ -138,7 +138,7 @@ class PrivateOptimizer(Optimizer):
         except BaseException:
             self.close()
             raise
-        wrapped.stop_collecting(optimizer, trainable.model)
+        wrapped.stop_collecting(optimizer, trainable.model, mechanism.placement)
         wrapped.forward_assignments()
         super().__setstate__({})  # torch's bookkeeping of hooks, without groups of our own
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kfacopt.inputs import leaves_of, map_leaves
+from kfacopt.containers import leaves_of, map_leaves
 
 _FIX = "Compute the loss from the argument of loss_of alone, which is a batch of one example."
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from kfacopt.containers import leaves_of
 from kfacopt.distributed.placement import Placement
-from kfacopt.inputs import leaves_of
 from kfacopt.privacy.fetching import Fetcher
 
 _ONE_STEP_EACH = (
@@ -139,7 +139,7 @@ class PoissonBatches:
     def __iter__(self) -> Iterator[list[int]]:
         self.draws.restart()
         self.fetcher.template = None
-        ranks = self.placement.ranks  # only now, as frameworks make the process group late
+        ranks = self.placement.known_ranks()  # only now, as frameworks make the process group late
         if ranks.size > 1:
             self.draws.dataset_digest = self.fetcher.describe()
         share = range(ranks.rank, len(self.fetcher.dataset), ranks.size)

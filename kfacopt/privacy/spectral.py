@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kfacopt.engine import internals
+from kfacopt import internals
 
 
 class PowerIterations:
@@ -48,7 +48,7 @@ def _spectral_norms(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Callable
     """The module whose mode counts, what holds the number of iterations, and what runs them."""
     for module in model.modules():
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
-            norms = (part for part in module if type(part).__name__ == "_SpectralNorm")
+            norms = (part for part in module if type(part).__name__ == internals.SPECTRAL_NORM)
             yield from ((norm, norm, module.forward) for norm in norms)
         hooks: Any = internals.forward_pre_hooks(module)
         for hook in (hook for hook in hooks if type(hook).__name__ == "SpectralNorm"):

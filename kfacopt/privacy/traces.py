@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from kfacopt.engine import internals
-from kfacopt.inputs import leaves_of
+from kfacopt import internals
+from kfacopt.containers import leaves_of
 from kfacopt.isolation import attributes_kept
 from kfacopt.samples.independence import batch_norm_problem
+from kfacopt.samples.mapped import is_mapped
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -113,7 +114,7 @@ class _Snapshot:
         return changed
 
     def _matches(self, name: str, x: Tensor | None) -> bool:
-        if x is None or internals.is_mapped(x):
+        if x is None or is_mapped(x):
             return False
         if name in self._copies:
             return _same(x, self._copies[name])
@@ -144,7 +145,7 @@ def _checksums(x: Tensor) -> Tensor:
 def _same(x: Any, y: Any) -> bool:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return repr(x) == repr(y)
-    if internals.is_mapped(x) or (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
+    if is_mapped(x) or (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
         return False
     x, y = x.to_dense(), y.to_dense()
     return torch.equal(x, y) or torch.allclose(x, y, 0, 0, equal_nan=True)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from kfacopt.engine import eager, internals
+from kfacopt import internals
+from kfacopt.engine import compiled
 from kfacopt.engine.hook import Hook
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import LayerTypes, checked_types, survey, unwrap
@@ -63,8 +64,8 @@ class Trainable:
         if wanted and wanted == self.names.keys():
             return
         self.names = checked_names(self.model, wanted)
-        blocks = survey([self.model], wanted, self.layer_types).blocks
-        self.layers = {block.layer.parameters[0]: block.layer for block in blocks}
+        matrices = survey([self.model], wanted, self.layer_types).matrices
+        self.layers = {matrix.layer.parameters[0]: matrix.layer for matrix in matrices}
         for parameter in wanted - self._hooked:
             hook = Hook(self._note_ordinary_backward)
             self._cleanup.enter_context(parameter.register_post_accumulate_grad_hook(hook))
@@ -82,16 +83,16 @@ class Trainable:
     def running(self) -> Iterator[None]:
         """Let the model run within this: eagerly, with gradients, and under no other DDP."""
         # Lightning calls training_step from within its own wrapper's forward.
-        hook = Hook(self._before_forward, internals.running_wrapper())
-        eager.hold(hook)
+        hook = Hook(self._before_forward, internals.running_ddp())
+        compiled.hold_eager(hook)
         try:
             with self.model.register_forward_pre_hook(hook), torch.enable_grad():
                 yield
         finally:
-            eager.release(hook)
+            compiled.release_eager(hook)
 
     def _before_forward(self, outer: nn.Module | None, model: nn.Module, args: Any) -> None:
-        if internals.running_wrapper() not in (outer, self.wrapper):
+        if internals.running_ddp() not in (outer, self.wrapper):
             raise RuntimeError("Give PrivateOptimizer the DDP wrapper, not the module in it.")
 
     def _note_ordinary_backward(self, parameter: Tensor) -> None:

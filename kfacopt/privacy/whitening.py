@@ -11,27 +11,26 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import contractions
-from kfacopt.arguments import check_count, check_number
+from kfacopt.containers import call_model, logits_in, map_leaves
 from kfacopt.contractions import Pair
+from kfacopt.devices import full_precision, working_dtype, zeros
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.engine.outputs import logits_in
 from kfacopt.estimation.cross_entropy import CrossEntropy
-from kfacopt.estimation.eigen import Eigen, decompose_blocks
+from kfacopt.estimation.decomposition import Eigen
 from kfacopt.estimation.estimator import Estimator, oriented_pairs, sum_over_ranks
-from kfacopt.estimation.factor import Factor, Kronecker
+from kfacopt.estimation.factor import Factor, Kronecker, to_unit_mean
+from kfacopt.estimation.hessian import curvature_vectors
 from kfacopt.estimation.losses import known_loss
-from kfacopt.estimation.scaling import to_unit_mean
 from kfacopt.estimation.structure import choose_structures
-from kfacopt.estimation.vectors import curvature_vectors
-from kfacopt.inputs import call_model, map_leaves
 from kfacopt.isolation import own_stream
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
-from kfacopt.optim.defaults import MAX_FACTOR_DIM, MAX_PATCHES
-from kfacopt.precision import full_precision, working_dtype, zeros
+from kfacopt.messages import check_count, check_number
+from kfacopt.optim.settings import MAX_FACTOR_DIM, MAX_PATCHES
+from kfacopt.preconditioners.curvature import Eigenbasis, Power, refresh_together
 from kfacopt.privacy.trainable import Trainable
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
@@ -39,13 +38,13 @@ from kfacopt.samples.recorder import Recorder
 
 
 class Whitener:
-    """`g ↦ L g R` for one block, where L and R are the damped inverse roots of BB and AA.
+    """`g ↦ L g R` for one matrix, where L and R are the damped inverse roots of BB and AA.
 
     Its gradients are laid out as the layer stores its weight, which keeps an embedding's as ids.
     """
 
-    def __init__(self, block: Block, roots: Kronecker) -> None:
-        self.layer, self._block, (self._left, self._right) = block.layer, block, roots
+    def __init__(self, matrix: WeightMatrix, roots: Kronecker) -> None:
+        self.layer, self._matrix, (self._left, self._right) = matrix.layer, matrix, roots
 
     def gradients(self, calls: Sequence[Call]) -> Factored:
         _, outputs, inputs = self.layer.shape
@@ -54,14 +53,14 @@ class Whitener:
         looks_up = any(isinstance(call.layer, Embedding) for call in calls)
         positions = sum(call.positions for call in calls)
         if not looks_up and outputs * inputs <= positions * (outputs + inputs):
-            parts = [self._formed(oriented_pairs(self._block, joined)) for joined in chunks(calls)]
+            parts = [self._formed(oriented_pairs(self._matrix, joined)) for joined in chunks(calls)]
             return Factored.explicit(torch.cat(parts))
-        whole = oriented_pairs(self._block, [Chunk(call, slice(None), None) for call in calls])
+        whole = oriented_pairs(self._matrix, [Chunk(call, slice(None), None) for call in calls])
         pairs = [(_times(b, self._left, outputs), _times(a, self._right, inputs)) for b, a in whole]
         return Factored([pair[::-1] if self.layer.transposed else pair for pair in pairs], dtype)
 
     def of_whole(self, gradients: Mapping[Any, Factored], samples: int) -> Factored:
-        """`gradients`, from those of the block's parameters, in whatever form they are."""
+        """`gradients`, from those of the matrix's parameters, in whatever form they are."""
         rows = [
             gradients[p].rows().view(-1, *p.shape)
             if p in gradients
@@ -132,12 +131,14 @@ class Whitening:
             with closing(recorder):
                 batch = self._public_pass(recorder, trainable.device)
             with full_precision(devices):
-                estimators = {block: _estimate(block, batch) for block in recorder.whole_blocks}
+                estimators = {
+                    matrix: _estimate(matrix, batch) for matrix in recorder.complete_matrices
+                }
                 sum_over_ranks(estimators.values(), ranks)
                 self.whiteners = _whiteners(estimators, self.damping, ranks)
 
     def apply(self, batch: Batch) -> tuple[dict[Tensor, Factored], dict[Tensor, Whitener]]:
-        """The batch's gradients, and the whiteners of those that stand for a whole block."""
+        """The batch's gradients, and the whiteners of those that stand for a whole matrix."""
         formed = {parameter for parameter, _ in batch.formed}
         whole = {k: w for k, w in self.whiteners.items() if formed.intersection(w.layer.parameters)}
         used = {
@@ -183,9 +184,9 @@ class Whitening:
         return Batch(recorder.send([logits], [vector], retain_graph=False), len(logits))
 
 
-def _estimate(block: Block, batch: Batch) -> Estimator:
-    estimator = Estimator(block, choose_structures(block.layer, MAX_FACTOR_DIM))
-    calls = batch.by_matrix.get(block.layer.parameters[0], ())
+def _estimate(matrix: WeightMatrix, batch: Batch) -> Estimator:
+    estimator = Estimator(matrix, choose_structures(matrix.layer, MAX_FACTOR_DIM))
+    calls = batch.by_matrix.get(matrix.layer.parameters[0], ())
     for joined in chunks(calls, lambda layer: 2 * MAX_PATCHES if layer.sliding else None):
         estimator.add_inputs(joined)
         estimator.add_output_grads(joined)
@@ -193,31 +194,35 @@ def _estimate(block: Block, batch: Batch) -> Estimator:
 
 
 def _whiteners(
-    estimators: Mapping[Block, Estimator], damping: float, ranks: Ranks
+    estimators: Mapping[WeightMatrix, Estimator], damping: float, ranks: Ranks
 ) -> dict[Tensor, Whitener]:
-    """Return a whitener for each block that has any curvature."""
-    results = decompose_blocks([estimator.factors() for estimator in estimators.values()], ranks)
+    """Return a whitener for each matrix that has any curvature."""
+    bases = list(map(Eigenbasis.of, estimators.values()))
+    succeeded = refresh_together(dict.fromkeys(bases, Power()), ranks)
     whiteners: dict[Tensor, Whitener] = {}
-    for block, eigens in zip(estimators, results, strict=True):
-        if eigens is None:
+    for matrix, basis, is_finite in zip(estimators, bases, succeeded, strict=True):
+        eigens = basis.eigens()
+        if not is_finite:
             raise ValueError(
-                f"The factors of {block.layer.name!r} are not finite. Check the inputs in whiten=, "
-                "and that the weights have not diverged."
+                f"The factors of {matrix.layer.name!r} are not finite. Check the inputs in "
+                "whiten=, and that the weights have not diverged."
             )
         if all(eigen.values.any() for eigen in eigens):
-            layer = block.layer
+            layer = matrix.layer
             sides = zip(eigens, layer.shape[1:], strict=True)
             roots = (_root(eigen, damping, size, layer) for eigen, size in sides)
-            whiteners[layer.parameters[0]] = Whitener(block, Kronecker(*roots))
+            whiteners[layer.parameters[0]] = Whitener(matrix, Kronecker(*roots))
     return whiteners
 
 
 def _root(eigen: Eigen, damping: float, size: int, layer: Layer) -> Factor:
-    """Return a factor's damped inverse root, scaled so that the rows it describes keep their size.
+    """Return a factor's damped inverse root, scaled so that its rows keep their size.
 
     So each layer keeps its share of the bound. Any other share takes signal from the layers that
     have most of it, such as a new head, and leaves them the same noise.
     """
     values = to_unit_mean(eigen.values, size, layer)
     gain = (values.sum() / (values / (values + damping)).sum()).sqrt()
-    return Factor.of(eigen.root(0.5, damping, size, layer) * gain)
+    return Factor.of(
+        eigen.basis * (values + damping).pow(-0.5).unsqueeze(2) @ eigen.basis.mT * gain
+    )

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
-from kfacopt.engine import internals
+from kfacopt import internals
+from kfacopt.distributed.placement import Placement
 from kfacopt.optim.base import CurvatureOptimizer
 
 
@@ -29,7 +31,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, CurvatureOptimizer):
         return
     check_state(optimizer.state)
-    if optimizer._plan.rule.true_scale:
+    if optimizer._planner.settings.is_natural:
         raise ValueError(
             'update="natural" needs curvature, and that of private batches would void the '
             "guarantee. Use the default update, or whiten= with public or synthetic inputs."
@@ -46,10 +48,10 @@ def check_state(state: Mapping[Any, Any]) -> None:
         )
 
 
-def stop_collecting(optimizer: Optimizer, model: nn.Module) -> None:
+def stop_collecting(optimizer: Optimizer, model: nn.Module, placement: Placement) -> None:
     """Leave one of our optimizers the noised gradient alone to work from."""
     if isinstance(optimizer, CurvatureOptimizer):
-        optimizer._watcher.never_collect(model)
+        optimizer._collector.never_collect(model, placement)
 
 
 def forward_assignments() -> None:
@@ -68,12 +70,8 @@ def _forwarded(name: str) -> property:
 
 
 @contextmanager
-def without_reduction(
-    model: nn.Module, wrapper: nn.parallel.DistributedDataParallel | None
-) -> Iterator[None]:
+def without_reduction(wrapper: DistributedDataParallel | None) -> Iterator[None]:
     """DDP makes no collective within this, so a rank with no examples may skip its forward."""
-    if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in model.modules()):
-        raise ValueError("DataParallel runs copies of the model. Use DistributedDataParallel.")
     if wrapper is None:
         yield
         return

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from kfacopt.engine.outputs import edge_before_casts, marks, nodes_behind
-from kfacopt.precision import working_dtype
+from kfacopt.devices import working_dtype
+from kfacopt.engine.graph import edge_before_casts, marks, nodes_behind
 from kfacopt.samples.factored import Factored
 
 Gradients = Sequence[Tensor | None]

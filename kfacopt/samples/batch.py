@@ -6,12 +6,12 @@ from functools import cached_property
 
 from torch import Tensor
 
-from kfacopt.engine.replay import Replayed
+from kfacopt.devices import full_precision, working_dtype, zeros
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call
 from kfacopt.layers.rows import dense, take
-from kfacopt.precision import full_precision, working_dtype, zeros
 from kfacopt.samples.factored import Factored
+from kfacopt.samples.replay import Replayed
 
 
 @dataclass(eq=False)

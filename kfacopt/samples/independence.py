@@ -1,15 +1,18 @@
 """Checks by behaviour that row n of every layer belongs to sample n, and to no other."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice, product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
+from kfacopt.engine.graph import nodes_behind
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import gradients_shown
 from kfacopt.layers.call import Call
+from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import Patches, dense
 from kfacopt.samples.recorder import Recorder, send
 
@@ -23,8 +26,8 @@ Outputs = Sequence[tuple[Tensor, int]]
 
 class Verdict(NamedTuple):
     problem: str | None
-    silent: frozenset[str] = frozenset()
-    """The layers that got no gradient at all, as below one that starts at zero."""
+    has_silent_layers: bool = False
+    """Whether any got no gradient at all, as below one that starts at zero."""
 
 
 def batch_norm_problem(model: nn.Module) -> str | None:
@@ -49,76 +52,97 @@ def _wrong_length(name: str, length: int, samples: int) -> str:
     )
 
 
-def probe(recorder: Recorder, outputs: Outputs, samples: int, splits: int | None) -> Verdict:
-    """Send back some samples' outputs alone, then the others'. No gradient may cross over.
+def probe(recorder: Recorder, outputs: Outputs, samples: int) -> Verdict:
+    """Send back half of the samples' outputs at a time. No gradient may cross to the other half."""
+    alive: dict[str, bool] = {}
+    for chosen, vectors in _halves(outputs, samples):
+        reached = _send(recorder, outputs, vectors, lambda call: _reached(_source(call)))
+        for name, rows in reached:
+            if len(rows) != samples:
+                return Verdict(_wrong_length(name, len(rows), samples))
+        for name, rows in reached:
+            if (rows & ~chosen).any():
+                return Verdict(
+                    f"At {name or 'the model'!r}, one sample's gradient reaches another's row: its "
+                    "first axis is not the sample, though it is as long, or something after it "
+                    f"mixes the samples. {_ADVICE}"
+                )
+            alive[name] = alive.get(name, False) or bool(rows.any())
+    return Verdict(None, not all(alive.values()))
 
-    Each of the `splits` parts half of the pairs of samples. None takes `log₂ N`, and parts all.
+
+def keeps_apart(recorder: Recorder, outputs: Outputs, samples: int) -> bool:
+    """Return False if the samples are seen to mix, whichever axis the layers hold them on.
+
+    The witness is the earliest call that has an axis for them.
     """
-    generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(samples, generator=generator, device="cpu")
-    silent: set[str] = set()
-    for bit in range(max(1, samples - 1).bit_length())[:splits]:
-        alive: dict[str, bool] = {}
-        for chosen in _halves(order, bit):
-            vectors = [_noise_in_rows(y, chosen, axis, generator) for y, axis in outputs]
-            reached = _send(recorder, [y for y, _ in outputs], vectors, _rows_reached)
-            for name, rows in reached:
-                if len(rows) != samples:
-                    return Verdict(_wrong_length(name, len(rows), samples))
-            for name, rows in reached:
-                if (rows & ~chosen).any():
-                    return Verdict(
-                        f"At {name or 'the model'!r}, one sample's gradient reaches another's row: "
-                        "its first axis is not the sample, though it is as long, or something "
-                        f"after it mixes the samples. {_ADVICE}"
-                    )
-                alive[name] = alive.get(name, False) or bool(rows.any())
-        silent |= {name for name, reached in alive.items() if not reached}
-    return Verdict(None, frozenset(silent))
+
+    def by_axis(call: Call) -> Tensor:
+        grad = call.grad
+        # A table of positions may be as long as the batch by chance.
+        leading = (
+            0 if isinstance(call.layer, Embedding) and grad.dim() == 2 else max(1, grad.dim() - 1)
+        )
+        axes = [axis for axis in (0, 1)[:leading] if grad.shape[axis] == samples]
+        rows = [_reached(grad.movedim(axis, 0)) for axis in axes]
+        return torch.stack(rows) if rows else grad.new_zeros(0, samples, dtype=torch.bool)
+
+    crosses = torch.tensor(False, device="cpu")
+    for chosen, vectors in _halves(outputs, samples):
+        witnesses = [rows for _, rows in _send(recorder, outputs, vectors, by_axis) if len(rows)]
+        crosses = crosses | (witnesses[-1] & ~chosen).any(1) if witnesses else crosses
+    return not crosses.all()
 
 
 def may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> bool:
-    """Whether other values in a graph that passed `probe` could mix the samples.
+    """Return whether other values in a graph that passed `probe` could mix the samples.
 
     Half of the samples send back NaN, which unlike a number gets past a weight or mask of zero. It
     must reach every operation, none of which may pick rows by index, and no other sample's row.
     """
     doubts: list[bool] = []
 
-    def note(node: Node, grads: Sequence[Tensor]) -> None:
-        doubts.append(node.name().startswith(_PICKS) or not any(x.isnan().any() for x in grads))
+    def note(name: str, grads: Sequence[Tensor | None]) -> None:
+        if given := [grad for grad in grads if grad is not None and grad.numel()]:
+            doubts.append(name.startswith(_PICKS) or not any(x.isnan().any() for x in given))
 
     def tainted(call: Call) -> Tensor:
         return _source(call).isnan().flatten(1).any(1)
 
-    generator, ends = torch.Generator().manual_seed(0), [y for y, _ in outputs]
-    with torch.autograd.set_detect_anomaly(False), gradients_shown(ends, note):
-        for chosen in _halves(torch.randperm(samples, generator=generator, device="cpu"), 0):
-            noise = (_noise_in_rows(y, chosen, axis, generator) for y, axis in outputs)
+    with ExitStack() as stack:
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        for node in nodes_behind(y.grad_fn for y, _ in outputs):
+            stack.enter_context(node.register_prehook(partial(note, node.name())))
+        for chosen, noise in islice(_halves(outputs, samples), 2):
             vectors = [x.masked_fill_(x != 0, torch.nan) for x in noise]
-            doubts += [bool(x[~chosen].any()) for _, x in _send(recorder, ends, vectors, tainted)]
+            reached = _send(recorder, outputs, vectors, tainted)
+            doubts += [bool(rows[~chosen].any()) for _, rows in reached]
     return any(doubts)
 
 
 def _send(
     recorder: Recorder,
-    outputs: Sequence[Tensor],
+    outputs: Outputs,
     vectors: Sequence[Tensor],
     read: Callable[[Call], Tensor],
 ) -> list[tuple[str, Tensor]]:
-    """What `read` says of each call's rows. No B is kept, so this takes no extra memory."""
+    """Return what `read` says of each call's rows. No B is kept, so this takes no extra memory."""
     reached = []
 
     def receive(forward: Forward, call: Call) -> None:
         reached.append((call.layer.name, read(call)))
 
-    send({recorder: receive}, outputs, vectors, retain_graph=True)
+    send({recorder: receive}, [y for y, _ in outputs], vectors, retain_graph=True)
     return [(name, rows.cpu()) for name, rows in reached]
 
 
-def _halves(order: Tensor, bit: int) -> Iterator[Tensor]:
-    chosen = (order >> bit) % 2 == 0
-    return (half for half in (chosen, ~chosen) if half.any())
+def _halves(outputs: Outputs, samples: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Yield the halves of `log₂ N` splits, which part every pair, each with noise in its rows."""
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(samples, generator=generator, device="cpu")
+    for bit, side in product(range(max(1, samples - 1).bit_length()), (0, 1)):
+        if (chosen := (order >> bit) % 2 == side).any():
+            yield chosen, [_noise_in_rows(y, chosen, axis, generator) for y, axis in outputs]
 
 
 def _noise_in_rows(y: Tensor, chosen: Tensor, axis: int, generator: torch.Generator) -> Tensor:
@@ -133,8 +157,9 @@ def _source(call: Call) -> Tensor:
     return rows.source if isinstance(rows, Patches) else dense(rows)
 
 
-def _rows_reached(call: Call) -> Tensor:
-    rows = _source(call)
+def _reached(rows: Tensor) -> Tensor:
+    """Return which rows along the first axis hold any gradient."""
+    rows = rows.unsqueeze(-1)
     if not rows.numel():
         return rows.new_zeros(len(rows), dtype=torch.bool)
     largest: Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=tuple(range(1, rows.dim())))

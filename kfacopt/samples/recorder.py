@@ -8,23 +8,24 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from kfacopt.distributed.sharding import is_sharded
-from kfacopt.engine.eager import Eagerly
+from kfacopt import internals
+from kfacopt.distributed.dtensors import is_sharded
 from kfacopt.engine.engine import Engine
-from kfacopt.engine.listener import Forward, Head
-from kfacopt.engine.replay import Replayed, own_parameters
+from kfacopt.engine.listener import Forward, Listener
 from kfacopt.engine.uses import Graph, Uses
 from kfacopt.layers.call import Call
-from kfacopt.layers.discovery import Block, LayerTypes, checked_types, survey, unwrap
+from kfacopt.layers.discovery import LayerTypes, WeightMatrix, checked_types, survey, unwrap
+from kfacopt.samples.replay import Replayed, own_parameters
 
 Reached = list[tuple[Forward, Call]]
 Receiver = Callable[[Forward, Call], None]
 
 
-class Recorder:
-    """The engine's listener where gradients must be exact. `close` removes its hooks."""
+class Recorder(Listener):
+    """This is the engine's listener where gradients must be exact. `close` removes its hooks."""
 
-    sends, joins_calls, holds_calls, keeps_calls = True, False, False, False
+    sends = True
+    uses: Uses
     wants_gradients = False
     """Whether it is for per-sample gradients alone, and so can do without the layers' rows."""
     refusal = (
@@ -40,8 +41,8 @@ class Recorder:
         self.model, self.names = unwrap(model), checked_names(unwrap(model), set(parameters))
         self._receive: Receiver | None = None
         wanted = set(self.names)
-        self.blocks = survey([self.model], wanted, checked_types(layer_types or {})).blocks
-        layers = [layer for block in self.blocks for layer in block.layers]
+        self.matrices = survey([self.model], wanted, checked_types(layer_types or {})).matrices
+        layers = [layer for matrix in self.matrices for layer in matrix.layers]
         covered = {
             (module, p)
             for layer in layers
@@ -64,8 +65,7 @@ class Recorder:
         self.replayed: set[Tensor] = {
             p for layer in layers if isinstance(layer, Replayed) for p in layer.parameters
         }
-        self.engine = Engine(self, Eagerly("per-sample gradients check the graph node by node"))
-        self.uses = self.engine.uses = Uses(wanted)
+        self.uses, self.engine = Uses(wanted), Engine(self, is_eager=True)
         try:
             self.engine.watch(self.model, layers)
         except BaseException:
@@ -73,9 +73,11 @@ class Recorder:
             raise
 
     @property
-    def whole_blocks(self) -> list[Block]:
-        """The blocks whose layers account for every use of their parameters."""
-        return [block for block in self.blocks if self.replayed.isdisjoint(block.layer.parameters)]
+    def complete_matrices(self) -> list[WeightMatrix]:
+        """The matrices whose layers account for every use of their parameters."""
+        return [
+            matrix for matrix in self.matrices if self.replayed.isdisjoint(matrix.layer.parameters)
+        ]
 
     def close(self) -> None:
         self.engine.close()
@@ -105,22 +107,6 @@ class Recorder:
         send({self: lambda _, call: calls.append(call)}, outputs, vectors, retain_graph)
         return calls
 
-    # The engine's side
-
-    def sends_to(self, parameter: Tensor) -> bool:
-        return True
-
-    def picker(self, module: nn.Module) -> Callable[[object], Tensor | None]:
-        return lambda output: None
-
-    def logits(self, forward: Forward, inputs: object, output: object) -> Mapping[Any, Tensor]:
-        return {}
-
-    def logits_reached(
-        self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
-    ) -> None:
-        """Not called, since `logits` asks for nothing."""
-
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         for call in calls:
             if sent and self._receive is not None:
@@ -135,9 +121,6 @@ class Recorder:
         """Where a pass from these has to get to, besides the layers."""
         return []
 
-    def restart(self) -> None:
-        """No pass is held over, so clearing the gradients voids nothing."""
-
 
 def send(
     receivers: Mapping[Recorder, Receiver],
@@ -149,7 +132,9 @@ def send(
     with ExitStack() as stack:
         ends: list[Any] = []
         for recorder, receive in receivers.items():
-            ends += stack.enter_context(recorder.engine.sending(y.grad_fn for y in outputs))
+            ends += stack.enter_context(
+                recorder.engine.backward.sending(y.grad_fn for y in outputs)
+            )
             ends += recorder.further_ends(outputs)
             recorder._receive = receive
             stack.callback(setattr, recorder, "_receive", None)
@@ -167,9 +152,10 @@ def checked_names(model: nn.Module, wanted: set[Tensor]) -> dict[Tensor, str]:
     if not wanted:
         raise ValueError("The model has no trainable parameter.")
     for parameter, name in names.items():
+        is_flat = any(hasattr(parameter, mark) for mark in internals.FSDP1_MARKS)
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} is lazy. Run the model once first.")
-        if is_sharded(parameter) or hasattr(parameter, "_is_flat_param") or parameter.is_complex():
+        if is_flat or is_sharded(parameter) or parameter.is_complex():
             raise ValueError(
                 f"{name!r} is sharded or complex, and per-sample gradients need whole, real "
                 "parameters. DistributedDataParallel is supported."

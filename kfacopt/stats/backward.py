@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from kfacopt.arguments import check_count
+from kfacopt.devices import full_precision
+from kfacopt.estimation.hessian import check_exact_passes, curvature_vectors
 from kfacopt.estimation.losses import known_loss
-from kfacopt.estimation.vectors import check_exact_passes, curvature_vectors
-from kfacopt.precision import full_precision
+from kfacopt.messages import check_count
 from kfacopt.samples.alone import marked_outputs
 from kfacopt.samples.independence import batch_norm_problem
 from kfacopt.samples.recorder import Reached, Receiver, send

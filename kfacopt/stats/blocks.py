@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kfacopt.precision import zeros
+from kfacopt.devices import zeros
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
 

@@ -11,18 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from kfacopt.engine import internals
+from kfacopt import internals
+from kfacopt.devices import full_precision
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import logits_in, tensors_in
 from kfacopt.engine.uses import Graph
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
-from kfacopt.precision import full_precision
 from kfacopt.samples import alone, independence
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Reached, Recorder
-from kfacopt.samples.removal import output_tensors
 from kfacopt.stats import mixing
 from kfacopt.stats.passes import SamplePasses
 from kfacopt.stats.statistic import GradientStatistic, Statistic
@@ -116,27 +114,29 @@ class Collection(Recorder):
         self.mark = object()
         self.uses.arrivals = dict.fromkeys(self.replayed)
         for handle in self.uses.watch_backward(self._met_stray):
-            self.engine.keep(handle)
+            self.engine.cleanup.enter_context(handle)
 
     def close(self) -> None:
         super().close()
         self.uses.release()
         self._reached = []
 
-    def logits(self, forward: Forward, inputs: object, output: object) -> dict[object, Tensor]:
+    def forward_ended(
+        self, forward: Forward, inputs: object, output: object, result: object
+    ) -> dict[object, Tensor]:
         note = self._notes[forward] = _Note(next(self._order))
-        outputs = [
-            y for y in tensors_in((logits_in(output), output)) if y.dim() and y.requires_grad
-        ]
-        if not outputs:
+        if not (outputs := mixing.outputs_in(result)):
             return {}
         forward.shape, graph = outputs[0].shape, self.uses.behind(outputs)
-        fed = any(source is not forward for _, source in graph.taps.values())
-        note.stands_alone = forward.module is self.model and not fed
-        note.samples, note.problem, axes = mixing.examine(self, graph, forward, inputs, output)
-        if axes is not None and note.stands_alone:
-            note.passes = SamplePasses(self, note.samples, Hook(self._reached_alone, forward))
-            note.passes.follow(output_tensors(output), axes, self.mark)
+        is_fed = any(source is not forward for _, source in graph.taps.values())
+        note.stands_alone = forward.module is self.model and not is_fed
+        reading = mixing.examine(
+            self, graph, forward, inputs, outputs, returns_loss=result is not output
+        )
+        note.samples, note.problem = reading.samples, reading.problem
+        if reading.outputs and note.stands_alone:
+            note.passes = SamplePasses(self, reading.samples, Hook(self._reached_alone, forward))
+            note.passes.follow(reading.outputs, self.mark)
             self.uses.arrivals |= dict.fromkeys(self.names)
         return {}
 
@@ -167,7 +167,7 @@ class Collection(Recorder):
         return forward in self._notes and self._notes[forward].passes is not None
 
     def _reached_alone(self, forward: Forward) -> None:
-        if not self.engine.is_sending:
+        if not self.engine.backward.is_sending:
             self._join_backward()
         self._alone[forward] = None
 
@@ -176,7 +176,7 @@ class Collection(Recorder):
         self._reached.append((forward, call))
 
     def _met_stray(self, parameter: Tensor) -> None:
-        if self.engine.is_paused or self.engine.is_sending:
+        if self.engine.backward.is_paused or self.engine.backward.is_sending:
             return
         self._join_backward()
         self._strays.append(parameter)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from kfacopt.devices import zeros
 from kfacopt.layers.rows import dense, take
-from kfacopt.precision import zeros
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
 from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes

@@ -1,4 +1,4 @@
-"""The Kronecker factors of each layer's block."""
+"""The Kronecker factors of each layer's block of a curvature matrix."""
 
 import math
 import sys
@@ -7,17 +7,15 @@ from typing import Literal
 
 from torch import Tensor
 
-from kfacopt.arguments import check_choice
-from kfacopt.estimation.estimator import Estimator
-from kfacopt.estimation.padding import ignored_positions, padding_of
+from kfacopt.estimation.estimator import Estimator, ignored_positions, padding_of
 from kfacopt.estimation.structure import VOCABULARY_SIZE, choose_structures
 from kfacopt.layers.call import chunks
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
+from kfacopt.messages import check_choice, listed
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Recorder
 from kfacopt.stats.statistic import MAX_BYTES, Statistic, entry_bytes
-from kfacopt.tables import listed
 
 
 class KroneckerFactors(Statistic):
@@ -53,11 +51,11 @@ class KroneckerFactors(Statistic):
         """
         self._named()
         result = {}
-        for block in self._blocks:
-            if estimator := self._estimators.get(block.layer.parameters[0]):
+        for matrix in self._matrices:
+            if estimator := self._estimators.get(matrix.layer.parameters[0]):
                 bb, aa = estimator.factors()
-                result[block.layer.name] = (
-                    _matrix(aa, _looks_up(block) or aa.shape[1] > 1),
+                result[matrix.layer.name] = (
+                    _matrix(aa, _looks_up(matrix) or aa.shape[1] > 1),
                     _matrix(bb, bb.shape[1] > 1),
                 )
         return result
@@ -69,10 +67,12 @@ class KroneckerFactors(Statistic):
         self._width = sys.maxsize
         if self._size() > self._max_bytes:
             self._width = VOCABULARY_SIZE
-        covered = {p for block in self._blocks for p in block.layer.parameters}
+        covered = {p for matrix in self._matrices for p in matrix.layer.parameters}
         if left_out := [name for p, name in self._names.items() if p not in covered]:
             _warn(f"has no factors for {listed(left_out)}, which are in no known layer")
-        sides = ((b.layer.name, b.layer.shape[1 : 2 if _looks_up(b) else 3]) for b in self._blocks)
+        sides = (
+            (b.layer.name, b.layer.shape[1 : 2 if _looks_up(b) else 3]) for b in self._matrices
+        )
         long = [name for name, sizes in sides if max(sizes) > self._width]
         if long and self._size() <= self._max_bytes:
             _warn(f"keeps only the diagonal of the long side of {listed(long)}, for its max_bytes")
@@ -82,18 +82,18 @@ class KroneckerFactors(Statistic):
 
     def _size(self) -> int:
         return sum(
-            math.prod(side.shape(block.layer.groups)) * entry_bytes(block.layer.parameters[0])
-            for block in self._blocks
-            for side in choose_structures(block.layer, self._width).values()
+            math.prod(side.shape(matrix.layer.groups)) * entry_bytes(matrix.layer.parameters[0])
+            for matrix in self._matrices
+            for side in choose_structures(matrix.layer, self._width).values()
         )
 
     def _absorb(self, batch: Batch) -> None:
         self._find_padding(batch)
-        for block in self._blocks:
-            key = block.layer.parameters[0]
+        for matrix in self._matrices:
+            key = matrix.layer.parameters[0]
             if key in batch.by_matrix and key not in self._estimators:
-                structures = choose_structures(block.layer, self._width)
-                self._estimators[key] = Estimator(block, structures, self._reduce)
+                structures = choose_structures(matrix.layer, self._width)
+                self._estimators[key] = Estimator(matrix, structures, self._reduce)
             for joined in chunks(batch.by_matrix.get(key, ())):
                 if batch.index + 1 == batch.passes:
                     self._estimators[key].add_inputs(joined)
@@ -113,8 +113,8 @@ class KroneckerFactors(Statistic):
         self._padding = {index: call.padding for index, call in enumerate(calls)}
 
 
-def _looks_up(block: Block) -> bool:
-    return isinstance(block.layer, Embedding)
+def _looks_up(matrix: WeightMatrix) -> bool:
+    return isinstance(matrix.layer, Embedding)
 
 
 def _matrix(factor: Tensor, is_diagonal: bool) -> Tensor:

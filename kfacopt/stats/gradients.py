@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfacopt.precision import zeros
+from kfacopt.devices import zeros
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic
 

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kfacopt.arguments import check_count
-from kfacopt.engine.overwrites import on_copies
-from kfacopt.engine.replay import Replayed
-from kfacopt.estimation.vectors import random_signs
-from kfacopt.inputs import call_model
+from kfacopt.containers import call_model
+from kfacopt.devices import zeros
+from kfacopt.engine.passes import on_copies
+from kfacopt.estimation.hessian import random_signs
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk
 from kfacopt.layers.discovery import Selection, selected, unwrap
 from kfacopt.layers.rows import dense, take
-from kfacopt.precision import zeros
+from kfacopt.messages import check_count
 from kfacopt.samples.recorder import Recorder
+from kfacopt.samples.replay import Replayed
 
 MAX_PRODUCTS = 2**14
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from kfacopt.devices import full_precision, working_dtype
+from kfacopt.estimation.hessian import curvature_vectors
 from kfacopt.estimation.losses import known_loss
-from kfacopt.estimation.vectors import curvature_vectors
-from kfacopt.precision import full_precision, working_dtype
 
 
 def kfra(

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.distributed.placement import Placement
+from kfacopt.containers import call_model, tensors_in
+from kfacopt.devices import zeros
+from kfacopt.distributed.placement import ranks_sharing
 from kfacopt.distributed.ranks import ProcessGroup
-from kfacopt.engine.outputs import tensors_in
-from kfacopt.inputs import call_model
 from kfacopt.layers.discovery import unwrap
-from kfacopt.precision import zeros
 
 
 def mean_gradient(
@@ -29,12 +28,11 @@ def mean_gradient(
         loss: Called as `loss(model(input), target)`. It gives the batch's mean, or one loss for
             each sample, or is a module whose reduction is `"sum"`. Batches count by their number
             of samples; under `nn.CrossEntropyLoss` or `nn.NLLLoss`, by what its mean divides by.
-        process_group: By default that of a DDP wrapper, or else all ranks.
+        process_group: The ranks that share the data set, as for `KFAC`.
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function such as nn.CrossEntropyLoss(), not {loss!r}.")
-    ranks = Placement(process_group, model).ranks
-    model = unwrap(model)
+    ranks, model = ranks_sharing(model, process_group, {}), unwrap(model)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not named:
         raise ValueError("The model has no trainable parameter.")

@@ -7,19 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kfacopt.containers import logits_in, tensors_in
+from kfacopt.devices import full_precision
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import logits_in, tensors_in
-from kfacopt.engine.replay import Replayed, ReplayError
 from kfacopt.engine.uses import Graph
-from kfacopt.precision import full_precision
 from kfacopt.samples import independence
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.independence import Outputs, batch_norm_problem
 from kfacopt.samples.recorder import Recorder
-from kfacopt.samples.removal import Rerun, output_tensors, sample_axes
+from kfacopt.samples.replay import Replayed, ReplayError
 
-_SPLITS = 3
-"""These part every pair among 8 samples, and seven pairs in eight among more."""
+_AMBIGUOUS = (
+    "The samples could lie along the output's first axis or its second, and no trained layer shows "
+    "which. Return logits with the samples first, and call any frozen time-first part separately."
+)
 
 # Probing takes several passes, so the batch size at which each model's graphs passed is kept,
 # for those that would pass whatever their values.
@@ -30,52 +31,66 @@ class Reading(NamedTuple):
     samples: int
     problem: str | None
     """Why rows of the layers are not those samples, if so."""
-    axes: Sequence[int | None] | None = None
-    """If the samples do not mix all the same: where each of `output_tensors` holds them."""
+    outputs: Outputs = ()
+    """If the samples do not mix all the same, where the outputs hold them."""
+
+
+def outputs_in(output: object) -> list[Tensor]:
+    """Return the tensors that a loss may read, with the logits first."""
+    tensors = tensors_in((logits_in(output), output))
+    return list(dict.fromkeys(y for y in tensors if y.dim() and y.requires_grad))
 
 
 def examine(
-    recorder: Recorder, graph: Graph, forward: Forward, inputs: object, output: object
+    recorder: Recorder,
+    graph: Graph,
+    forward: Forward,
+    inputs: object,
+    outputs: Sequence[Tensor],
+    returns_loss: bool,
 ) -> Reading:
-    """How a forward that has just ended holds its samples."""
-    outputs = [y for y in tensors_in((logits_in(output), output)) if y.dim() and y.requires_grad]
-    leading = next((x for x in tensors_in(inputs) if x.dim()), outputs[0])
-    axes, problems = sample_axes(recorder.model), []
-    rerun = forward.module and Rerun.of(forward.module, inputs, output, forward.returns_loss)
+    """Return how a forward that has just ended holds its samples.
+
+    Args:
+        returns_loss: Whether the outputs are only those of the model's last part.
+    """
+    first, kinds = outputs[0], (nn.MultiheadAttention, nn.RNNBase)
+    leading = next((x for x in tensors_in(inputs) if x.dim()), first)
+    is_time_first = any(
+        isinstance(x, kinds) and not x.batch_first for x in recorder.model.modules()
+    )
+    axes = [0, 1] if is_time_first and first.dim() > 2 else [0]
+    axes = [axis for axis in axes if first.shape[axis] == forward.samples] or axes
+    # No gradient crosses a frozen layer, so a time may pass for a sample.
+    is_square = returns_loss and first.dim() > 2 and len(first) == first.shape[1] > 1
+    if (len(axes) > 1 or is_square) and _is_ambiguous(recorder, graph, first):
+        return Reading(len(first), _AMBIGUOUS)
+    failures = []
     for samples, reading in _readings(outputs, axes, len(leading)):
         problem = problem_behind(recorder, graph, reading, samples)
-        # Through a frozen layer no gradient crosses, and a part's outputs need not be the model's.
-        if problem is None and rerun and (forward.returns_loss or len(axes) > 1):
-            if forward.returns_loss and samples not in leading.shape[: len(axes)]:
-                return Reading(len(leading), None)
-            places = (n for n, y in enumerate(output_tensors(output)) if y is outputs[0])
-            problem = _mixing(recorder, graph, rerun, samples, next(places, 0), reading[0][1])
-        if problem is None and not (graph.strays or _fails_replay(recorder, graph, outputs[0])):
+        if problem is None and returns_loss and samples not in leading.shape[: 1 + is_time_first]:
+            return Reading(len(leading), None)
+        if problem is None and not (graph.strays or _fails_replay(recorder, graph, first)):
             return Reading(samples, None)
-        problems.append(Reading(samples, problem))
-    if batch_norm_problem(recorder.model) or not rerun or not recorder.wants_gradients:
-        return problems[0]
-    for samples, problem, _ in problems:
-        if samples == 1:
-            return Reading(1, problem, [None] * len(rerun.outputs))
-        finding = rerun.probe(recorder.engine, samples, recorder.names)
-        if not (finding.mixing or finding.doubt):
-            return Reading(samples, problem, finding.axes)
-    return problems[0]
+        failures.append(Reading(samples, problem, reading))
+    if recorder.wants_gradients and not batch_norm_problem(recorder.model):
+        for failure in failures:
+            if failure.samples == 1:
+                return failure._replace(outputs=[(y, 0) for y in outputs])
+            if independence.keeps_apart(recorder, failure.outputs, failure.samples):
+                return failure
+    return failures[0]._replace(outputs=())
 
 
-def _mixing(
-    recorder: Recorder, graph: Graph, rerun: Rerun, samples: int, place: int, axis: int
-) -> str | None:
-    """Why the output at this place does not hold the samples along this axis, if that shows."""
-    passed, key = _record(recorder.model, graph, ("inputs", axis))
-    if samples < max(2, 2 * passed.get(key, 0)):
-        return None
-    problem, _, axes = rerun.probe(recorder.engine, samples)
-    if axes and axes[place] not in (axis, None):
-        problem = f"The output holds the samples along axis {axes[place]}, not {axis}."
-    passed[key] = 0 if problem else samples
-    return problem
+def _is_ambiguous(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
+    """Return whether the rows along each of the output's first two axes stay apart."""
+    passed, key = _record(recorder.model, graph, output.shape[:2])
+    if key in passed or not graph.taps:
+        return False
+    if all(independence.keeps_apart(recorder, [(output, a)], output.shape[a]) for a in (0, 1)):
+        return True
+    passed[key] = 1
+    return False
 
 
 def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
@@ -103,7 +118,7 @@ def problem_behind(recorder: Recorder, graph: Graph, outputs: Outputs, samples: 
     reading = tuple((axis, y.shape[axis] // samples) for y, axis in outputs)
     passed, key = _record(recorder.model, graph, reading)
     if samples >= 2 * passed.get(key, 0):
-        problem, silent = independence.probe(recorder, outputs, samples, _SPLITS)
+        problem, silent = independence.probe(recorder, outputs, samples)
         is_open = problem or silent or independence.may_begin_to_mix(recorder, outputs, samples)
         passed[key] = 0 if is_open else samples
     return problem
@@ -119,8 +134,8 @@ def _readings(
     outputs: Sequence[Tensor], axes: Sequence[int], inputs: int
 ) -> Iterator[tuple[int, Outputs]]:
     """Each way in which the outputs may hold samples, and how many. The usual one is first."""
-    first, *others = dict.fromkeys(outputs)
-    for axis in axes if first.dim() > 2 else [0]:
+    first, *others = outputs
+    for axis in axes:
         samples = first.shape[axis]
         for other in axis, 1 - axis:  # a recurrent state has them on its second axis
             alike = [(y, other) for y in others if y.shape[other:][:1] == (samples,)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kfacopt.precision import working_dtype, zeros
+from kfacopt.devices import working_dtype, zeros
 from kfacopt.samples.batch import Batch
 from kfacopt.stats.statistic import GradientStatistic
 

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from kfacopt.engine import internals
+from kfacopt import internals
+from kfacopt.devices import zeros
+from kfacopt.engine.graph import edge_before_casts
+from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward
-from kfacopt.engine.outputs import edge_before_casts
 from kfacopt.layers.call import Call
-from kfacopt.precision import zeros
 from kfacopt.samples import alone
 from kfacopt.samples.batch import Batch
+from kfacopt.samples.independence import Outputs
 from kfacopt.samples.recorder import Recorder
 from kfacopt.stats.statistic import MAX_BYTES, entry_bytes
 
@@ -34,17 +36,13 @@ class SamplePasses:
         self._backward_id: int | None = None
         self._start: object = None
 
-    def follow(self, outputs: Sequence[Tensor], axes: Sequence[int | None], mark: object) -> None:
-        """The outputs with an axis of samples. A single sample has all of each."""
-        recorder: Any = self._recorder()
-        pairs = zip(outputs, axes, strict=True)
-        usable = {
-            y: axis for y, axis in pairs if y.grad_fn and (axis is not None or self._samples == 1)
-        }
-        alone.mark_outputs(mark, list(usable))
-        edges = {edge_before_casts(y)[:2]: axis or 0 for y, axis in usable.items()}
+    def follow(self, outputs: Outputs, mark: object) -> None:
+        """Wait for a pass at each of these outputs, and mark them in the graph."""
+        outputs = [(y, axis) for y, axis in outputs if y.grad_fn]
+        alone.mark_outputs(mark, [y for y, _ in outputs])
+        edges = {edge_before_casts(y)[:2]: axis for y, axis in outputs}
         for key, ((node, number), axis) in enumerate(edges.items()):
-            recorder.engine.at_node(node, self._at_output, key, number, axis)
+            node.register_prehook(Hook(self._at_output, key, number, axis))
 
     def batch(self, calls: Sequence[Call], forward: Forward) -> Batch:
         """That of the latest pass. Its calls serve those statistics that need no samples."""
@@ -58,9 +56,12 @@ class SamplePasses:
         if self._start is not None:
             is_stopped = key != self._start
             return tuple(None if is_stopped and n == number else x for n, x in enumerate(grads))
-        if recorder is None or grad is None or recorder.engine.is_paused:
+        if recorder is None or grad is None or recorder.engine.backward.is_paused:
             return None
-        if not (recorder.engine.is_sending or any(map(internals.will_accumulate, recorder.names))):
+        if not (
+            recorder.engine.backward.is_sending
+            or any(map(internals.will_accumulate, recorder.names))
+        ):
             return None
         if self._backward_id != internals.backward_id():
             self._backward_id, self._rows = internals.backward_id(), {}
@@ -82,7 +83,7 @@ class SamplePasses:
                 f"would take {needed:,} bytes. Use fewer samples, or collect(..., only=)."
             )
         length = grad.shape[axis] // self._samples
-        with recorder.engine.sending([edge.node]), recorder.engine.paused():
+        with recorder.engine.backward.sending([edge.node]), recorder.engine.backward.paused():
             for n in range(self._samples):
                 vector = torch.zeros_like(grad)
                 vector.narrow(axis, n * length, length).copy_(grad.narrow(axis, n * length, length))

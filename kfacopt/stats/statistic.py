@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from kfacopt.contractions import join
+from kfacopt.devices import working_dtype
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Chunk
-from kfacopt.layers.discovery import Block
+from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.rows import dense
-from kfacopt.precision import working_dtype
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Recorder
 
@@ -32,7 +32,7 @@ class Statistic:
     """Whether it is about one gradient for each sample."""
     _passes = 0
     _names: dict[Tensor, str]
-    _blocks: list[Block]
+    _matrices: list[WeightMatrix]
 
     def __init__(self, *, max_bytes: float = MAX_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -55,7 +55,7 @@ class Statistic:
             raise ValueError(
                 f"This {type(self).__name__} holds results for other parameters. Make a new one."
             )
-        self._names, self._blocks = recorder.names, recorder.blocks
+        self._names, self._matrices = recorder.names, recorder.matrices
 
     def _check(self, batch: Batch) -> None:
         """Raise if the batch cannot be absorbed. Nothing has been changed yet."""

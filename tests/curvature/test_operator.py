@@ -272,7 +272,10 @@ def on_ranks(rank, size, folder):
     batches = in_batches(x, y, 1, 4)[:: 1 if size == 1 else 2][: 9 * (rank == 0)] + [
         (x[1:4], y[1:4])
     ] * (rank == 1)
-    return [dense(curvature.fit(model, batches, "cross_entropy", structure=s)) for s in STRUCTURES]
+    return [
+        dense(curvature.fit(model, batches, "cross_entropy", structure=s, process_group="all"))
+        for s in STRUCTURES
+    ]
 
 
 def test_ranks_with_any_share_of_the_data_get_one_operator(tmp_path):

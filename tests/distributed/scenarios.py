@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 from kfacopt import EKFAC, KFAC, DiagGGN
-from kfacopt.distributed.sharding import gather_full
+from kfacopt.distributed.dtensors import gather_full
 from tests.distributed.launch import device
 from tests.helpers import INTERVALS, Adapted, Tagger, mlp, tagger_batches, token_loss
 
@@ -128,7 +128,7 @@ SCENARIOS = {
     "no curvature": {"build": OneLayer, "given": "inner"},
     "overflow on one rank": {"overflow": True, "options": EMPIRICAL},
     "failed decomposition": {"fails": True, "options": EMPIRICAL},
-    "taking turns": {"first_step": 31, "options": {"factor_every": None, "eigen_every": None}},
+    "default intervals": {"first_step": 31, "options": {"factor_every": None, "eigen_every": None}},
     "earned sizes": {"build": Thrifty, "empty": True},
     "fsdp, earned sizes": {"wrap": shard, "build": Thrifty, "options": EMPIRICAL},
     "experts": {"build": Mixture},
@@ -146,7 +146,7 @@ SCENARIOS = {
     "owners, more ranks than layers": {"build": OneLayer, "options": SHARD | {"max_factor_dim": 7}},
     "owners, overflow": {"overflow": True, "options": SHARD | EMPIRICAL},
     "owners, failed decomposition": {"fails": True, "options": SHARD | EMPIRICAL},
-    "fsdp, replicated": {"wrap": shard, "build": Thrifty, "options": {"shard": False}},
+    "fsdp, shard=False": {"wrap": shard, "build": Thrifty, "options": {"shard": False}},
     "fsdp, natural, owners": {"wrap": shard, "options": SHARD | NATURAL | {"kl_clip": 1e-4}},
     "fsdp, normalized, owners": {"wrap": shard, "options": SHARD | NORMALIZED},
     "compiled": {"wrap": compiled_ddp},
@@ -256,8 +256,7 @@ def failing_eigh(optimizer, here):
 
 def snapshot(model, optimizer):
     """The state is that which all ranks should hold alike."""
-    optimizer._plan.backlog.read()
-    owned = optimizer._plan.owners.held
+    owned = optimizer._planner.owners.held
     tensors = [torch.zeros(1)]
     for p, state in optimizer.state.items():
         own = (x for key, x in sorted(state.items()) if key not in owned.get(p, (0, ()))[1])

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from benchmarks.costs import sharding
 from kfacopt import KFAC
-from kfacopt.distributed.sharding import gather_full
+from kfacopt.distributed.dtensors import gather_full
 from tests.distributed import scenarios
 from tests.distributed.launch import device, join, launch
 from tests.distributed.scenarios import KINDS
@@ -66,7 +66,6 @@ LAYOUTS = {
 OPTIONS = {
     "default": {},
     "natural": {"update": "natural", "damping": 0.05, "kl_clip": 1e-4},
-    "replicated": {"shard": False},
 }
 CASES = [(layout, kind, "default") for layout in ("ddp", "two axes") for kind in KINDS]
 CASES += [
@@ -74,7 +73,7 @@ CASES += [
     ("hsdp", "EKFAC", "default"),
     ("tensor", "DiagGGN", "default"),
 ]
-CASES += [("two axes", "EKFAC", "natural"), ("two axes", "KFAC", "replicated")]
+CASES += [("two axes", "EKFAC", "natural")]
 
 
 def build(layout, kind="KFAC", options="default", **more):
@@ -187,14 +186,14 @@ def awkward_uses(rank, folder):
 
     for shard in False, True:
         model = DDP(Stray(*model_for_meshes()).to(device()), find_unused_parameters=True)
-        optimizer = KINDS["DiagGGN"](model, loss="cross_entropy", update="normalized", shard=shard)
+        optimizer = KINDS["DiagGGN"](model, loss="cross_entropy", update="natural", shard=shard)
         with pytest.warns(RuntimeWarning, match="AdamW"):
-            found.setdefault("grafted", []).append(train("ddp", model, optimizer))
+            found.setdefault("on AdamW", []).append(train("ddp", model, optimizer))
 
     for layout in "one process", "tensor":
         model = LAYOUTS[layout][0](model_for_meshes().to(device())).requires_grad_(False)
         model[4:6].requires_grad_(True)
-        group = [dist.new_group([n]) for n in range(4)][rank] if layout == "one process" else None
+        group = "alone" if layout == "one process" else None
         optimizer = KFAC(model, loss="cross_entropy", curvature="exact", process_group=group)
         found.setdefault("frozen and split", []).append(train(layout, model, optimizer))
     return found
@@ -204,7 +203,7 @@ def with_a_bad_batch(rank):
     """Only the statistics are spoilt, as by an overflow in the extra pass."""
     model, optimizer = build("ddp", curvature="sampled")
     train("ddp", model, optimizer, slice(2))
-    spoilt = patch("kfacopt.estimation.vectors.random_signs", lambda like, _: like + torch.nan)
+    spoilt = patch("kfacopt.estimation.hessian.random_signs", lambda like, _: like + torch.nan)
     if rank == 1:
         spoilt.start()
     with pytest.warns(RuntimeWarning, match="not finite"):
@@ -273,7 +272,7 @@ def test_every_layout_gives_one_processs_result(ranks, case):
 def test_ranks_that_split_a_layer_send_the_same_samples(ranks):
     model, optimizer = build("one process", curvature="sampled")
     # One process draws them from another of its streams.
-    with patch.object(type(optimizer._plan.placement), "data_size", 0.5):
+    with patch.object(type(optimizer._planner.placement), "data_size", 0.5):
         assert_alike(ranks, "sampled", train("one process", model, optimizer))
 
 
@@ -282,7 +281,7 @@ def test_the_fullest_rank_has_at_most_two_fifths(ranks):
         assert all(0.1 < share <= 0.4 for shares in rank["shares"].values() for share in shares)
 
 
-@pytest.mark.parametrize("case", ["flattened", "thawed", "grafted", "frozen and split"])
+@pytest.mark.parametrize("case", ["flattened", "thawed", "on AdamW", "frozen and split"])
 def test_awkward_uses(ranks, case):
     for rank in ranks:
         torch.testing.assert_close(*rank["awkward"][case])

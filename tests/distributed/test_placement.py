@@ -1,7 +1,5 @@
 """Ranks share curvature only if they train the same weights."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,17 +10,20 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from kfacopt import KFAC
+from kfacopt import KFAC, curvature, stats
 from tests.distributed import scenarios
 from tests.distributed.launch import device, launch
 from tests.helpers import flat, mlp, train
+from tests.privacy.mechanism import private
 
 
-def trained(seed, rows=slice(None), place="cpu", dtype=torch.float64, wrap=None, hook=None):
+def trained(
+    seed, rows=slice(None), place="cpu", dtype=torch.float64, wrap=None, hook=None, **options
+):
     torch.manual_seed(seed)
     inner, x = mlp(4, 4, 4).to(place, dtype), torch.randn(8, 4)[rows].to(place, dtype)
     model = wrap(inner) if wrap else inner
-    optimizer = KFAC(model)
+    optimizer = KFAC(model, **options)
     if hook:
         optimizer.register_step_pre_hook(lambda *_: hook(inner))
     train(model, optimizer, [(x, x.sin())] * 4, F.mse_loss)
@@ -51,26 +52,37 @@ def changed_and_read(rank, change, reads):
     return flat(model)
 
 
+def batches():
+    return [tuple(torch.randn(2, 8, 4, device=device()))]
+
+
+USES = [
+    lambda model, **options: train(model, KFAC(model, **options), batches(), F.mse_loss),
+    lambda model, **options: curvature.fit(model, batches(), "mse", **options),
+    lambda model, **options: stats.mean_gradient(model, batches(), F.mse_loss, **options),
+    lambda model, **options: private(model, **options).step(),
+]
+"""All that the one rule for ranks serves."""
+
+
 def everything(rank, size, folder):
-    found, share = {}, {"rows": slice(rank, None, 2), "place": device()}
-    with patch("kfacopt.distributed.placement.PATIENCE", 0.1):
-        for name in ["stage", "alone"][: 2 - rank]:
-            with pytest.warns(RuntimeWarning, match="keeps its curvature to itself"):
-                found[name] = trained(rank, place=device())
-        if rank == 0:
-            with pytest.warns(RuntimeWarning, match="keeps its curvature to itself"):
-                trained(2, place=device())
-        dist.barrier()
-        if rank == 1:
-            with pytest.raises(RuntimeError, match="went on alone"):
-                trained(2, place=device())
+    results, share = {}, {"rows": slice(rank, None, 2), "place": device()}
+    for name in ["stage", "alone"][: 2 - rank]:
+        results[name] = trained(rank, place=device(), process_group="alone")
+    for use in USES:
+        if rank == 0:  # nothing waits for the other
+            with pytest.raises(RuntimeError, match='process_group="all"'):
+                use(mlp(4, 4).to(device()))
+            use(mlp(4, 4).to(device()), process_group="alone")
+        torch.manual_seed(rank)
+        with pytest.raises(RuntimeError, match="fingerprint of the weights"):
+            use(mlp(4, 4).to(device()), process_group="all")
     for change in "thaw", "clear":
-        found[change] = [changed_and_read(rank, change, reads) for reads in (False, True)]
-    with patch("kfacopt.distributed.placement.PATIENCE", 60):
-        found["by hand"] = trained(0, hook=average, **share)
-    found["bfloat16"] = trained(0, dtype=torch.bfloat16, wrap=DDP, **share)
+        results[change] = [changed_and_read(rank, change, reads) for reads in (False, True)]
+    results["by hand"] = trained(0, hook=average, process_group="all", **share)
+    results["bfloat16"] = trained(0, dtype=torch.bfloat16, wrap=DDP, **share)
     if scenarios.CAN_SHARD:
-        found["sharded bfloat16"] = trained(0, dtype=torch.bfloat16, wrap=shard, **share)
+        results["sharded bfloat16"] = trained(0, dtype=torch.bfloat16, wrap=shard, **share)
 
     torch.manual_seed(0)
     model = DDP(nn.Sequential(*(nn.Linear(4, 4, False) for _ in range(2))).to(device()))
@@ -78,7 +90,7 @@ def everything(rank, size, folder):
     with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer"):
         train(model, optimizer, [torch.randn(2, 8, 4).to(device())], F.mse_loss)
     dist.barrier()
-    return found | {"refused step": flat(model) - before}
+    return results | {"refused step": flat(model) - before}
 
 
 def shard(model):
@@ -91,24 +103,24 @@ def ranks(tmp_path_factory):
 
 
 def test_stages_and_a_lone_rank_train_as_one_process_does(ranks):
-    for rank, found in enumerate(ranks):
-        torch.testing.assert_close(found["stage"], trained(rank))
+    for rank, results in enumerate(ranks):
+        torch.testing.assert_close(results["stage"], trained(rank))
     torch.testing.assert_close(ranks[0]["alone"], trained(0))
 
 
 def test_ranks_that_average_by_hand_share_their_curvature(ranks):
-    for found in ranks:
-        torch.testing.assert_close(found["by hand"], trained(0))
+    for results in ranks:
+        torch.testing.assert_close(results["by hand"], trained(0))
 
 
 def test_ranks_that_divide_the_parameters_are_refused(ranks):
-    assert not any(found["refused step"].any() for found in ranks)
+    assert not any(results["refused step"].any() for results in ranks)
 
 
 @pytest.mark.parametrize("change", ["thaw", "clear"])
 def test_one_rank_may_look_at_the_optimizer_after_a_change(ranks, change):
-    for found in ranks:
-        assert torch.equal(found[change][1], ranks[0][change][0])
+    for results in ranks:
+        assert torch.equal(results[change][1], ranks[0][change][0])
 
 
 def test_ranks_round_alike(ranks):
@@ -117,8 +129,8 @@ def test_ranks_round_alike(ranks):
         torch.testing.assert_close(ranks[0][name].double(), trained(0), rtol=0, atol=0.02)
 
 
-def test_data_parallel_on_several_devices_is_warned_of():
+def test_data_parallel_on_several_devices_is_refused():
     wrapper = nn.DataParallel(mlp(2, 2))
     wrapper.device_ids = [0, 1]
-    with pytest.warns(RuntimeWarning, match="DistributedDataParallel"):
+    with pytest.raises(ValueError, match="DistributedDataParallel"):
         KFAC(wrapper)

@@ -62,7 +62,7 @@ def everything(rank, size, folder):
     found["shuffled"] = error_of(lambda: step_on(optimizer, model, x))
 
     torch.manual_seed(rank)
-    found["apart"] = error_of(private(mlp(3, 2).to(device())).step)
+    found["apart"] = error_of(private(mlp(3, 2).to(device()), process_group="all").step)
 
     model, x = (part.to(device()) for part in tagger_and_batch())
     optimizer = private(wrapper := DDP(model))
@@ -70,7 +70,7 @@ def everything(rank, size, folder):
     found["function"] = step_on(optimizer, wrapper)
 
     model, x = mlp(3, 2).to(device()), zoo.noise(3).to(device())
-    found["unlike"] = error_of(lambda: private(model, max_norm=1 + rank))
+    found["unlike"] = error_of(lambda: private(model, max_norm=1 + rank, process_group="all"))
     found["static"] = error_of(lambda: private(DDP(mlp(3, 2).to(device()), static_graph=True)))
     wrapper = DDP(model := mlp(3, 2).to(device()))
     found["inner"] = error_of(lambda: step_on(private(model), wrapper, x))
@@ -133,7 +133,9 @@ def loader_before_the_group(rank, size, folder):
     """Return how often each example was in a step, and the error for a batch drawn too early."""
     model = nn.Linear(8, 1, bias=False)
     nn.init.zeros_(model.weight)
-    optimizer = private(model, max_norm=1, expected_batch_size=8, dataset_size=8)
+    optimizer = private(
+        model, max_norm=1, expected_batch_size=8, dataset_size=8, process_group="all"
+    )
     (early,) = loader = optimizer.loader(torch.eye(8))
     join(rank, size, folder)
     model.to(device())

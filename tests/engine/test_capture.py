@@ -71,7 +71,7 @@ def test_a_layer_that_is_not_called_stays_put_and_joins_later(kind):
 
 def test_a_weight_used_behind_the_modules_back_is_reported(kind):
     model = Net(lambda m, x: F.linear(m.f(x), m.g.weight), f=nn.Linear(4, 4), g=nn.Linear(4, 4))
-    optimizer, before = kind(model, loss="mse", update="normalized"), flat(model.g)
+    optimizer, before = kind(model, loss="mse", update="natural"), flat(model.g)
     model(torch.randn(3, 4)).square().mean().backward()
     with pytest.warns(RuntimeWarning, match="'g' had gradients but no statistics"):
         optimizer.step()

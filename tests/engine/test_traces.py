@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from kfacopt import KFAC, stats
 from kfacopt.diagnostics import diagnose
-from kfacopt.engine import eager
+from kfacopt.engine import compiled
 from kfacopt.privacy import PrivateOptimizer
-from tests.helpers import assert_same_weights, flat, hook_count, mlp, settled, train
+from tests.helpers import assert_same_weights, flat, hook_count, mlp, train
 from tests.zoo import Net
 
 CE = {"loss": "cross_entropy"}
@@ -234,7 +234,7 @@ def test_an_interrupt_inside_attention(user, monkeypatch):
     del optimizer
     gc.collect()
     assert not hook_count(model)
-    assert not eager._holders
+    assert not compiled._eager_holders
     assert not any("forward" in vars(module) for module in model.modules())
 
 
@@ -267,7 +267,7 @@ def test_a_second_thread_that_runs_the_model_meanwhile(mode):
     thread.join()
     train(twin, KFAC(twin, **options), data, F.mse_loss)
     assert not errors
-    assert settled(optimizer)[model.linear1.weight]["collections"] == 3
+    assert optimizer.state[model.linear1.weight]["collections"] == 3
     assert torch.equal(flat(model), flat(twin))
 
 
@@ -275,4 +275,4 @@ def test_a_second_thread_that_runs_the_model_meanwhile(mode):
 def test_a_refused_collection_says_why(model):
     with pytest.raises(ValueError, match=r"no trainable|lazy"), stats.collect(model):
         pass
-    assert not eager._holders
+    assert not compiled._eager_holders

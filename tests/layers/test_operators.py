@@ -93,7 +93,7 @@ def test_a_bare_matrix_trains_as_a_linear_does(use, stored, curvature):
 
 
 def test_a_checkpoint_is_noticed_where_torch_does_not_show_its_hooks(monkeypatch):
-    monkeypatch.setattr("kfacopt.engine.internals._top_hooks", None)
+    monkeypatch.delattr("torch._C._autograd._top_saved_tensors_default_hooks", raising=False)
     test_a_bare_matrix_trains_as_a_linear_does("under a checkpoint", "[O, I]", "sampled")
     test_the_result_is_the_same_however_the_model_runs("checkpointed")
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from kfacopt import KFAC
-from kfacopt.engine.outputs import tensors_in
+from kfacopt.containers import tensors_in
 from kfacopt.layers.roles import adapters
 from tests.helpers import Adapted, flat, mlp, train
 

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,9 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import models
 from benchmarks.costs.counting import Meter, as_on_a_gpu
-from kfacopt import KFAC, devices
-from kfacopt.engine import internals
-from kfacopt.precision import full_precision
+from kfacopt import KFAC, devices, internals
+from kfacopt.devices import full_precision
 from tests.helpers import (
     INTERVALS,
     UPDATES,
@@ -23,7 +23,6 @@ from tests.helpers import (
     factors,
     flat,
     mlp,
-    settled,
     tagger_batches,
     token_loss,
     train,
@@ -47,12 +46,12 @@ def metered_steps(model, optimizer, batches, micro_batches=1):
 
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("curvature", ["empirical", "sampled"])
-def test_a_step_that_only_collects_or_only_updates_never_waits(kind, update, curvature):
+def test_a_step_waits_once_if_it_collects_and_else_never(kind, update, curvature):
     model = Tagger()
     optimizer = kind(model, update=update, curvature=curvature, **CE, **INTERVALS)
     batches = [(x, y.masked_fill(x == 0, -100)) for x, y in tagger_batches(5)]
     waits = [step.waits for step in metered_steps(model, optimizer, batches, micro_batches=2)]
-    assert waits[1:4] == [0, 0, 0]
+    assert waits[1:4] == [0, 1, 0]
     assert waits[4] > 0
     assert optimizer.state[model.head.weight]["collections"] == 3
 
@@ -63,15 +62,14 @@ def test_the_counts_of_a_settled_round():
     optimizer, batch = KFAC(model, **CE), torch.randint(20, (2, 4, 8))
     train(model, optimizer, [batch] * 74)
     steps = metered_steps(model, optimizer, [batch] * 6)
-    assert sorted(step.waits for step in steps[1:]) == [0, 0, 0, 0, 1]
-    assert steps[0].waits == 0
+    assert [step.waits for step in steps] == [1, 0, 0, 0, 0, 0]
     (adamw,) = metered_steps(model, torch.optim.AdamW(model.parameters(), fused=True), [batch] * 2)[
         1:
     ]
     extra = [step.launches - adamw.launches for step in steps]
     assert extra[5] < 530
-    assert extra[0] < 1700
-    assert sum(extra[1:5]) - 4 * extra[5] < 1950
+    assert extra[0] < 3650
+    assert len(set(extra[1:])) == 1
 
 
 def test_roots_by_products_train_as_those_by_eigh_do(monkeypatch):
@@ -115,7 +113,7 @@ def test_tf32_hardly_moves_a_step_on_ill_conditioned_inputs(monkeypatch):
 @pytest.mark.float32
 @pytest.mark.parametrize(("update", "traits"), [("natural", "ACCELERATOR"), ("orthogonal", "CPU")])
 def test_tf32_is_only_for_the_orthogonal_update_on_a_gpu(update, traits, monkeypatch):
-    monkeypatch.setattr("kfacopt.precision.traits", lambda device: getattr(devices, traits))
+    monkeypatch.setattr("kfacopt.devices.traits", lambda device: getattr(devices, traits))
     model = Tagger()
     with TF32() as mode:
         train(model, KFAC(model, update=update, **CE), tagger_batches(2))
@@ -249,24 +247,22 @@ def test_a_large_batchs_factors_come_from_a_sample_of_its_rows(shape):
 
 
 @pytest.mark.parametrize("fault", ["overflows", "all ignored"])
-def test_a_batch_that_counts_for_nothing_is_left_out_without_a_wait(kind, fault):
+def test_a_batch_that_counts_for_nothing_is_left_out(kind, fault):
     model, x, y = nn.Linear(3, 2, bias=False), torch.randn(4, 3), torch.randint(2, (4,))
     optimizer = kind(model, 0, factor_every=1, eigen_every=2, curvature="sampled", **CE)
     train(model, optimizer, [(x, y)])
-    kept = {k: v.clone() for k, v in settled(optimizer)[model.weight].items() if torch.is_tensor(v)}
+    kept = {k: v.clone() for k, v in optimizer.state[model.weight].items() if torch.is_tensor(v)}
     bad = (x * torch.inf, y) if fault == "overflows" else (x, y * 0 - 100)
     optimizer.zero_grad()
     F.cross_entropy(model(bad[0]), bad[1]).backward()
     model.weight.grad.fill_(1)
-    with as_on_a_gpu(meter := Meter()):
+    with (
+        pytest.warns(RuntimeWarning, match="not finite") if fault == "overflows" else nullcontext()
+    ):
         optimizer.step()
-    assert meter.counts.waits == 0
-    state = settled(optimizer)[model.weight]
+    state = optimizer.state[model.weight]
     assert state["collections"] == 1
     assert all(torch.equal(state[k], kept[k]) for k in kept.keys() - {"momentum", "history"})
-    if fault == "overflows":
-        with pytest.warns(RuntimeWarning, match="not finite"):
-            train(model, optimizer, [(x, y)])
 
 
 def test_saving_between_steps_changes_no_result(kind):

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import EKFAC, KFAC
@@ -151,15 +152,15 @@ def test_adams_count_starts_again_with_moments_that_were_not_loaded():
 
     def step(optimizer):
         optimizer.zero_grad()
-        model[1](model[0].forward(torch.randn(5, 3))).square().sum().backward()  # unseen by hooks
+        model[1](F.linear(torch.randn(5, 3), *model[0].parameters())).square().sum().backward()
         with pytest.warns(RuntimeWarning, match="no statistics"):
             optimizer.step()
 
-    first = KFAC(model, lr=0.1, update="normalized")
+    first = KFAC(model, lr=0.1, update="natural")
     step(first)
     saved = copy.deepcopy(first.state_dict())
     del saved["state"][0]["second_moment"]
-    second = KFAC(model, update="normalized")
+    second = KFAC(model, update="natural")
     with pytest.warns(RuntimeWarning, match="its moments start again"):
         second.load_state_dict(saved)
     before = model[0].weight.detach().clone()

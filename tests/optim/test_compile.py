@@ -13,15 +13,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from kfacopt import EKFAC, KFAC
-from kfacopt.engine import internals
+from kfacopt.engine.compiled import CAN_TAP
 from tests.helpers import INTERVALS, Tagger, assert_same_weights, mlp, tagger_batches, token_loss
 from tests.zoo import Net
 
 pytestmark = [
-    pytest.mark.skipif(not internals.TRACES_HOOKS, reason="steps that collect run eagerly"),
+    pytest.mark.skipif(not CAN_TAP, reason="steps that collect run eagerly"),
     pytest.mark.filterwarnings("ignore:Using `torch.compile"),
 ]
-OPTIONS = {"loss": "cross_entropy", **INTERVALS}
+OPTIONS = INTERVALS
 
 
 class Backend(CompileCounterWithBackend):
@@ -130,14 +130,6 @@ def two_heads(model, x, y):
     return token_loss(output["logits"], y) + output["other"][:, 0].square().mean()
 
 
-class Capped(WithLoss):
-    """Its logits are no part's output, though the last part's has their shape."""
-
-    def forward(self, x, y):
-        logits = (4 * Tagger.forward(self, x)).tanh()
-        return self.returns(token_loss(logits, y), logits)
-
-
 def pooled(model, x, y):
     return F.cross_entropy(model(x, attention_mask=x > 2), y[:, 0])
 
@@ -172,19 +164,16 @@ CASES = {
     ),
     "equal calls": (partial(ending_in, lambda m, h: m.head(h) + m.head(h)), plain_loss, True),
     "mask": (Pooling, pooled, True),
-    "attention": (attention, plain_loss, False),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_ways_to_compile(case, backend):
     (build, loss_of, is_inside), batches = CASES[case], padded()
-    # Two forwards of one graph would draw their random vectors in another order.
-    options = {"curvature": "exact"} if loss_of is twice else {}
     model = build()
-    expected = eagerly_trained(model, batches, loss_of, **options)
+    expected = eagerly_trained(model, batches, loss_of)
     compiled = partial(torch.compile, backend=backend, fullgraph=case != "graph break")
-    optimizer = KFAC(model, **OPTIONS | options)
+    optimizer = KFAC(model, **OPTIONS)
     step = partial(compiled(loss_of), model) if is_inside else partial(loss_of, compiled(model))
     fit(optimizer, partial(loss_of, model), batches[:1])  # which shows the roles
     fit(optimizer, step, batches[1:3])
@@ -231,8 +220,15 @@ def test_the_loss_and_the_step_compiled(kind, options, compiler):
         optimizer.zero_grad()
         forward(x, y).backward()
         torch.compile(lambda: optimizer.step(), backend="eager")()
-    assert "eagerly" not in str(optimizer.summary())
+    assert ("eagerly" in str(optimizer.summary())) == (kind is EKFAC)
     assert_same_weights(model, expected)
+
+
+def test_one_of_torchs_own_modules_is_compiled_while_it_is_watched(backend):
+    model, batches = mlp(3, 4, 2), [(torch.randn(8, 3), torch.randint(2, (8,)))] * 4
+    optimizer = KFAC([{"params": model.parameters(), "role": "hidden"}], model=model, **OPTIONS)
+    fit(optimizer, partial(plain_loss, torch.compile(model, backend=backend)), batches)
+    assert (backend.frame_count, backend.runs) == (2, 4)
 
 
 def test_unrelated_code_compiles_as_it_would(backend):
@@ -243,38 +239,32 @@ def test_unrelated_code_compiles_as_it_would(backend):
     )
     compiled(x)
     model = Tagger()
-    optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
-    fit(optimizer, partial(plain_loss, torch.compile(model, backend="aot_eager")), padded(1))
+    optimizer = KFAC(model, factor_every=1)
+    fit(optimizer, partial(plain_loss, torch.compile(model, backend="aot_eager")), padded(2))
     compiled(x)
     assert (backend.frame_count, backend.runs) == (1, 2)
     assert torch._functorch.config.donated_buffer == donates
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_model_that_cannot_collect_while_compiled_runs_eagerly(fullgraph, backend):
-    """These logits are one of two views of a tensor, and their loss is in the same graph."""
-
-    def loss_of(model, x, y):
-        return F.cross_entropy(model(x)["logits"], y)
-
-    model = Net(lambda m, x: {"logits": (z := m.f(x))[:, 0], "last": z[:, -1]}, f=mlp(3, 4, 2))
-    batches = [(torch.randn(8, 5, 3), torch.randint(2, (8,))) for _ in range(4)]
-    optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
-    compiled = torch.compile(loss_of, backend="aot_eager", fullgraph=fullgraph)
-    fit(optimizer, partial(compiled, model), batches)
-    assert optimizer.state_dict()["state"][0]["collections"] == len(batches)
-    what = "all compiled code" if fullgraph else "this model"
-    assert f"{what} runs eagerly: its compiled graph takes a loss" in str(optimizer.summary())
-    torch.compile(torch.sin, backend=backend)(torch.ones(1))
-    assert backend.runs == (not fullgraph)
-
-
-def test_so_does_one_whose_logits_are_no_parts_output(backend):
-    model = Capped(lambda loss, logits: {"loss": loss, "logits": logits})
-    optimizer, compiled = KFAC(model, **OPTIONS), torch.compile(model, backend=backend)
-    fit(optimizer, lambda x, y: compiled(x, y)["loss"], padded(3))
-    assert "this model runs eagerly: its compiled graph takes a loss" in str(optimizer.summary())
-    assert optimizer.state[model.head.weight]["ready"]
+@pytest.mark.parametrize(
+    ("build", "kind", "options"),
+    [
+        (Tagger, KFAC, {"loss": "cross_entropy"}),
+        (Tagger, KFAC, {"sharing": "reduce"}),
+        (Tagger, KFAC, {"update": "natural", "damping": 0.1}),
+        (Tagger, EKFAC, {}),
+        (attention, KFAC, {}),
+    ],
+)
+def test_what_a_graph_cannot_report_is_collected_eagerly(build, kind, options, backend):
+    model, batches = build(), padded()
+    expected = eagerly_trained(model, batches, kind=kind, **options)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    optimizer = kind(compiled, **OPTIONS | options)
+    fit(optimizer, partial(plain_loss, compiled), batches)
+    assert (backend.frame_count, backend.runs) == (1, len(batches) / 2)
+    assert "all compiled code runs eagerly" in str(optimizer.summary())
+    assert_same_weights(model, expected)
 
 
 def test_parameters_alone_are_found_within_a_compiled_function(backend):
@@ -304,7 +294,7 @@ def test_a_head_that_a_compiled_forward_hides_is_found_a_step_later(backend):
     model.forward = torch.compile(model.forward, backend=backend)
     optimizer, batches = KFAC(model), [(torch.randn(8, 3), torch.randint(2, (8,)))]
     fit(optimizer, partial(plain_loss, model), batches)
-    assert "hid which matrices are heads" in str(optimizer.summary())
+    assert "hides which matrices are heads" in str(optimizer.summary())
     fit(optimizer, partial(plain_loss, model), batches)
     assert [row.role for row in optimizer.summary()._rows] == ["hidden", "head"]
     assert "eagerly" not in str(optimizer.summary())
@@ -349,6 +339,6 @@ def test_a_compiled_part_that_overwrites_its_saved_tensors_leaves_the_gradients_
     optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
     fit(optimizer, partial(plain_loss, model), [(x, y)])
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
-    assert "allows only one backward pass" in str(optimizer.summary())
+    assert "all compiled code runs eagerly" in str(optimizer.summary())
     fit(optimizer, partial(plain_loss, model), [(x, y)])
     assert optimizer.state[model.f.weight]["ready"]

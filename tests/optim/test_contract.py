@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import DiagGGN
-from kfacopt.optim.plan import describe_layout
-from kfacopt.preconditioners.normalized import STEP_RMS
+from kfacopt.layers.roles import Role
+from kfacopt.optim.checkpoint import describe_layout
+from kfacopt.preconditioners.policy import STEP_RMS
 from tests.helpers import (
     INTERVALS,
     UPDATES,
@@ -82,36 +83,19 @@ def test_weight_and_bias_in_different_groups(kind):
 
 
 def test_schedulers_and_changed_options_take_effect_at_once(kind):
-    model, batches = mlp(3, 4, 3), [(torch.randn(8, 3), torch.randint(3, (8,)))]
-    optimizer = kind(model, update="normalized", factor_every=9, eigen_every=9, **CE)
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10)
+    model, batches = nn.Linear(3, 4), [(torch.randn(8, 3), torch.randint(3, (8,)))]
+    optimizer = kind(model, momentum=0, factor_every=9, eigen_every=9, **CE)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 10, cycle_momentum=False)
     for _ in range(2):
         train(model, optimizer, batches)
         scheduler.step()
     group, before = optimizer.param_groups[0], flat(model)
-    group.update(damping=1e12, momentum=0)
+    group.update(damping=1e12)
     train(model, optimizer, batches)
-    # So much damping leaves each layer its plain gradient.
-    step, grad = (
-        (before - flat(model))[:16],
-        torch.cat([p.grad.flatten() for p in model[0].parameters()]),
-    )
-    torch.testing.assert_close(F.normalize(step, dim=0), F.normalize(grad, dim=0))
-    if kind is not DiagGGN:
-        assert step.square().mean().sqrt().item() == pytest.approx(group["lr"] * STEP_RMS)
-
-
-def test_diag_ggns_step_is_as_long_as_adams():
-    model, batch = nn.Linear(3, 3), [(torch.randn(8, 3), torch.randint(3, (8,)))]
-    twin = copy.deepcopy(model)
-    ours = DiagGGN(model, 0.1, update="normalized", **CE)
-    adam = torch.optim.Adam(twin.parameters(), 0.1, (0.9, 0.95), 0)
-    for _ in range(4):
-        twin.load_state_dict(model.state_dict())
-        before = flat(model)
-        train(model, ours, batch)
-        train(twin, adam, batch)
-        torch.testing.assert_close((flat(model) - before).norm(), (flat(twin) - before).norm())
+    # So much damping leaves a head its plain gradient.
+    step, grad = before - flat(model), torch.cat([p.grad.flatten() for p in model.parameters()])
+    size = group["lr"] * STEP_RMS[Role.HEAD] / grad.square().mean().sqrt()
+    torch.testing.assert_close(step, size * grad)
 
 
 @pytest.mark.parametrize("how", ["add_param_group", "add a bias", "thaw"])

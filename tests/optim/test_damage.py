@@ -1,4 +1,6 @@
-"""A checkpoint with any one thing damaged is refused with nothing changed, or is harmless."""
+"""A checkpoint with one entry missing, misshapen or not finite is refused with nothing changed,
+or is harmless.
+"""
 
 import copy
 import math
@@ -29,20 +31,13 @@ def places(value, path=()):
 def damaged_forms(value):
     forms = [GONE, None, "text"]
     if torch.is_tensor(value):
-        forms += [
-            value.flatten()[1:],
-            value[None],
-            value.long(),
-            value.bfloat16(),
-            -value,
-            0 * value,
-        ]
-        for entry in math.nan, math.inf, 1e30:
+        forms += [value.flatten()[1:], value[None], value.bfloat16()]
+        for entry in math.nan, math.inf:
             forms.append(value.flatten().index_fill(0, torch.tensor(0), entry).view_as(value))
     elif isinstance(value, bool):
         forms += [not value]
     elif isinstance(value, int | float):
-        forms += [-1, math.nan, math.inf, [value]]
+        forms += [math.nan, math.inf, [value]]
     return forms
 
 

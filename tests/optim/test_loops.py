@@ -16,7 +16,6 @@ from tests.helpers import (
     assert_same_weights,
     flat,
     mlp,
-    settled,
     tagger_batches,
     token_loss,
     train,
@@ -150,7 +149,7 @@ def assert_plain_trajectory(kind, loop, **options):
     optimizer, start = kind(model, **OPTIONS | options), flat(model)
     for x, y in batches:
         loop(model, optimizer, x, y)
-    assert settled(optimizer)[model.head.weight]["collections"] == 4
+    assert optimizer.state[model.head.weight]["collections"] == 4
     assert (flat(model) != start).float().mean() > 0.9
     assert_same_weights(model, plain)
 

@@ -16,7 +16,6 @@ from tests.helpers import (
     flat,
     mlp,
     natural_step,
-    settled,
     tagger_batches,
     train,
 )
@@ -108,12 +107,12 @@ def test_a_weight_used_outside_its_layer_is_reported_once(given):
 
 def test_parts_that_are_frozen_in_turn_both_get_curvature(kind):
     model, x = mlp(3, 4, 2), torch.randn(8, 3)
-    optimizer = kind(model, loss="mse", update="normalized")
+    optimizer = kind(model, loss="mse", factor_every=1)
     for step in range(8):
         model[0].requires_grad_(step % 2 == 0)
         model[2].requires_grad_(step % 2 == 1)
         train(model, optimizer, [(x, x[:, :2])], F.mse_loss)
-    assert [settled(optimizer)[model[i].weight]["collections"] for i in (0, 2)] == [4, 4]
+    assert [optimizer.state[model[i].weight]["collections"] for i in (0, 2)] == [4, 4]
 
 
 def test_an_optimizer_built_after_the_first_backward_still_finds_the_layers():

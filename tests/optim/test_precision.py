@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from kfacopt import KFAC
-from kfacopt.precision import full_precision
+from kfacopt.devices import full_precision
 from tests.helpers import (
     INTERVALS,
     UPDATES,

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from kfacopt import EKFAC, KFAC, devices, grouping
+from kfacopt import EKFAC, KFAC, devices
 from tests.helpers import INTERVALS, Tagger, assert_same_weights, tagger_batches, token_loss, train
 
 CE = {"loss": "cross_entropy"}
@@ -100,7 +100,7 @@ def test_a_steps_operations_grow_with_shapes_and_not_with_layers(kind, options):
 
 
 def test_a_bucket_of_thin_layers_is_sized_by_their_factors(monkeypatch):
-    monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 2 * 64**2)
+    monkeypatch.setattr(devices, "BATCH_ELEMENTS", 2 * 64**2)
     monkeypatch.setattr(devices, "CPU", devices.CPU._replace(bucket_weight=1))
     model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in [(64, 2), (2, 64)] * 8))
     optimizer = KFAC(model, factor_every=9, eigen_every=9)
@@ -108,7 +108,7 @@ def test_a_bucket_of_thin_layers_is_sized_by_their_factors(monkeypatch):
     with Log() as log:
         optimizer.load_state_dict(optimizer.state_dict())  # which forms the buckets again
         optimizer.step()
-    assert log.largest == grouping.BATCH_ELEMENTS
+    assert log.largest == devices.BATCH_ELEMENTS
 
 
 @pytest.mark.parametrize("options", UPDATES)
@@ -123,7 +123,7 @@ def test_layers_step_together_as_they_would_alone(kind, options, monkeypatch):
     model, batches = repeated(4), [(torch.randn(9, 4, 3), torch.randn(9, 4, 3)) for _ in range(5)]
     model[10].bias.requires_grad_(False)
     together = trained(copy.deepcopy(model))
-    monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 1)
+    monkeypatch.setattr(devices, "BATCH_ELEMENTS", 1)
     assert_same_weights(together, trained(model))
 
 
@@ -141,7 +141,7 @@ def test_a_layer_that_sits_a_step_out_leaves_its_bucket_as_it_would_alone(
 
     layers, batches = nn.ModuleList(nn.Linear(3, 3) for _ in range(4)), torch.randn(9, 8, 3)
     together = trained(copy.deepcopy(layers))
-    monkeypatch.setattr(grouping, "BATCH_ELEMENTS", 1)
+    monkeypatch.setattr(devices, "BATCH_ELEMENTS", 1)
     assert_same_weights(together, trained(layers))
 
 

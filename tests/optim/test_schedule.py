@@ -16,8 +16,8 @@ def batches(count):
     return [(torch.randn(16, 3) + 2, torch.randn(16, 2)) for _ in range(count)]
 
 
-def rebased_at(steps, update="normalized", **options):
-    """For each layer, the steps that changed its basis."""
+def decomposed_at(steps, update="orthogonal", **options):
+    """For each layer, the steps that changed its decomposition."""
     model = mlp(*WIDTHS)
     optimizer = KFAC(model, loss="mse", update=update, **options)
     key = "input_root" if update == "orthogonal" else "input_basis"
@@ -31,33 +31,25 @@ def rebased_at(steps, update="normalized", **options):
     return changes
 
 
-EARLY, ROUNDS = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24], [32, 48, 64, 96, 152, 190]
+def test_the_interval_doubles_until_it_has_settled():
+    assert decomposed_at(200) == [[0, 1, 2, 4, 8, 16, 32, 74, 111, 148, 185]] * 6
 
 
-def test_by_default_layers_of_each_shape_take_a_turn_after_the_collection():
-    delays = 3, 1, 1, 1, 4, 2
-    assert rebased_at(200) == [EARLY + [step + delay for step in ROUNDS] for delay in delays]
-
-
-def test_the_orthogonal_update_decomposes_half_as_often_at_first():
-    expected = [0, 1, 2, 4, 8, 16] + [step + 3 for step in (32, 74, 111, 148, 185)]
-    assert rebased_at(200, update="orthogonal")[0] == expected
-
-
-def test_the_natural_update_takes_no_turns():
-    assert rebased_at(200, update="natural", damping=0.1) == [EARLY + ROUNDS] * 6
+def test_the_natural_update_decomposes_twice_as_often_at_first():
+    expected = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 152, 190]
+    assert decomposed_at(200, update="natural", damping=0.1) == [expected] * 6
 
 
 def test_a_given_interval_is_kept_to():
-    assert rebased_at(60, factor_every=5, eigen_every=25) == [[0, 25, 50]] * 6
+    assert decomposed_at(60, factor_every=5, eigen_every=25) == [[0, 25, 50]] * 6
 
 
 def test_rounds_follow_the_collections_of_a_given_interval():
-    assert rebased_at(110, factor_every=50)[1] == [0, 51, 101]
+    assert decomposed_at(110, factor_every=50)[1] == [0, 50, 100]
 
 
 @pytest.mark.parametrize("kind", [KFAC, EKFAC])
-def test_a_run_resumes_between_two_turns_after_a_layer_was_frozen(kind):
+def test_a_run_resumes_after_a_layer_was_frozen(kind):
     model, data = mlp(*WIDTHS), batches(40)
     optimizer = kind(model, loss="mse")
     train(model, optimizer, data[:10], F.mse_loss)

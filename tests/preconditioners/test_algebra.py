@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from kfacopt import contractions
-from kfacopt.estimation.eigen import decompose
-from kfacopt.estimation.powers import ROUNDINGS, by_products
+from kfacopt.estimation.decomposition import ROUNDINGS, by_products, decompose
 from kfacopt.layers.rows import OneHot, dense
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import KFAC
-from kfacopt.estimation.roots import shrinkage
-from kfacopt.preconditioners import effort, orthogonal, step_size
+from kfacopt.preconditioners import orthogonal, policy, step_size
+from kfacopt.preconditioners.curvature import shrinkage
 from kfacopt.privacy.wrapped import check_state
 from tests import oracles
 from tests.helpers import Adapted, assert_same_state, flat, hook_count, mlp, train
@@ -79,7 +79,7 @@ def test_the_momentum_and_size_without_curvature(large, layer, shape, size, powe
 def test_whitening_goes_with_bands_along_the_short_side(large, inputs, outputs):
     model, batches = mlp(inputs, outputs, 3), regression(2, 256, inputs, 3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(effort, "ROWS_PER_WIDTH", 1)
+        patch.setattr(policy, "ROWS_PER_WIDTH", 1)
         optimizer = KFAC(model, lr=0.1, momentum=0, factor_every=1)
         train(model, optimizer, batches[:1], F.mse_loss)
         grad, step = last_step(model, optimizer, batches[1])
@@ -119,8 +119,7 @@ def test_the_choice_follows_the_batch_and_survives_a_resume(kind, large, stop):
             twin, saved = copy.deepcopy(model), copy.deepcopy(optimizer.state_dict())
         train(model, optimizer, [batch], F.mse_loss)
         earned.append("too few" not in str(optimizer.summary()))
-    # It is reviewed where something is decomposed: here at steps 0 to 4, and 8.
-    assert earned == [False, False, True, True, True, True, True, True, False]
+    assert earned == [False, False, True, True, True, True, False, False, False]
     resumed = kind(twin, loss="mse", factor_every=1)
     resumed.load_state_dict(saved)
     train(twin, resumed, batches[stop:], F.mse_loss)

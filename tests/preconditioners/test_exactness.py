@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt.layers.roles import Role
 from kfacopt.preconditioners import step_size
-from kfacopt.preconditioners.normalized import STEP_RMS
+from kfacopt.preconditioners.policy import STEP_RMS
 from tests import oracles
 from tests.helpers import factors, mlp, natural_step, train
+from tests.preconditioners import references
 from tests.zoo import Net
 
 EXACT = {"loss": "cross_entropy", "curvature": "exact"}
@@ -191,12 +193,11 @@ def test_normalized_step_follows_its_recipe():
     )
     F.cross_entropy(before(x), y).backward()
     sides = oracles.kronecker_factors(before, x, lambda z: F.cross_entropy(z, y), before[0])
-    damped = [side + 0.2 * side.diag().mean() * torch.eye(len(side)) for side in sides]
-    values, basis = torch.linalg.eigh(torch.kron(*damped))
-    expected = basis * values**-0.75 @ basis.T @ oracles.as_matrix(before[0], lambda p: p.grad)
+    roots = [references.root(side, 0.75, 0.2, rows=9) for side in sides]
+    expected = torch.kron(*roots) @ oracles.as_matrix(before[0], lambda p: p.grad)
     old, new = (oracles.as_matrix(net[0], torch.clone) for net in (before, model))
     rms = expected.square().mean().sqrt()
-    torch.testing.assert_close(old - new, 0.1 * STEP_RMS * expected / rms)
+    torch.testing.assert_close(old - new, 0.1 * STEP_RMS[Role.HIDDEN] * expected / rms)
 
 
 def test_kl_clip_and_momentum(kind):

@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks.everyday import runs, tasks
 from benchmarks.features import past_the_fit
 from kfacopt import KFAC
-from kfacopt.preconditioners import effort, orthogonal
+from kfacopt.preconditioners import orthogonal, policy
 from tests.helpers import mlp, train
 from tests.preconditioners.references import by_svd
 
@@ -76,7 +76,7 @@ def test_a_gradient_of_zero_or_too_large_to_square_takes_no_step_and_stalls_none
 
 @pytest.mark.parametrize("rows", [4, 64, 1024])
 def test_the_size_is_the_same_in_a_small_and_a_large_model_at_every_step(rows, monkeypatch):
-    monkeypatch.setattr(effort, "LEAST_ROWS", 0)
+    monkeypatch.setattr(policy, "LEAST_ROWS", 0)
     gradient, sizes = torch.randn(16, 20), []
     for small_model in 2**20, 0:
         monkeypatch.setattr(orthogonal, "SMALL_MODEL", small_model)

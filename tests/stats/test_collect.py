@@ -239,7 +239,7 @@ def test_a_model_that_returns_only_its_loss(axis, length):
     x, outcome = zoo.noise(length, 3), contextlib.nullcontext()
     each = [torch.autograd.grad(model(one), list(model.parameters())) for one in x.split(1)]
     expected = torch.stack([nn.utils.parameters_to_vector(grads).norm() for grads in each])
-    if axis and length != zoo.N:
+    if axis or length == zoo.N:  # the second leaves open which axis holds the samples
         outcome = pytest.raises(RuntimeError, match="would be wrong")
     with outcome, stats.collect(model, norms := stats.SampleNorms()):
         model(x).backward()

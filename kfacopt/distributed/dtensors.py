@@ -1,6 +1,5 @@
 """Parameters that are split over ranks: DTensors are supported, other kinds refused."""
 
-import gc
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +7,12 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kfacopt import internals
+
 _INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard)."
 
 
-class Chunk(NamedTuple):
+class Shard(NamedTuple):
     """The part of a tensor that one rank holds."""
 
     offsets: tuple[int, ...]
@@ -26,10 +27,8 @@ class Chunk(NamedTuple):
         return math.prod(self.sizes)
 
 
-def chunk_of(tensor: Any) -> Chunk:
-    """This rank's, as a DTensor tells it to `torch.distributed.checkpoint`."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return Chunk(tuple(chunk.offsets), tuple(chunk.sizes))
+def shard_of(tensor: Tensor) -> Shard:
+    return Shard(*internals.local_extent(tensor))
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -69,7 +68,7 @@ def local_shard(tensor: Tensor, parameter: Tensor) -> Tensor:
     """This rank's part of a tensor that every rank holds whole, as a DTensor. Nothing is sent."""
     if not is_sharded(parameter) or is_sharded(tensor):
         return tensor
-    return sharded_like(tensor[chunk_of(parameter).index].clone(), parameter)
+    return sharded_like(tensor[shard_of(parameter).index].clone(), parameter)
 
 
 def laid_out_as(tensor: Tensor, other: Any) -> Tensor:
@@ -82,24 +81,30 @@ def laid_out_as(tensor: Tensor, other: Any) -> Tensor:
     )
 
 
-def tensor_peers(models: Sequence[nn.Module], parameters: Iterable[Any]) -> list[int]:
-    """The global ranks that split this rank's layers, and so see the same batch. It may be none.
+def fsdp_root(parameters: Collection[Tensor]) -> nn.Module | None:
+    """Return the outermost module under FSDP2 that holds all of these parameters."""
+    modules = internals.composed_modules() if any(map(is_sharded, parameters)) else []
+    roots = (x for x in modules if _is_a(x, "FSDPModule") and {*parameters} <= {*x.parameters()})
+    return max(roots, key=lambda root: len(list(root.modules())), default=None)
+
+
+def _outside_fsdp(models: Sequence[nn.Module]) -> set[Tensor]:
+    """Return the sharded parameters that FSDP2 does not manage, so far as these models show."""
+    modules = (module for model in models for module in model.modules())
+    managed = {p for module in modules if _is_a(module, "FSDPModule") for p in module.parameters()}
+    return {p for x in models for p in x.parameters() if is_sharded(p) and p not in managed}
+
+
+def tensor_peers(models: Sequence[nn.Module]) -> list[int]:
+    """Return the global ranks, if any, that split this rank's layers and so see the same batch.
 
     Under FSDP2, a parameter's mesh has its axes of data up to the first that is not replicated.
     """
-    modules = (module for model in models for module in model.modules())
-    wrapped = {p for module in modules if _is_a(module, "FSDPModule") for p in module.parameters()}
-    known, peers = {p for model in models for p in model.parameters()}, set[int]()
-    split = [p for p in parameters if is_sharded(p) and p in known]
-    if root_of([p for p in split if p not in wrapped]) is not None:
-        raise ValueError(
-            "The model is only a part of what fully_shard wrapped. Pass the part's parameters, "
-            "with the whole as model=."
-        )
-    for p in split:
+    peers, outside = set[int](), _outside_fsdp(models)
+    sharded: list[Any] = [p for model in models for p in model.parameters() if is_sharded(p)]
+    for p in sharded:
         splits = [not placement.is_replicate() for placement in p.placements]
-        data_axes = splits.index(True) + 1 if p in wrapped else 0
-        mesh = p.device_mesh
+        mesh, data_axes = p.device_mesh, 0 if p in outside else splits.index(True) + 1
         if data_axes < mesh.ndim:
             peers.update(mesh.mesh[tuple(mesh.get_coordinate()[:data_axes])].flatten().tolist())
     return sorted(peers)
@@ -113,27 +118,20 @@ def reshard(models: Sequence[nn.Module]) -> None:
             module.reshard()
 
 
-def root_of(parameters: Sequence[Tensor]) -> nn.Module | None:
-    """The outermost module under FSDP2 that holds all of these shards.
-
-    A parameter does not know its module, so this looks through all live objects.
-    """
-    if not any(map(is_sharded, parameters)):
-        return None
-    live = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
-    roots = (x for x in live if _is_a(x, "FSDPModule") and set(parameters) <= set(x.parameters()))
-    return max(roots, key=lambda root: len(list(root.modules())), default=None)
-
-
 def refuse_other_kinds(models: Sequence[nn.Module], parameters: Iterable[Any]) -> None:
     """Raise if a parameter is not its layer's whole matrix, or a DTensor of it."""
     modules = [module for model in models for module in model.modules()]
     if any(_is_a(module, "FullyShardedDataParallel") for module in modules):
         raise ValueError(f"FSDP1 flattens the layers' parameters, and is not supported. {_INSTEAD}")
+    if fsdp_root(_outside_fsdp(models)):
+        raise ValueError(
+            "The model is only a part of what fully_shard wrapped. Pass the part's parameters, "
+            "with the whole as model=."
+        )
     names = {p: name for model in models for name, p in model.named_parameters()}
     for parameter in parameters:
         name = repr(names[parameter]) if parameter in names else "a parameter"
-        if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
+        if any(hasattr(parameter, mark) for mark in internals.FSDP1_MARKS):
             raise ValueError(f"FSDP1 has flattened {name}, and is not supported. {_INSTEAD}")
         if hasattr(parameter, "ds_id"):
             raise ValueError(f"DeepSpeed has partitioned {name}, and is not supported. {_INSTEAD}")

@@ -1,4 +1,4 @@
-"""What the orthogonal update spends on each matrix, and the size of its step.
+"""What the main update spends on each matrix, and the size of its step.
 
 A batch of R rows takes the model `6 R` operations for each weight. Roots in blocks of width w take
 `4 w`, and orthogonalising h rows together between `4 h` and `22 h`. So both have to be small beside
@@ -9,10 +9,11 @@ resume changes a choice.
 import math
 from typing import NamedTuple
 
-from kfacopt.estimation.block import CurvatureBlock, Visibility
 from kfacopt.estimation.structure import choose_structures
+from kfacopt.layers.base import Layer
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role
+from kfacopt.preconditioners.matrix import TrainedMatrix, Visibility
 
 SMALL_MODEL = 2**20
 """Matrices with no more weights than this in all, vocabularies aside, are always cheap enough."""
@@ -31,14 +32,16 @@ LEAST_ROWS = 512
 """A batch counts as this many, so that a narrow matrix keeps its size."""
 
 
-class Effort(NamedTuple):
-    """How the orthogonal update treats one matrix."""
+class Treatment(NamedTuple):
+    """How one matrix steps. Matrices share a bucket only if theirs are equal."""
 
     role: Role = Role.HIDDEN
-    earns_curvature: bool = True
+    is_measured: bool = True
     """Whether its statistics are taken."""
     whitens: bool = True
     """Whether its step uses them."""
+    exponents: tuple[float, float] = 0.0, 0.0
+    """The powers of BB and of AA that it is divided by."""
     height: int | None = None
     """How many of its rows are orthogonalised together. None is all."""
     is_row_wise: bool = False
@@ -52,53 +55,54 @@ class Effort(NamedTuple):
     """For people, where any of that is not the usual."""
 
 
-def choose_effort(block: CurvatureBlock) -> Effort:
-    """Return what suits the block's role and shape, and the rows that its batches have had."""
+def choose_treatment(matrix: TrainedMatrix) -> Treatment:
+    """Return what suits the matrix's role and shape, and the rows that its batches have had."""
+    state, layer = matrix.state, matrix.layer
     # A power of two, so that batches of unequal sizes seldom change the choice.
-    rows = 2 ** round(math.log2(block.state["rows"])) if block.state["rows"] else 0
-    is_hidden, effort = block.role is Role.HIDDEN, Effort(block.role)
-    is_table = block.optional and isinstance(block.layer, Embedding) and not is_hidden
-    if is_unseen := block.visibility >= Visibility.OPAQUE and not rows:
-        effort = effort._replace(earns_curvature=block.is_watched)
-    elif not block.takes_statistics:
-        effort = effort._replace(earns_curvature=False, reason="half of a low-rank adapter")
-    elif is_table and 0 < 2 * rows < block.inputs:
+    rows = 2 ** round(math.log2(state["rows"])) if state["rows"] else 0
+    is_hidden, treatment = matrix.role is Role.HIDDEN, Treatment(matrix.role)
+    is_table = matrix.is_optional and isinstance(layer, Embedding) and not is_hidden
+    if is_unseen := matrix.visibility >= Visibility.OPAQUE and not rows:
+        treatment = treatment._replace(is_measured=bool(matrix.watched_layers()))
+    elif not matrix.keeps_curvature:
+        treatment = treatment._replace(is_measured=False, reason="half of a low-rank adapter")
+    elif is_table and 0 < 2 * rows < layer.shape[2]:
         reason = f"about {rows:,} look-ups a step leave most of its rows unseen"
-        effort = effort._replace(earns_curvature=False, reason=reason)
-    elif block.optional and is_hidden:
-        effort = _limit_cost(effort, block, rows)
-    earns = effort.earns_curvature
-    whitens = earns and (block.state["ready"] or not (block.optional or is_unseen))
-    return effort._replace(
+        treatment = treatment._replace(is_measured=False, reason=reason)
+    elif matrix.is_optional and is_hidden:
+        treatment = _within_cost(treatment, layer, rows)
+    whitens = treatment.is_measured and (state["ready"] or not (matrix.is_optional or is_unseen))
+    return treatment._replace(
         whitens=whitens,
         is_row_wise=is_table and not whitens,
-        is_flipped=block.state["is_flipped"],
-        step_rms=_step_rms(block, rows),
-        warms_momentum=is_hidden and not (earns or block.layer.sliding),
+        is_flipped=state["is_flipped"],
+        step_rms=_step_rms(matrix, rows),
+        warms_momentum=is_hidden and not (treatment.is_measured or layer.sliding),
     )
 
 
-def _step_rms(block: CurvatureBlock, rows: int) -> float:
-    """Return the size of the block's step. It depends on no choice that is made for its cost."""
-    size = STEP_RMS[block.role]
-    if block.state["is_adapter"]:
+def _step_rms(matrix: TrainedMatrix, rows: int) -> float:
+    """Return the size of the matrix's step. It depends on no choice that is made for its cost."""
+    size = STEP_RMS[matrix.role]
+    if matrix.is_adapter:
         return LEAST_STEP_RMS
-    if block.role is not Role.HIDDEN or block.layer.sliding:
+    if matrix.role is not Role.HIDDEN or matrix.layer.sliding:
         return size
     # With few rows for its width, most of the directions that `polar` raises are noise.
-    enough = ROWS_PER_WIDTH * min(block.outputs, block.inputs)
+    enough = ROWS_PER_WIDTH * min(matrix.layer.shape[1:])
     return max(size * math.sqrt(min(1, max(rows, LEAST_ROWS) / enough)), LEAST_STEP_RMS)
 
 
-def _limit_cost(effort: Effort, block: CurvatureBlock, rows: int) -> Effort:
-    width = max(math.ceil(x.size / x.blocks) for x in choose_structures(block.layer, None).values())
-    earns = rows >= ROWS_PER_WIDTH * (width - 1)  # a bias's column may have widened a block
+def _within_cost(treatment: Treatment, layer: Layer, rows: int) -> Treatment:
+    _, outputs, inputs = layer.shape
+    width = max(math.ceil(x.size / x.blocks) for x in choose_structures(layer, None).values())
+    pays = rows >= ROWS_PER_WIDTH * (width - 1)  # a bias's column may have widened a block
     height = max(LEAST_HEIGHT, rows // ROWS_PER_HEIGHT)
-    is_whole = height >= min(block.outputs, block.inputs - 1)
-    notes = ["too few to pay for curvature"] * (not earns)
+    is_whole = height >= min(outputs, inputs - 1)
+    notes = ["too few to pay for curvature"] * (not pays)
     notes += [f"orthogonalised {height} rows at a time"] * (not is_whole)
-    return effort._replace(
-        earns_curvature=earns,
+    return treatment._replace(
+        is_measured=pays,
         height=None if is_whole else height,
         reason=f"batches of about {rows:,} rows: {'; '.join(notes)}" if notes else "",
     )

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kfacopt.engine import internals
+from kfacopt import internals
 from kfacopt.engine.tap import Tap
 from kfacopt.isolation import host_random_states
 from kfacopt.layers.base import Layer
@@ -168,7 +168,7 @@ class _PerExample(TorchFunctionMode):
                 args, kwargs = self._own(args), {key: self._own(x) for key, x in kwargs.items()}
             result = func(*args, **kwargs)
         for x in result if isinstance(result, tuple) else [result]:
-            self._meter.add(x.numel() if internals.is_mapped(x) else 0)
+            self._meter.add(x.numel() if is_mapped(x) else 0)
         return result
 
     def _own(self, x: Any) -> Any:
@@ -196,7 +196,7 @@ class _PerExample(TorchFunctionMode):
 
         def run(x: Tensor) -> Tensor:
             y = function(x, *(p.detach() for p in layer.parameters))
-            tapped: Tensor = Tap.apply(y, self._anchor, report, *layer.capture(x.detach(), y))
+            tapped: Tensor = Tap.apply(y, self._anchor, report, False, *layer.to_save([x], y))
             return tapped
 
         def report(tap: Any, grad: Tensor) -> None:
@@ -285,7 +285,7 @@ class _PerExample(TorchFunctionMode):
 
     def _truth(self, condition: Tensor) -> bool:
         """`vmap` allows no branch on a value, though all examples may take the same one."""
-        if self._has_drawn and internals.is_mapped(condition):
+        if self._has_drawn and is_mapped(condition):
             raise RuntimeError("To draw again for examples that diverge would change the odds.")
         taken = []
 
@@ -318,3 +318,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _PerExample._attention,
     Tensor.__bool__: _PerExample._truth,
 }
+
+
+def is_mapped(value: object) -> bool:
+    """Return whether the value is a tensor from within `torch.vmap`."""
+    return isinstance(value, Tensor) and internals.unmapped(value) is not value

@@ -1,47 +1,78 @@
-"""Runs a module's forward within a `TorchFunctionMode` that applies the rules."""
+"""Finds a weight by the operation that uses it, where its module's class does not tell."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kfacopt.engine import internals
-from kfacopt.engine.hook import Hook
-from kfacopt.engine.operators import products, recurrent
-from kfacopt.engine.operators.attention import attention
-from kfacopt.engine.operators.weights import Source, Weights
+from kfacopt import internals
 from kfacopt.layers.base import Layer
 from kfacopt.layers.linear import Linear
 
-_CELLS = {
-    "lstm": recurrent.lstm,
-    "gru": recurrent.gru,
-    "rnn_tanh": recurrent.tanh,
-    "rnn_relu": recurrent.relu,
-}
-_PRODUCTS = "matmul", "linalg_matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"
 
-RULES: dict[str, Callable[..., Any]] = {
-    "linear": products.linear,
-    **dict.fromkeys(_PRODUCTS, products.matmul),
-    "einsum": products.einsum,
-    **dict.fromkeys(["grouped_mm", "_grouped_mm"], products.grouped_mm),
-    **{f"conv{n}d": products.convolution for n in (1, 2, 3)},
-    **{f"conv_transpose{n}d": products.transposed_convolution for n in (1, 2, 3)},
-    "embedding": products.embedding,
-    "__getitem__": products.index,
-    "embedding_bag": products.embedding_bag,
-    **{name: partial(recurrent.sequence, cell) for name, cell in _CELLS.items()},
-    **{f"{name}_cell": partial(recurrent.one_step, cell) for name, cell in _CELLS.items()},
-    "multi_head_attention_forward": attention,
-}
-"""By the function's name, which a tensor's method shares."""
+class Source(NamedTuple):
+    layers: Sequence[Layer]
+    """Those that may describe a use. None do where the module's output is tapped instead."""
+    live: Tensor
+    """What the module holds as the layers' first parameter."""
+    flipped: bool = False
+    """Whether the tensor has that parameter's last two axes swapped."""
+    experts: Tensor | int | None = None
+    """Of a stack, the one matrix or the matrices that the tensor holds, if not all."""
+
+
+class Weights:
+    """These are the weights to look for while one module runs. A view is known by its strides.
+
+    Args:
+        sought: Each layer, with the parameter that stands for its first one now, if any does.
+        called: Parameters that are tapped at the module's output instead.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        sought: Iterable[tuple[Layer, Tensor | None]],
+        called: Iterable[Tensor],
+    ) -> None:
+        self._known: dict[int, tuple[Tensor, Source]] = {}
+        # torch's older weight norm and spectral norm, and pruning, have computed it by now.
+        computed: Any = vars(module).get("weight")
+        for layer, live in sought:
+            if live is not None:
+                known = self.source_of(live)
+                self.add(live, source := Source([*(known.layers if known else ()), layer], live))
+                if layer.module is module and getattr(computed, "shape", None) == live.shape:
+                    self.add(computed, source)
+        for live in called:
+            self.add(live, Source([], live))
+
+    def add(self, tensor: Tensor, source: Source) -> None:
+        self._known[id(tensor)] = tensor, source
+
+    def source_of(self, tensor: Tensor) -> Source | None:
+        if id(tensor) in self._known:
+            return self._known[id(tensor)][1]
+        base, source = self._known.get(id(internals.view_base(tensor)), (None, None))
+        if base is None or source is None or tensor.dim() < 2:
+            return None
+        offset, experts = int(tensor.storage_offset() - base.storage_offset()), source.experts
+        own, whole = _layout(tensor), _layout(base)
+        if (tensor.dim(), base.dim()) == (2, 3) and experts is None and base.stride(0):
+            (experts, offset), whole = divmod(offset, base.stride(0)), whole[1:]
+        if offset or own not in (whole, [*whole[:-2], *whole[:-3:-1]]):
+            return None
+        return source._replace(flipped=source.flipped != (own != whole), experts=experts)
+
+
+def _layout(x: Tensor) -> list[tuple[int, int]]:
+    """The stride of an axis of length 1 means nothing."""
+    return [(n, stride * (n > 1)) for n, stride in zip(x.shape, x.stride(), strict=True)]
+
 
 _NAMESAKES = torch.embedding, torch.embedding_bag
 """These take their arguments in another order than those of `torch.nn.functional`."""
@@ -52,42 +83,37 @@ _COPIES = {
 }
 """These give a weight in another precision, or at another scale. It keeps its A and B."""
 
-Attach = Callable[[Layer, Sequence[Tensor], Tensor, Tensor], Tensor]
-
 
 class _Scope(NamedTuple):
     """One running call of a module."""
 
     weights: Weights
-    saver: object
+    checkpoint: object
 
 
-class Operators(TorchFunctionMode):
-    """The `Taps` of one engine, for the outermost running module that has any weight to find.
+class ProductMode(TorchFunctionMode):
+    """This mode taps the products with the weights that the running modules look for.
 
     A checkpoint runs its function again outside this mode, and that run must save the same tensors.
     So a tap saves its input, and a rule rewrites its function, only where a module within the
     checkpoint would bring the mode back. Elsewhere the tap holds on to its input itself.
     """
 
-    def __init__(self, attach: Attach) -> None:
+    def __init__(
+        self, rules: Mapping[str, Callable[..., Any]], attach: Callable[..., Tensor]
+    ) -> None:
         super().__init__()
-        self.attach = attach
+        self._rules, self._attach = rules, attach
         self._scopes: list[_Scope] = []
 
-    @staticmethod
     @contextmanager
-    def around(attach: Attach, weights: Weights) -> Iterator[None]:
+    def seeking(self, weights: Weights) -> Iterator[None]:
         """Look for these weights too, until the module's call ends."""
-        running = (mode for mode in internals.function_modes() if isinstance(mode, Operators))
-        outer = next((mode for mode in running if mode.attach == attach), None)
-        mode = outer or Operators(attach)
-        mode._scopes.append(_Scope(weights, internals.saved_tensors_hook()))
+        self._scopes.append(_Scope(weights, internals.running_checkpoint()))
         try:
-            with nullcontext() if outer else mode:
-                yield
+            yield
         finally:
-            mode._scopes.pop()
+            self._scopes.pop()
 
     @torch.compiler.disable
     def __torch_function__(
@@ -98,13 +124,11 @@ class Operators(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        is_known = name in RULES or name in _COPIES
-        if "out" in kwargs or not (
-            is_known and torch.is_grad_enabled() and internals.is_torchs_own(func)
-        ):
+        is_known = name in self._rules or name in _COPIES
+        if "out" in kwargs or not (is_known and torch.is_grad_enabled() and _is_torchs_own(func)):
             return func(*args, **kwargs)
-        if name in RULES and func not in _NAMESAKES and not internals.is_transformed():
-            return RULES[name](self, func, *args, **kwargs)
+        if name in self._rules and func not in _NAMESAKES and not internals.is_within_torch_func():
+            return self._rules[name](self, func, *args, **kwargs)
         result = func(*args, **kwargs)
         for operand in args[: 2 if "mul" in name else 1]:
             source, _ = self._find(operand)
@@ -113,6 +137,7 @@ class Operators(TorchFunctionMode):
         return result
 
     def note_gathered(self, result: Tensor, stack: Tensor, experts: Tensor) -> None:
+        """Note that the result is `stack[experts]`, and may yet be multiplied."""
         source, _ = self._find(stack)
         if source is not None and source.experts is None:
             self._scopes[-1].weights.add(result, source._replace(experts=experts))
@@ -121,17 +146,23 @@ class Operators(TorchFunctionMode):
         """Its source, and whether a checkpoint's second run would find that as well."""
         for scope in reversed(self._scopes) if isinstance(tensor, Tensor) else ():
             if (source := scope.weights.source_of(tensor)) is not None:  # type: ignore[arg-type]
-                repeats = scope.saver is internals.saved_tensors_hook()
+                repeats = scope.checkpoint is internals.running_checkpoint()
                 return source if source.layers else None, repeats
         return None, False
 
     def is_weight(self, tensor: Tensor) -> bool:
+        """Return whether the tensor is a matrix or a stack that is looked for, or made of one."""
         return self._find(tensor)[0] is not None and tensor.dim() > 1
 
     def may_rewrite(self, *weights: Tensor | None) -> bool:
+        """Return whether a function of these weights should run as simpler ones, to show them."""
         return any(source and repeats for source, repeats in map(self._find, weights))
 
     def product(self, x: Tensor, y: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return what to use in place of `y = x matrixᵀ + bias`, which is y for any other matrix.
+
+        x is `[..., I]` and y `[..., O]`. A matrix of `[S, O, I]` goes with a first axis of S.
+        """
         weight = (
             bias if bias is not None and bias.dim() == 1 and not self.is_weight(matrix) else matrix
         )
@@ -148,6 +179,7 @@ class Operators(TorchFunctionMode):
         return self.tap(use, x, y, weight)
 
     def routed_product(self, x: Tensor, y: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+        """This is `product`, where row r of x, `[R, I]`, met matrix `experts[r]` of the stack."""
         use, source = self._linear(stack)
         if use is None or source is None or source.experts is not None:
             return y
@@ -155,6 +187,7 @@ class Operators(TorchFunctionMode):
         return self.tap(use, x, y, stack)
 
     def later_product(self, x: Tensor, y: Tensor, matrix: Tensor) -> Tensor:
+        """This is `product`, for an x that is yet to be filled in."""
         if (use := self._linear(matrix)[0]) is None or use.is_stack:
             return y
         use.held = (x,)
@@ -167,61 +200,23 @@ class Operators(TorchFunctionMode):
         return copy.copy(next((x for x in fitting if isinstance(x, Linear)), None)), source
 
     def layer_of(self, weight: Tensor, kind: type[Layer]) -> Layer | None:
+        """Return a copy to describe this one use with, if the weight is all of such a layer's."""
         source, _ = self._find(weight)
         if source is None or source.flipped or source.experts is not None:
             return None
         return copy.copy(next((x for x in source.layers if isinstance(x, kind)), None))
 
     def tap(self, use: Layer, x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+        """Return what to use in place of y, for a layer from `layer_of`."""
         source, repeats = self._find(weight)
         if source is None or x.layout != torch.strided or x.is_nested:
             return y
         if not (repeats or use.held or use.weight is None):
             use.held = use.capture(x.detach(), y)
-        return self.attach(use, [x], y, source.live)
+        return self._attach(use, [x], y, source.live)
 
 
-class TracedOperators(TorchFunctionMode):
-    """As much of `Operators` as `torch.compile` can trace: it knows a weight only by identity."""
-
-    def __init__(self, product: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]) -> None:
-        super().__init__()
-        self._product = product
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.multi_head_attention_forward:
-            return attention(self, func, *args, **kwargs)
-        if func is F.linear:  # from the mode of another optimizer on the same module
-            return products.linear(self, func, *args, **kwargs)
-        return func(*args, **kwargs)
-
-    def may_rewrite(self, *weights: Tensor | None) -> bool:
-        return True
-
-    def product(self, x: Tensor, y: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._product(x, y, matrix, bias)
-
-
-class Within:
-    """Runs a module within the context that the hook gives, if it gives one.
-
-    A pair of hooks could not do this, as torch skips the second after an interrupt.
-    """
-
-    def __init__(self, context: Hook) -> None:
-        self._context = context
-
-    @internals.never_compiled_alone
-    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        context = self._context() if torch.is_grad_enabled() else None
-        if context is None:
-            return forward(*args, **kwargs)
-        with context:
-            return forward(*args, **kwargs)
+def _is_torchs_own(function: object) -> bool:
+    """Return whether it is a function or a method of torch's, and no operator from `torch.ops`."""
+    module = getattr(function, "__module__", None) or "torch"
+    return module.startswith("torch") and not isinstance(function, type(torch.ops.aten.mm))

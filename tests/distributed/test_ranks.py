@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from kfacopt import KFAC
-from kfacopt.estimation.sharing import assign, cost
+from kfacopt.distributed.ranks import Ranks
 from kfacopt.layers.normalization import SyncBatchNorm
 from tests.distributed import scenarios
 from tests.distributed.launch import device, join, launch
@@ -66,7 +66,7 @@ def mismatches(rank, size):
     ):
         model, optimizer = build_pair("KFAC", size, options=different if rank else {})
         before = flat(model)
-        with pytest.raises(RuntimeError, match="ranks' optimizers differ") as error:
+        with pytest.raises(RuntimeError, match="ranks differ") as error:
             run_steps(model, optimizer, rank, size)
         assert torch.equal(flat(model), before)
         optimizer.close()
@@ -132,32 +132,30 @@ class Peak(Log):
 
 def largest_under_fsdp(rank, size):
     """The most that `step()` holds at once, in units of the whole model's gradient."""
-    model = mlp(*[32] * 33).to(device())
+    model = mlp(*[32] * 65).to(device())
     mesh = init_device_mesh(device().type, (size,))
     for module in [*model[::2], model]:
         fully_shard(module, mesh=mesh)
-    optimizer = KFAC(model, factor_every=9, shard=False)
-    train(
-        model,
-        optimizer,
-        [(torch.randn(4, 32, device=device()), None)],
-        lambda z, _: z.square().sum(),
-    )
+    with patch("kfacopt.devices.BATCH_ELEMENTS", 1):
+        optimizer = KFAC(model, factor_every=9)
+        train(model, optimizer, [torch.randn(2, 4, 32, device=device())], F.mse_loss)
     peaks = []
     for _ in range(7):
-        with Peak() as log:
+        with Peak() as log, patch("kfacopt.preconditioners.exchange.ROUND_ELEMENTS", 1):
             optimizer.step()
         peaks.append(log.peak_bytes)
     # On a busy machine gloo's thread is now and then slow to let go of a finished transfer.
     return min(peaks) / sum(p.numel() * p.element_size() for p in model.parameters())
 
 
-def adapted_damping(rank, size):
+def adapted_damping(rank, size, shard=False):
     torch.manual_seed(0)
     place = device() if size > 1 else "cpu"
     inner, x = mlp(3, 4, 2).to(place), torch.randn(8, 3).to(place)
     model, x = (DDP(inner) if size > 1 else inner), x[rank::size]
-    optimizer = KFAC(model, lr=1, loss="mse", curvature="exact", update="natural", damping="auto")
+    optimizer = KFAC(
+        model, lr=1, loss="mse", curvature="exact", update="natural", damping="auto", shard=shard
+    )
 
     def closure():
         optimizer.zero_grad()
@@ -199,7 +197,7 @@ def awkward_fsdp(rank, size):
 
     options = scenarios.EMPIRICAL if rank else {}
     model, optimizer = build_pair("KFAC", size, wrap=scenarios.shard, options=options)
-    with pytest.raises(RuntimeError, match="ranks' optimizers differ: curvature"):
+    with pytest.raises(RuntimeError, match="ranks differ: curvature"):
         model(x)
     optimizer.close()
     return results
@@ -233,6 +231,7 @@ def two_ranks(rank, size, folder):
     if scenarios.CAN_SHARD:
         checks += refusals, largest_under_fsdp, awkward_fsdp
     results = {check.__name__: check(rank, size) for check in checks}
+    results["sharded damping"] = adapted_damping(rank, size, shard=True)
     return results | {"late": snapshot(model, optimizer), "dcp": through_dcp(rank, size, folder)}
 
 
@@ -253,9 +252,9 @@ def test_only_steps_that_collect_or_decompose_send_anything(ranks):
     assert first == third == [[], [], []]
     triangles = sum(g * k * d * (d + 1) // 2 for g, k, d, _ in shapes)
     (reduced,), broadcasts, _ = collecting
-    assert triangles < reduced < triangles + 8 * len(shapes)  # a few counts for each layer
+    assert triangles < reduced < triangles + 12 * len(shapes)  # a few counts for each layer
     assert not broadcasts
-    assert [len(sizes) for sizes in decomposing[:2]] == [1, 2]
+    assert [len(sizes) for sizes in decomposing[:2]] == [2, 2]  # the second says if any failed
     decomposed = [sum(rank["traffic"][0][3][2]) for rank in ranks]
     assert min(decomposed) > 0
     assert sum(decomposed) == sum(g * k * d * d for g, k, d, _ in shapes if d > 1)
@@ -283,8 +282,8 @@ def test_other_kinds_of_sharding_are_refused_by_name(ranks):
 
 
 @needs_sharding
-def test_fsdp_without_owners_gathers_one_layer_at_a_time(ranks):
-    assert 0 < ranks[0]["largest_under_fsdp"] <= 8 / 32
+def test_fsdp_gathers_a_few_layers_at_a_time(ranks):
+    assert 0 < ranks[0]["largest_under_fsdp"] <= 20 / 64
 
 
 @needs_sharding
@@ -302,6 +301,7 @@ def test_ranks_may_meet_the_parts_in_any_order(ranks):
 def test_ranks_adapt_one_damping(ranks):
     for rank in ranks:
         torch.testing.assert_close(rank["adapted_damping"], adapted_damping(0, 1))
+        torch.testing.assert_close(rank["sharded damping"], adapted_damping(0, 1))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -356,7 +356,7 @@ def resume(rank, size, folder, saved):
 @pytest.mark.skipif(torch.cuda.device_count() >= 3, reason="NCCL's watchdog aborts the survivors")
 def test_a_dead_rank_fails_the_others_and_fewer_resume(tmp_path):
     survivors = launch(until_a_rank_dies, 3, tmp_path / "first", joins=False, exit_codes=[0, 0, 7])
-    assert all("all_reduce_sum" in frames for frames in survivors)
+    assert all("sum_to_owners" in frames for frames in survivors)
     saved = tmp_path / "first" / "last"
     for results in [resume(0, 1, None, saved), *launch(resume, 2, tmp_path / "second", saved)]:
         for kind, weights in results.items():
@@ -392,12 +392,10 @@ def test_sync_batch_norm_normalizes_by_all_ranks_statistics():
     torch.testing.assert_close(captured, torch.cat([everyones[:, :2], own[:, 2:]], dim=1))
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_the_assignment_is_whole_and_balanced(seed):
-    torch.manual_seed(seed)
-    factors = [torch.empty(1, 1, d, d, device="meta") for d in torch.randint(1, 40, (30,)).tolist()]
-    shares = assign(factors, seed + 2)
-    taken = sorted(index for share in shares for index in share)
-    assert taken == [index for index, factor in enumerate(factors) if factor.shape[-1] > 1]
-    loads = [sum(cost(factors[index]) for index in share) for share in shares]
-    assert max(loads) - min(loads) <= max(map(cost, factors))
+@pytest.mark.parametrize("size", range(2, 12))
+def test_jobs_are_divided_evenly(size):
+    costs = torch.randint(1, 40, (30,)).square()
+    workers = Ranks(None, size, 0).divide(costs.unsqueeze(1).tolist(), fixed={3: 1})
+    loads = torch.bincount(torch.tensor(workers), costs, minlength=size)
+    assert (len(loads), workers[3]) == (size, 1)
+    assert loads.max() - loads.min() <= costs.max()

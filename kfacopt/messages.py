@@ -1,6 +1,7 @@
-"""Checks of plain arguments, whose errors name the valid values."""
+"""Checks of plain arguments, and the text of errors and tables."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 
@@ -23,3 +24,16 @@ def check_number(
     if not (isinstance(value, Real) and 0 <= float(value) < below and (value or not positive)):
         interval = f"{'(' if positive else '['}0, {below})"
         raise ValueError(f"{name} must be a number in {interval}{note}, not {value!r}.")
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """One line for each row. `sides` has `<` or `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(repr(name or "the model") for name in names[:5]) + more

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfacopt.engine.operators.taps import Taps
-from kfacopt.precision import working_dtype
+from kfacopt.devices import working_dtype
+from kfacopt.engine.mode import ProductMode
 
 State = Sequence[Tensor]
 """h, and for an LSTM c."""
@@ -43,27 +43,27 @@ def relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
 
 
 def one_step(
-    cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any, **named: Any
+    cell: Cell, mode: ProductMode, function: Callable[..., Any], /, *args: Any, **named: Any
 ) -> Any:
     """For `nn.LSTMCell` and its kin."""
-    if named or not taps.may_rewrite(*args[2:]):
+    if named or not mode.may_rewrite(*args[2:]):
         return function(*args, **named)
     x, given, *parameters = args
     state = [given] if isinstance(given, Tensor) else given
     if any(len(part) != len(x) for part in state):
         return function(*args)  # for its error
     pairs = zip((x, state[0]), parameters, (*parameters[2:], None, None), strict=False)
-    from_input, from_state = (taps.product(x, F.linear(x, w, b), w) for x, w, b in pairs)
+    from_input, from_state = (mode.product(x, F.linear(x, w, b), w) for x, w, b in pairs)
     new = cell(from_input, from_state, state)
     return new[0] if isinstance(given, Tensor) else tuple(new)
 
 
 def sequence(
-    cell: Cell, taps: Taps, function: Callable[..., Any], /, *args: Any, **named: Any
+    cell: Cell, mode: ProductMode, function: Callable[..., Any], /, *args: Any, **named: Any
 ) -> Any:
     """For `nn.LSTM` and its kin. It runs in full precision, as gradients add up over many steps."""
     lists = (x for x in args[2:4] if isinstance(x, list | tuple))
-    if named or not (taps.may_rewrite(*chain(*lists)) and args[0].numel()):
+    if named or not (mode.may_rewrite(*chain(*lists)) and args[0].numel()):
         return function(*args, **named)
     x = args[0]
     dtypes: Iterable[torch.dtype] = repeat(x.dtype)
@@ -71,10 +71,10 @@ def sequence(
         with torch.no_grad():
             dtypes = [y.dtype for y in function(*args)]
     with torch.autocast(x.device.type, enabled=False):
-        return tuple(map(Tensor.to, _layers(cell, taps, *args), dtypes))
+        return tuple(map(Tensor.to, _layers(cell, mode, *args), dtypes))
 
 
-def _layers(cell: Cell, taps: Taps, *args: Any) -> Sequence[Tensor]:
+def _layers(cell: Cell, mode: ProductMode, *args: Any) -> Sequence[Tensor]:
     """A padded batch is run as a packed one whose sizes are equal."""
     if is_packed := not isinstance(args[3], bool):
         x, batch_sizes, given, parameters, has_bias, depth, dropout, training, both_ways = args
@@ -96,7 +96,7 @@ def _layers(cell: Cell, taps: Taps, *args: Any) -> Sequence[Tensor]:
         for backward in ways:
             own = list(islice(weights, count))
             own[2:2] = [] if has_bias else [None, None]
-            output, last = _unroll(cell, taps, x, sizes, next(firsts), backward, *own)
+            output, last = _unroll(cell, mode, x, sizes, next(firsts), backward, *own)
             outputs.append(output)
             lasts.append(last)
         x = torch.cat(outputs, dim=1)
@@ -108,7 +108,7 @@ def _layers(cell: Cell, taps: Taps, *args: Any) -> Sequence[Tensor]:
 
 def _unroll(
     cell: Cell,
-    taps: Taps,
+    mode: ProductMode,
     x: Tensor,
     sizes: list[int],
     state: State,
@@ -135,7 +135,7 @@ def _unroll(
         rows, linear = x.new_zeros(len(x), w.shape[1]), widened(w, b)
         # By way of the weight, whose gradient then arrives after the tap has reported.
         zeros = w[:0].sum().to(x.dtype).expand(len(x), len(w))
-        parts, starts = tapped(taps.later_product, rows, zeros, w), [0, *accumulate(sizes)]
+        parts, starts = tapped(mode.later_product, rows, zeros, w), [0, *accumulate(sizes)]
 
         def product(time: int, h: Tensor) -> Tensor:
             rows[starts[time] : starts[time + 1]] = h.detach()
@@ -143,7 +143,7 @@ def _unroll(
 
         return product
 
-    from_input = tapped(taps.product, x, widened(w_input, b_input)(x), w_input)
+    from_input = tapped(mode.product, x, widened(w_input, b_input)(x), w_input)
     from_state = recurring(w_state, b_state)
     project = None if w_output is None else recurring(w_output, None)
     outputs = []

@@ -1,20 +1,83 @@
-"""Negative powers of positive definite matrices, by whichever means is quicker on their device."""
+"""Eigendecompositions and negative powers of factors, by what is quickest on their device."""
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kfacopt.devices import traits
-from kfacopt.estimation.eigen import decompose
-from kfacopt.grouping import alike
+from kfacopt.devices import alike, traits
+
+
+class Eigen(NamedTuple):
+    values: Tensor
+    basis: Tensor
+
+
+def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:
+    """Decompose positive semi-definite matrices `[..., d, d]` on their own device.
+
+    Equal sizes go in one call. A factor that fails there, or gives anything non-finite, is tried
+    alone in float64, and is None if that fails too.
+    """
+    results: list[Eigen | None] = [None] * len(factors)
+    kinds = [(factor.shape[-1], factor.dtype, factor.device) for factor in factors]
+    for batch in alike(range(len(factors)), kinds.__getitem__, lambda i: factors[i].numel()):
+        matrices = [factors[index].flatten(0, -3) for index in batch]
+        together = _attempt(torch.cat(matrices), matrices[0].dtype)
+        parts = zip(*(x.split(list(map(len, matrices))) for x in together or ()), strict=True)
+        for index, own in zip(batch, matrices, strict=True):
+            if found := next(parts, None) or _attempt(own, torch.float64):
+                shape = factors[index].shape
+                results[index] = Eigen(found[0].view(shape[:-1]), found[1].reshape(shape))
+    return results
+
+
+def decomposition_cost(factors: Sequence[Tensor]) -> int:
+    """Return about how long they take. Below a width of 512, that grows as its square."""
+    return sum(factor.numel() * (factor.shape[-1] + 512) for factor in factors)
+
+
+def _attempt(matrices: Tensor, dtype: torch.dtype) -> Eigen | None:
+    try:
+        values, basis = _eigh(matrices, dtype)
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        return None
+    # Laid out as on a rank that receives it, since the layout changes how products round.
+    values, basis = values.to(matrices), basis.to(matrices).contiguous()
+    return Eigen(values.clamp_min(0), basis) if (values.sum() + basis.sum()).isfinite() else None
+
+
+def _eigh(matrices: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+    """Of `[K, d, d]`. MPS has neither `eigh` nor float64, so the CPU stands in for it."""
+    matrices = (matrices.cpu() if matrices.is_mps else matrices).to(dtype)
+    if matrices.shape[-1] == 1:
+        return matrices.squeeze(-1), torch.ones_like(matrices)
+    if matrices.shape[-1] == 2:
+        return _two_by_two(matrices)
+    try:
+        return tuple(torch.linalg.eigh(matrices))
+    except torch.OutOfMemoryError:
+        if len(matrices) == 1:
+            raise
+    return [torch.cat(x) for x in zip(*map(torch.linalg.eigh, matrices.split(1)), strict=True)]
+
+
+def _two_by_two(matrices: Tensor) -> Eigen:
+    """In closed form. Each channel of a norm has one, and cuSOLVER takes gigabytes for them."""
+    a, b, c = matrices[:, 0, 0] / 2, matrices[:, 1, 0], matrices[:, 1, 1] / 2
+    radius, angle = torch.hypot(a - c, b), torch.atan2(b, a - c) / 2
+    cos, sin = angle.cos(), angle.sin()
+    values = torch.stack([a + c - radius, a + c + radius], dim=1)
+    return Eigen(values, torch.stack([-sin, cos, cos, sin], dim=1).view(-1, 2, 2))
+
 
 ROUNDINGS = 512
 """No eigenvalue may be less than so many roundings of its matrix's Frobenius norm."""
 
 
-def powers(matrices: Sequence[Tensor], exponents: Sequence[float]) -> list[Tensor]:
+def negative_powers(matrices: Sequence[Tensor], exponents: Sequence[float]) -> list[Tensor]:
     """`A⁻ᵖ` for each A of `[..., d, d]`, and p of ¼, ½ or ¾. NaN where a decomposition fails."""
     found: dict[int, Tensor] = {}
     by_basis = [i for i, x in enumerate(matrices) if may_fail(x)]

@@ -1,20 +1,24 @@
 """Per-sample gradients for any module, by running it again on one sample at a time."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfacopt.engine import internals
-from kfacopt.layers.base import Layer
+from kfacopt.containers import leaves_of, map_leaves, nested_parts
+from kfacopt.devices import working_dtype
+from kfacopt.layers.base import Attach, Layer
 from kfacopt.layers.rows import LazyRows
-from kfacopt.precision import working_dtype
 
 _UNCALLED = nn.ParameterList, nn.ParameterDict, nn.utils.parametrize.ParametrizationList
+
+_SLOT = torch.empty(0, device="cpu")
+"""This stands where a call's arguments had a tensor."""
 
 
 class ReplayError(RuntimeError):
@@ -69,19 +73,22 @@ class Replayed(Layer):
         rows = torch.atleast_1d(grad).movedim(self.sample_axis, 0)
         return rows.unsqueeze(-1).flatten(1)[:, None, None]
 
-    def tap_outputs(self, arguments: object, output: object, tap: Callable[..., Tensor]) -> object:
-        """The output, with `tap(layer, inputs, y)` in place of each tensor y."""
-        given, self._layout = internals.flatten(arguments)
-        self._constants = [None if isinstance(x, Tensor) else x for x in given]
-        self._slots = [index for index, x in enumerate(given) if isinstance(x, Tensor)]
-        results, layout = internals.flatten(output)
-        self.call_id = object()
-        for index, y in enumerate(results):
-            if isinstance(y, Tensor):
-                use = copy.copy(self)
-                use._remember(index, y)
-                results[index] = tap(use, [given[slot] for slot in self._slots], y)
-        return internals.unflatten(results, layout)
+    def tap_output(self, inputs: Any, output: Any, attach: Attach) -> Any:
+        """Return the output with a tap on each of its tensors."""
+        tensors = list(filter(torch.is_tensor, leaves_of(inputs, nested_parts)))
+        self._layout = map_leaves(
+            lambda x: _SLOT if torch.is_tensor(x) else x, inputs, nested_parts
+        )
+        self.call_id, indices = object(), count()
+
+        def tapped(y: Any) -> Any:
+            index, use = next(indices), copy.copy(self)
+            if not isinstance(y, Tensor):
+                return y
+            use._remember(index, y)
+            return attach(use, tensors, y)
+
+        return map_leaves(tapped, output, nested_parts)
 
     def _remember(self, index: int, y: Tensor) -> None:
         device = y.device.type
@@ -94,7 +101,7 @@ class Replayed(Layer):
             isinstance(self.module, nn.RNNBase) and (index > 0 or not self.module.batch_first)
         )
 
-    def capture_all(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
+    def to_save(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
         """Copies, as the model may overwrite what this module's own backward does not need."""
         return tuple(tensor.detach().clone() for tensor in (y, *inputs))
 
@@ -160,16 +167,17 @@ class Replayed(Layer):
         self, buffers: dict[str, Tensor], axes: Sequence[int | None], grad: Tensor, *inputs: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
         def run(parameters: dict[str, Tensor]) -> Tensor:
-            given: list[Any] = list(self._constants)
-            for slot, x, axis in zip(self._slots, inputs, axes, strict=True):
-                given[slot] = (x if axis is None else x.unsqueeze(axis)).clone()
-            args, kwargs = internals.unflatten(given, self._layout)
+            pairs = zip(inputs, axes, strict=True)
+            given = ((x if axis is None else x.unsqueeze(axis)).clone() for x, axis in pairs)
+            args, kwargs = map_leaves(
+                lambda x: next(given) if x is _SLOT else x, self._layout, nested_parts
+            )
             # Untied, so that a child's use of the same parameter is left to the child's layer.
             with torch.autocast(*self._autocast):
                 output = torch.func.functional_call(
                     self.module, (parameters, buffers), args, kwargs, tie_weights=False
                 )
-            y: Tensor = internals.flatten(output)[0][self._index]
+            y: Tensor = list(leaves_of(output, nested_parts))[self._index]
             return y.squeeze(self.sample_axis)
 
         y, pull_back, *_ = torch.func.vjp(run, {key: p.detach() for key, p in self._named.items()})

@@ -1,0 +1,82 @@
+"""Walks an autograd graph."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from kfacopt import internals
+
+_VIEW = re.compile("(T|Transpose|Permute|Select|Unbind|View|ToCopy|Clone)Backward")
+
+
+def edge_before_casts(logits: Tensor) -> GradientEdge:
+    """Where the logits enter the graph, before any change of precision.
+
+    accelerate returns a float32 copy of the logits, while the loss was taken from the original.
+    """
+    edge = get_gradient_edge(logits)
+    while edge.node.name() == "ToCopyBackward0":
+        source, output_nr = edge.node.next_functions[0]
+        assert source is not None
+        edge = GradientEdge(source, output_nr)
+    return edge
+
+
+def nodes_behind(
+    starts: Iterable[Node | None], is_end: Callable[[Node], bool] = lambda node: False
+) -> Iterator[Node]:
+    """Each node once, from `starts` back to the leaves, without entering an end."""
+    pending = [node for node in dict.fromkeys(starts) if node is not None]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen and not is_end(source):
+                seen.add(source)
+                pending.append(source)
+
+
+def new_nodes_behind(starts: Iterable[Node | None], walker: object) -> Iterator[Node]:
+    """`nodes_behind`, as far as this walker's earlier starts.
+
+    Where a model's parts are called one by one, each walk then covers one part.
+    """
+    own = [node for node in starts if node is not None]
+    for node in own:
+        marks(node)[walker] = True
+    return nodes_behind(own, lambda node: walker in marks(node))
+
+
+def marks(node: Any) -> dict[object, Any]:
+    """A place for notes that go when the graph goes. torch declares it as a method."""
+    return node.metadata
+
+
+def consumers_among(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """For each node, those of `nodes` that take its result."""
+    consumers: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if source is not None:
+                consumers[source].append(node)
+    return consumers
+
+
+def leaves_viewed_by(node: Node) -> Iterator[Tensor]:
+    """Yield the leaves that the node takes as they are, or transposed, sliced or cast."""
+    for source, _ in node.next_functions:
+        while source is not None and _VIEW.match(source.name()):
+            source = source.next_functions[0][0]
+        leaf = getattr(source, "variable", None)
+        # One that has its result's shape is added or multiplied entry by entry.
+        if leaf is not None and internals.result_shape(node)[-leaf.dim() :] != list(leaf.shape):
+            yield leaf
+
+
+def is_fused(node: Node) -> bool:
+    """Return whether the node is a custom Function or operator, whose operations do not show."""
+    return internals.is_custom_function(node) or "CppNode" in node.name()
