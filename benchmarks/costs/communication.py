@@ -21,7 +21,7 @@ from benchmarks.tables import Table
 from kfacopt import KFAC
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.estimation.decomposition import decompose, decomposition_cost
-from kfacopt.optim.settings import Defaults
+from kfacopt.optim.options import Defaults
 from kfacopt.preconditioners.curvature import Preconditioner
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from benchmarks import models
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.workloads import Workload, token_loss
-from kfacopt.optim.settings import Defaults
+from kfacopt.optim.options import Defaults
 
 NAMES = [BASELINE, "muon", "kfac", "kfac-empirical"]
 ROUND = Defaults().factor_every

@@ -14,7 +14,7 @@ from benchmarks.race import workloads
 from benchmarks.race.contestants import BASELINE, CONTESTANTS
 from benchmarks.race.training import Run, interleave
 from benchmarks.tables import Table
-from kfacopt.optim.settings import Defaults
+from kfacopt.optim.options import Defaults
 
 CONTEXT, VOCABULARY = 32, 64
 

@@ -20,7 +20,7 @@ from benchmarks.tables import Table
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.optim import owners
-from kfacopt.optim.settings import Defaults
+from kfacopt.optim.options import Defaults
 
 
 def _fsdp(model: nn.Module) -> nn.Module:

@@ -13,8 +13,7 @@ from kfacopt.devices import full_precision, zeros
 from kfacopt.distributed.placement import ranks_sharing
 from kfacopt.distributed.ranks import ProcessGroup, Ranks
 from kfacopt.estimation.estimator import Estimator, sum_over_ranks
-from kfacopt.estimation.factor import Kronecker
-from kfacopt.estimation.structure import VOCABULARY_SIZE, choose_structures
+from kfacopt.estimation.factor import VOCABULARY_SIZE, Kronecker, choose_structures
 from kfacopt.layers.call import chunks
 from kfacopt.layers.discovery import LayerTypes, Selection, WeightMatrix, unwrap
 from kfacopt.layers.embedding import Embedding

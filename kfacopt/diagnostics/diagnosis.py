@@ -12,9 +12,8 @@ from kfacopt.containers import call_model, logits_in
 from kfacopt.devices import full_precision
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
-from kfacopt.diagnostics.moments import MAX_SIDE, MetricNorms, Moments
 from kfacopt.diagnostics.report import Report
-from kfacopt.diagnostics.rows import Rows
+from kfacopt.diagnostics.statistics import MAX_SIDE, MetricNorms, Moments, Rows
 from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.hessian import Loss
 from kfacopt.estimation.losses import known_loss

@@ -1,10 +1,11 @@
 """A diagnosis, as a table, a dict, TensorBoard entries or a figure."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kfacopt.diagnostics import measures
@@ -74,11 +75,9 @@ class Report:
 
         By default it shows the three layers with the shortest stable step.
         """
-        from kfacopt.diagnostics.plots import figure_of
-
         stiffest = sorted(self.layers, key=lambda name: float(self.layers[name]["step/stable"]))
         chosen = {name: self.layers[name] for name in layers or stiffest[:3]}
-        return figure_of({_WHOLE: self.total} | chosen)
+        return _figure({_WHOLE: self.total} | chosen)
 
     def __repr__(self) -> str:
         table = [["layer", *_COLUMNS]] + [
@@ -101,3 +100,30 @@ class Report:
     def _named(self) -> Iterator[tuple[str, Measures]]:
         yield from ((name or "root", own) for name, own in self.layers.items())
         yield _WHOLE, self.total
+
+
+_LABELS = {"ggn": "GGN", "jacobian": "JᵀJ", "fisher": "empirical Fisher"}
+_FLOOR = 1e-6
+"""Eigenvalues below this share of the largest are rounding error in float32."""
+
+
+def _figure(layers: Mapping[str, Measures]) -> Any:
+    """A column for each layer: its spectra above, and its per-sample gradient norms below."""
+    from matplotlib.figure import Figure  # from the plots extra
+
+    figure = Figure(figsize=(3.2 * len(layers), 5.6), layout="constrained")
+    columns = figure.subplots(2, len(layers), squeeze=False).T
+    for (above, below), (name, own) in zip(columns, layers.items(), strict=True):
+        for matrix, label in _LABELS.items():
+            spectrum = torch.as_tensor(own[f"{matrix}/spectrum"])
+            values = spectrum[spectrum > _FLOOR * spectrum[0]].tolist()
+            above.plot(range(1, len(values) + 1), values, label=label)
+        scale = "log" if any(len(line.get_ydata()) for line in above.lines) else "linear"
+        above.set(title=name, xlabel="index", xscale=scale, yscale=scale)
+        norms = torch.as_tensor(own["gradient/norms"])
+        below.hist(norms[norms > 0].log10().tolist(), bins=30, color="0.4")
+        below.set(xlabel="log₁₀ of a sample's gradient norm")
+    columns[0, 0].set_ylabel("eigenvalue")
+    columns[0, 1].set_ylabel("samples")
+    figure.legend(handles=columns[0, 0].lines, loc="outside upper center", ncols=len(_LABELS))
+    return figure

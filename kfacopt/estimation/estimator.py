@@ -11,8 +11,7 @@ from torch import Tensor
 from kfacopt.contractions import Pair, join, squared_gradient_sum
 from kfacopt.devices import traits, zeros
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.estimation.factor import Factor, Kronecker, divide, of_group, trace
-from kfacopt.estimation.structure import Structures
+from kfacopt.estimation.factor import Factor, Kronecker, Structures, divide, of_group, trace
 from kfacopt.layers.call import Call, Chunk
 from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding

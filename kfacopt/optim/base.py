@@ -17,14 +17,22 @@ from kfacopt.distributed.dtensors import is_sharded
 from kfacopt.distributed.ranks import ProcessGroup, fingerprint
 from kfacopt.engine.hook import Hook
 from kfacopt.layers.discovery import LayerTypes, Selection
-from kfacopt.optim import checkpoint, groups, migrate, refresh
+from kfacopt.optim import checkpoint, migrate, refresh
 from kfacopt.optim.collector import Collector
 from kfacopt.optim.damping import AdaptiveDamping
 from kfacopt.optim.objective import Losses, Objective, curvature_for
+from kfacopt.optim.options import (
+    SHARED,
+    Group,
+    Settings,
+    check_switches,
+    sync_momentum,
+    warn_if_built_by_trainer,
+    with_one_momentum,
+)
 from kfacopt.optim.plan import Plan
 from kfacopt.optim.planner import Planner
 from kfacopt.optim.refresh import Averaged
-from kfacopt.optim.settings import Settings
 from kfacopt.optim.summary import Summary, summarize
 from kfacopt.optim.sums import Sums
 from kfacopt.preconditioners.matrix import TrainedMatrix
@@ -162,18 +170,18 @@ class CurvatureOptimizer(Optimizer):
         self._momenta: dict[int, float] = {}
         """Each group's momentum, as it was last seen."""
         switches = {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
-        groups.check_switches(switches)
+        check_switches(switches)
         # Only if given, as torch.distributed.checkpoint needs a checkpoint to have all our keys.
         given: dict[str, Any] = {"betas": betas, "eps": eps, "maximize": maximize or None}
         given["momentum"] = None if momentum is DEFAULT_MOMENTUM else momentum
-        defaults = groups.with_one_momentum(
+        defaults = with_one_momentum(
             {key: value for key, value in given.items() if value is not None},
             {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
             | {"damping": settings.defaults.damping if damping in (None, "auto") else damping}
             | {"settings": asdict(settings), "format_version": migrate.FORMAT_VERSION},
         )
         if lr is DEFAULT_LR:
-            groups.warn_if_built_by_trainer(DEFAULT_LR)
+            warn_if_built_by_trainer(DEFAULT_LR)
         # The seed is read, not drawn, so that torch's random stream stays as it was.
         super().__init__(params, {**defaults, "seed": torch.initial_seed() % 2**63, "step": 0})
         held = (p for group in self.param_groups for p in group["params"])
@@ -230,14 +238,14 @@ class CurvatureOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. Those in known layers come under curvature from the next step."""
         if isinstance(param_group, dict):
-            param_group.update(groups.with_one_momentum(param_group, self.defaults))
+            param_group.update(with_one_momentum(param_group, self.defaults))
         super().add_param_group(param_group)
         if any(nn.parameter.is_lazy(p) for p in self.param_groups[-1]["params"]):
             self.param_groups.pop()
             raise ValueError(
                 "The model has lazy layers. Run it once before building the optimizer."
             )
-        self.param_groups[-1].update({key: self._run[key] for key in groups.SHARED})
+        self.param_groups[-1].update({key: self._run[key] for key in SHARED})
         self._momenta[len(self.param_groups) - 1] = param_group["momentum"]
         self._start_collecting()
 
@@ -360,8 +368,8 @@ class CurvatureOptimizer(Optimizer):
 
     def _sync_options(self) -> None:
         for index, group in enumerate(self.param_groups):
-            groups.check_switches(group)
-            groups.sync_momentum(group, self._momenta.get(index))
+            check_switches(group)
+            sync_momentum(group, self._momenta.get(index))
             self._momenta[index] = group["momentum"]
 
     def _sync(self) -> None:
@@ -395,7 +403,7 @@ class CurvatureOptimizer(Optimizer):
         self._agreed_on = key
 
 
-def _facts(param_groups: list[groups.Group], plan: Plan) -> dict[str, Any]:
+def _facts(param_groups: list[Group], plan: Plan) -> dict[str, Any]:
     """Return what all ranks must have alike, by the names that an error gives."""
     facts = {**param_groups[0]["settings"], "step": param_groups[0]["step"]}
     for index, group in enumerate(param_groups):

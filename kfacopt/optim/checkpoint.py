@@ -17,10 +17,9 @@ from torch import Tensor
 from kfacopt.devices import working_dtype
 from kfacopt.distributed.dtensors import is_another_ranks, is_sharded, local_part, local_shard
 from kfacopt.optim import migrate
-from kfacopt.optim.groups import SHARED, Group, check_group, sync_momentum
 from kfacopt.optim.migrate import FORMAT_VERSION
+from kfacopt.optim.options import SHARED, Group, Settings, check_group, sync_momentum
 from kfacopt.optim.planner import Planner
-from kfacopt.optim.settings import Settings
 from kfacopt.preconditioners.curvature import State
 from kfacopt.preconditioners.matrix import TrainedMatrix
 

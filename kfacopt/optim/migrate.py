@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from kfacopt.estimation.structure import Structure
-from kfacopt.optim.groups import Group
+from kfacopt.estimation.factor import Structure
+from kfacopt.optim.options import Group
 from kfacopt.preconditioners.curvature import Roots, State
 from kfacopt.preconditioners.matrix import MOMENTS, TrainedMatrix
 from kfacopt.preconditioners.subgroup import BETA2

@@ -13,7 +13,7 @@ from kfacopt.distributed.dtensors import gather_full, is_sharded
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.distributed.transfer import find_routes
-from kfacopt.estimation.structure import has_vocabulary
+from kfacopt.estimation.factor import has_vocabulary
 from kfacopt.preconditioners.bucket import Exchange
 from kfacopt.preconditioners.curvature import Shapes, State
 from kfacopt.preconditioners.exchange import OwnerExchange

@@ -14,7 +14,7 @@ from kfacopt.devices import alike, traits
 from kfacopt.distributed.dtensors import is_sharded
 from kfacopt.layers.discovery import Survey
 from kfacopt.layers.roles import Role
-from kfacopt.optim.groups import Group, given_roles
+from kfacopt.optim.options import Group, given_roles
 from kfacopt.preconditioners.bucket import Bucket, Exchange
 from kfacopt.preconditioners.curvature import Power, State
 from kfacopt.preconditioners.matrix import TrainedMatrix

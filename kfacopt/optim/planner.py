@@ -28,10 +28,9 @@ from kfacopt.layers.found import is_vector
 from kfacopt.layers.roles import Role, adapters, role_by_type
 from kfacopt.messages import listed
 from kfacopt.optim import migrate
-from kfacopt.optim.groups import given_roles
+from kfacopt.optim.options import Settings, given_roles, settings_of
 from kfacopt.optim.owners import Owners
 from kfacopt.optim.plan import Plan, fits
-from kfacopt.optim.settings import Settings, settings_of
 from kfacopt.preconditioners.curvature import State
 from kfacopt.preconditioners.matrix import MOMENTS, TrainedMatrix
 from kfacopt.preconditioners.subgroup import allocate_moments

@@ -28,12 +28,12 @@ from kfacopt.estimation.factor import (
     Factor,
     Identity,
     Kronecker,
+    Structures,
     divide,
     normalize,
     to_unit_mean,
     trace,
 )
-from kfacopt.estimation.structure import Structures
 from kfacopt.layers.base import Layer
 
 State = dict[str, Any]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kfacopt.estimation.structure import has_vocabulary
+from kfacopt.estimation.factor import has_vocabulary
 from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role, role_by_type

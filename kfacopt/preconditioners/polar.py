@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfacopt.estimation.structure import ALIGNMENT
+from kfacopt.estimation.factor import ALIGNMENT
 
 ROUNDS = (
     (7.3626, -20.7441, 15.1612),

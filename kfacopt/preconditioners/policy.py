@@ -9,7 +9,7 @@ resume changes a choice.
 import math
 from typing import NamedTuple
 
-from kfacopt.estimation.structure import choose_structures
+from kfacopt.estimation.factor import choose_structures
 from kfacopt.layers.base import Layer
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role

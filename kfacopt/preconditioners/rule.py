@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kfacopt.estimation.structure import Structures, choose_structures
+from kfacopt.estimation.factor import Structures, choose_structures
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.roles import Role

@@ -15,17 +15,15 @@ from kfacopt.devices import full_precision
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import Ranks, fingerprint
 from kfacopt.privacy import wrapped
-from kfacopt.privacy.adaptive import AdaptiveClipping
-from kfacopt.privacy.clipping import Bounds, clipped_sums
+from kfacopt.privacy.clipping import AdaptiveClipping, Bounds, clipped_sums
 from kfacopt.privacy.examples import stacks_of
 from kfacopt.privacy.gradients import ExampleGradients, LossOf, Part, function_key
 from kfacopt.privacy.ledger import Entry, Ledger
+from kfacopt.privacy.loader import Draws
 from kfacopt.privacy.noise import noise_like, secret_streams
-from kfacopt.privacy.sampling import Draws
-from kfacopt.privacy.spectral import PowerIterations
-from kfacopt.privacy.traces import leaving_no_trace
-from kfacopt.privacy.trainable import Trainable
+from kfacopt.privacy.traces import PowerIterations, leaving_no_trace
 from kfacopt.privacy.whitening import Whitening
+from kfacopt.privacy.wrapped import Trainable
 
 
 @dataclass

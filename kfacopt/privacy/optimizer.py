@@ -19,15 +19,13 @@ from kfacopt.layers.discovery import LayerTypes
 from kfacopt.messages import check_count, check_number
 from kfacopt.privacy import wrapped
 from kfacopt.privacy.accounting import sampling_rate, steps_per_epoch
-from kfacopt.privacy.adaptive import AdaptiveClipping
-from kfacopt.privacy.clipping import Bounds
-from kfacopt.privacy.fetching import FetchedAlone, Fetcher
+from kfacopt.privacy.clipping import AdaptiveClipping, Bounds
 from kfacopt.privacy.gradients import LossOf
 from kfacopt.privacy.ledger import LEDGER, Record, saved_values, set_in_groups
+from kfacopt.privacy.loader import FetchedAlone, Fetcher, PoissonBatches
 from kfacopt.privacy.mechanism import Mechanism
-from kfacopt.privacy.sampling import PoissonBatches
-from kfacopt.privacy.trainable import Trainable
 from kfacopt.privacy.whitening import Whitening
+from kfacopt.privacy.wrapped import Trainable
 
 _DAMPING, _WHITEN_EVERY = 1.0, 10
 

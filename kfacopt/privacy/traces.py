@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 from kfacopt import internals
 from kfacopt.containers import leaves_of
 from kfacopt.isolation import attributes_kept
-from kfacopt.samples.independence import batch_norm_problem
 from kfacopt.samples.mapped import is_mapped
+from kfacopt.samples.mixing import batch_norm_problem
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -149,3 +150,47 @@ def _same(x: Any, y: Any) -> bool:
         return False
     x, y = x.to_dense(), y.to_dense()
     return torch.equal(x, y) or torch.allclose(x, y, 0, 0, equal_nan=True)
+
+
+class PowerIterations:
+    """This runs each spectral norm's power iteration once a step, so it depends on no batch.
+
+    Run in every forward, it would tell how many there were, and so something of the batch.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._found = list(_spectral_norms(model))
+        self._done: set[int] = set()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Run this step's, and no more within this."""
+        self._advance()
+        with ExitStack() as stack:
+            for _, norm, _ in self._found:
+                stack.callback(setattr, norm, "n_power_iterations", norm.n_power_iterations)
+                norm.n_power_iterations = 0
+            yield
+
+    def end_step(self) -> None:
+        """Before the weights move. An empty batch has had no forward."""
+        self._advance()
+        self._done.clear()
+
+    @torch.no_grad()
+    def _advance(self) -> None:
+        for place, (module, _, iterate) in enumerate(self._found):
+            if module.training and place not in self._done:
+                self._done.add(place)
+                iterate()
+
+
+def _spectral_norms(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Callable[[], Any]]]:
+    """The module whose mode counts, what holds the number of iterations, and what runs them."""
+    for module in model.modules():
+        if isinstance(module, nn.utils.parametrize.ParametrizationList):
+            norms = (part for part in module if type(part).__name__ == internals.SPECTRAL_NORM)
+            yield from ((norm, norm, module.forward) for norm in norms)
+        hooks: Any = internals.forward_pre_hooks(module)
+        for hook in (hook for hook in hooks if type(hook).__name__ == "SpectralNorm"):
+            yield module, hook, partial(hook.compute_weight, module, do_power_iteration=True)

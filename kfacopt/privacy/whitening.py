@@ -18,10 +18,9 @@ from kfacopt.distributed.ranks import Ranks
 from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.decomposition import Eigen
 from kfacopt.estimation.estimator import Estimator, oriented_pairs, sum_over_ranks
-from kfacopt.estimation.factor import Factor, Kronecker, to_unit_mean
+from kfacopt.estimation.factor import Factor, Kronecker, choose_structures, to_unit_mean
 from kfacopt.estimation.hessian import curvature_vectors
 from kfacopt.estimation.losses import known_loss
-from kfacopt.estimation.structure import choose_structures
 from kfacopt.isolation import own_stream
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
@@ -29,9 +28,9 @@ from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import OneHot, Rows, dense, widened
 from kfacopt.messages import check_count, check_number
-from kfacopt.optim.settings import MAX_FACTOR_DIM, MAX_PATCHES
+from kfacopt.optim.options import MAX_FACTOR_DIM, MAX_PATCHES
 from kfacopt.preconditioners.curvature import Eigenbasis, Power, refresh_together
-from kfacopt.privacy.trainable import Trainable
+from kfacopt.privacy.wrapped import Trainable
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
 from kfacopt.samples.recorder import Recorder

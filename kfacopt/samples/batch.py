@@ -1,9 +1,10 @@
 """What one backward pass brought to the layers, for one batch of samples."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from kfacopt.devices import full_precision, working_dtype, zeros
@@ -106,3 +107,22 @@ def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
     if layer.bias is not None:
         rows = dense(take(call.backprops, slice(None), None, working_dtype(layer.bias)))
         yield layer.bias, Factored.explicit(rows.sum(2))
+
+
+Gradients = Sequence[Tensor | None]
+"""One sample's, for each parameter."""
+
+
+def stacked(rows: Sequence[Gradients], parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """`[N, *shape]` for each parameter that any of the samples reached."""
+    found = {}
+    for parameter, own in zip(parameters, zip(*rows, strict=True), strict=True):
+        if any(x is not None for x in own):
+            dense = [torch.zeros_like(parameter) if x is None else x.to_dense() for x in own]
+            whole = torch.stack(dense) if len(dense) > 1 else dense[0].unsqueeze(0)
+            found[parameter] = whole.to(working_dtype(parameter))
+    return found
+
+
+def explicit(gradients: dict[Tensor, Tensor]) -> list[tuple[Tensor, Factored]]:
+    return [(p, Factored.explicit(x.to(working_dtype(p)))) for p, x in gradients.items()]

@@ -5,16 +5,12 @@ A statistic describes exactly what was sent backward, summed over every pass and
 """
 
 from kfacopt.stats.backward import backward_ggn, backward_jacobian, backward_loss
-from kfacopt.stats.blocks import Blocks
 from kfacopt.stats.collection import collect
-from kfacopt.stats.dots import DotProducts
-from kfacopt.stats.factors import KroneckerFactors
-from kfacopt.stats.gradients import Jacobian, SampleGradients
+from kfacopt.stats.factors import KroneckerFactors, kfra
+from kfacopt.stats.gradients import DotProducts, Jacobian, SampleGradients, SampleNorms
 from kfacopt.stats.hessian import hessian_diagonal
-from kfacopt.stats.kfra import kfra
 from kfacopt.stats.mean import mean_gradient
-from kfacopt.stats.moments import Diagonal, SecondMoment, Variance
-from kfacopt.stats.norms import SampleNorms
+from kfacopt.stats.moments import Blocks, Diagonal, SecondMoment, Variance
 from kfacopt.stats.statistic import Statistic
 
 __all__ = [

@@ -10,11 +10,10 @@ from kfacopt.devices import full_precision
 from kfacopt.estimation.hessian import check_exact_passes, curvature_vectors
 from kfacopt.estimation.losses import known_loss
 from kfacopt.messages import check_count
-from kfacopt.samples.alone import marked_outputs
-from kfacopt.samples.independence import batch_norm_problem
+from kfacopt.samples.mixing import batch_norm_problem, problem_behind
 from kfacopt.samples.recorder import Reached, Receiver, send
 from kfacopt.stats.collection import Collection, open_collections
-from kfacopt.stats.mixing import problem_behind
+from kfacopt.stats.passes import marked_outputs
 
 
 def backward_loss(loss: Tensor, *, retain_graph: bool = False) -> None:

@@ -18,11 +18,10 @@ from kfacopt.engine.listener import Forward
 from kfacopt.engine.uses import Graph
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
-from kfacopt.samples import alone, independence
+from kfacopt.samples import mixing
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Reached, Recorder
-from kfacopt.stats import mixing
-from kfacopt.stats.passes import SamplePasses
+from kfacopt.stats.passes import SamplePasses, marked_outputs, nodes_before, parameter_among
 from kfacopt.stats.statistic import GradientStatistic, Statistic
 
 open_collections: ContextVar[tuple["Collection", ...]] = ContextVar("open_collections", default=())
@@ -149,9 +148,9 @@ class Collection(Recorder):
         """A pass for each sample finds any use that lies behind its forward's outputs."""
         outputs, ends = list(outputs), set()
         for y in outputs:
-            ends |= {edge[:2] for edge in alone.marked_outputs(self.mark, y)}
-        own = (node for y in outputs if ends for node in alone.nodes_before(y, ends))
-        allows_strays |= bool(ends) and alone.parameter_among(own, self.names) is None
+            ends |= {edge[:2] for edge in marked_outputs(self.mark, y)}
+        own = (node for y in outputs if ends for node in nodes_before(y, ends))
+        allows_strays |= bool(ends) and parameter_among(own, self.names) is None
         graph = super().checked_graph(outputs, allows_strays)
         if not allows_strays and any(self._goes_alone(x) for _, x in graph.taps.values()):
             raise RuntimeError(f"Per-sample statistics would be wrong. {_BYPASSED}")
@@ -160,7 +159,7 @@ class Collection(Recorder):
     def further_ends(self, outputs: Sequence[Tensor]) -> list[GradientEdge]:
         """Just past the outputs that set off passes for each sample. No layer may lie behind."""
         marked = outputs if any(note.passes for note in self._notes.values()) else ()
-        nodes = {edge.node for y in marked for edge in alone.marked_outputs(self.mark, y)}
+        nodes = {edge.node for y in marked for edge in marked_outputs(self.mark, y)}
         return [GradientEdge(x, n) for node in nodes for x, n in node.next_functions if x]
 
     def _goes_alone(self, forward: Forward) -> bool:
@@ -243,9 +242,7 @@ class Collection(Recorder):
             if self.needs_samples:
                 problems = [notes[forward].problem for forward in group if samples is None]
                 problems += [_BYPASSED for forward in group if notes[forward].passes]
-                if problem := next(
-                    filter(None, problems), independence.row_count_problem(own, size)
-                ):
+                if problem := next(filter(None, problems), mixing.row_count_problem(own, size)):
                     raise RuntimeError(f"Per-sample statistics would be wrong. {problem}")
             batches.append(Batch(own, size, masked=group[0].masked, output_shape=group[-1].shape))
         return batches

@@ -1,4 +1,4 @@
-"""Sums of squared per-sample gradients, entry by entry. Each result has its parameter's shape."""
+"""Sums over the samples of their gradients' squares, or of their outer products."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kfacopt.devices import working_dtype, zeros
 from kfacopt.samples.batch import Batch
-from kfacopt.stats.statistic import GradientStatistic
+from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
 
 
 class Diagonal(GradientStatistic):
@@ -60,3 +60,29 @@ class Variance(SecondMoment):
 def _total(sums: dict[Tensor, Tensor], parameter: Tensor) -> Tensor:
     found = sums.get(parameter)
     return zeros(parameter, *parameter.shape) if found is None else found.view(parameter.shape)
+
+
+class Blocks(GradientStatistic):
+    """`Σ vec(g) vec(g)ᵀ` over samples and passes."""
+
+    def __init__(self, *, max_bytes: float = MAX_BYTES) -> None:
+        super().__init__(max_bytes=max_bytes)
+        self._sums: dict[Tensor, Tensor] = {}
+
+    def result(self) -> dict[str, Tensor]:
+        """`[P, P]` under each parameter's name, for its entries in row-major order."""
+        return {name: self._sums[parameter].clone() for name, parameter in self._named()}
+
+    def _bytes(self, batch: Batch) -> int:
+        return sum(p.numel() ** 2 * entry_bytes(p) for p in self._names)
+
+    def _absorb(self, batch: Batch) -> None:
+        for parameter in self._names:
+            size = parameter.numel()
+            if parameter not in self._sums:
+                self._sums[parameter] = zeros(parameter, size, size)
+            if (gradients := batch.gradients.get(parameter)) is not None:
+                # No more rows at once than the block has, so they take no more memory than it.
+                for index in torch.arange(batch.samples).split(max(size, 256)):
+                    rows = gradients.of_samples(index).rows()
+                    self._sums[parameter].addmm_(rows.T, rows)

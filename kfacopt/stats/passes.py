@@ -1,22 +1,21 @@
 """Per-sample gradients of a forward whose layers' rows are not its samples, by a pass for each."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from kfacopt import internals
 from kfacopt.devices import zeros
-from kfacopt.engine.graph import edge_before_casts
+from kfacopt.engine.graph import edge_before_casts, marks, nodes_behind
 from kfacopt.engine.hook import Hook
 from kfacopt.engine.listener import Forward
 from kfacopt.layers.call import Call
-from kfacopt.samples import alone
-from kfacopt.samples.batch import Batch
-from kfacopt.samples.independence import Outputs
+from kfacopt.samples.batch import Batch, explicit
+from kfacopt.samples.mixing import Outputs
 from kfacopt.samples.recorder import Recorder
 from kfacopt.stats.statistic import MAX_BYTES, entry_bytes
 
@@ -39,7 +38,7 @@ class SamplePasses:
     def follow(self, outputs: Outputs, mark: object) -> None:
         """Wait for a pass at each of these outputs, and mark them in the graph."""
         outputs = [(y, axis) for y, axis in outputs if y.grad_fn]
-        alone.mark_outputs(mark, [y for y, _ in outputs])
+        mark_outputs(mark, [y for y, _ in outputs])
         edges = {edge_before_casts(y)[:2]: axis for y, axis in outputs}
         for key, ((node, number), axis) in enumerate(edges.items()):
             node.register_prehook(Hook(self._at_output, key, number, axis))
@@ -48,7 +47,7 @@ class SamplePasses:
         """That of the latest pass. Its calls serve those statistics that need no samples."""
         rows, self._rows = self._rows, {}
         batch = Batch(calls, self._samples, masked=forward.masked, output_shape=forward.shape)
-        batch.gradients, batch.has_rows = dict(alone.explicit(rows)), False
+        batch.gradients, batch.has_rows = dict(explicit(rows)), False
         return batch
 
     def _at_output(self, key: int, number: int, axis: int, grads: Sequence[Tensor | None]) -> Any:
@@ -93,3 +92,34 @@ class SamplePasses:
                         if p not in self._rows:
                             self._rows[p] = zeros(p, self._samples, *p.shape)
                         self._rows[p][n] += x.to_dense()
+
+
+def mark_outputs(key: object, outputs: Sequence[Tensor]) -> None:
+    """Note on the graph itself, which nothing else should keep alive, that these are outputs."""
+    for y in outputs:
+        if y.grad_fn is not None:
+            for node, number in {get_gradient_edge(y)[:2], edge_before_casts(y)[:2]}:
+                marks(node).setdefault(key, set()).add(number)
+
+
+def marked_outputs(key: object, start: Tensor) -> Iterator[GradientEdge]:
+    """Yield all that lie behind `start`."""
+    for node in nodes_behind([start.grad_fn]):
+        yield from (GradientEdge(node, number) for number in marks(node).get(key, ()))
+
+
+def nodes_before(start: Tensor, ends: Collection[tuple[Node, int]]) -> Iterator[Node]:
+    """Those that `start` reaches without passing one of these edges."""
+    pending: list[tuple[Node | None, int]] = [get_gradient_edge(start)[:2]]
+    seen = set()
+    while pending:
+        node, number = pending.pop()
+        if node is not None and (node, number) not in ends and node not in seen:
+            seen.add(node)
+            yield node
+            pending += node.next_functions
+
+
+def parameter_among(nodes: Iterable[Node], parameters: Collection[Tensor]) -> Tensor | None:
+    leaves = (getattr(node, "variable", None) for node in nodes)
+    return next((leaf for leaf in leaves if leaf is not None and leaf in parameters), None)

@@ -9,8 +9,8 @@ from torch import nn
 
 from kfacopt import KFAC, DiagGGN
 from tests import oracles
+from tests.estimation.test_factors import assert_diagonal_step
 from tests.helpers import factors, flat, natural_step
-from tests.layers.test_factors import assert_diagonal_step
 from tests.zoo import Net
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from kfacopt import KFAC
 from kfacopt.layers import Layer, Linear
+from tests.estimation.test_factors import assert_diagonal_step
 from tests.helpers import mlp
-from tests.layers.test_factors import assert_diagonal_step
 
 
 class Renamed(nn.Linear):

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import kfacopt
 from kfacopt import KFAC, curvature
-from kfacopt.estimation.structure import Structure
+from kfacopt.estimation.factor import Structure
 from kfacopt.optim import migrate
 from tests.helpers import assert_same_state, flat
 from tests.released.runs import RUNS, SAVED_AT, SETUPS, STEPS, build, build_private, train

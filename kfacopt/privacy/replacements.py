@@ -1,11 +1,13 @@
-"""BatchNorm mixes examples, so a private model needs another norm in its place."""
+"""Replacements for a norm and a loss that would tie a batch's examples together."""
 
 import math
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from kfacopt.samples.independence import BATCH_NORMS
+from kfacopt.devices import working_dtype
+from kfacopt.samples.mixing import BATCH_NORMS
 
 
 def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
@@ -40,3 +42,23 @@ def _replaced(module: Any, groups: int) -> nn.Module:
             setattr(module, name, replaced)
     result: nn.Module = module
     return result
+
+
+def causal_lm_loss(logits: Tensor, labels: Tensor, *, ignore_index: int = -100) -> Tensor:
+    """Each sequence's mean next-token cross-entropy, `[N]`; zero for one with no token to predict.
+
+    The usual loss divides by the whole batch's count of tokens, which ties the examples together.
+
+    Args:
+        logits: `[N, T, vocabulary]`. Position t predicts label t + 1.
+        labels: `[N, T]`, not shifted, as a Hugging Face model takes them.
+    """
+    if logits.dim() != 3 or logits.shape[:2] != labels.shape:
+        raise ValueError(
+            f"logits must be [N, T, vocabulary] and labels [N, T], not {list(logits.shape)} and "
+            f"{list(labels.shape)}."
+        )
+    targets = F.pad(labels[:, 1:], (0, 1), value=ignore_index)
+    rows = logits.flatten(0, 1).to(working_dtype(logits))
+    losses = F.cross_entropy(rows, targets.flatten(), ignore_index=ignore_index, reduction="none")
+    return losses.view_as(targets).sum(1) / (targets != ignore_index).sum(1).clamp_min(1)
