@@ -9,9 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+Parts = Callable[[Any], Mapping[Any, Any] | None]
+"""A function that returns a container's contents, or None for a leaf."""
+
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
-    """A mapping gives the keyword arguments, if `forward` can take it so. All else is one input."""
+    """Call the model on `inputs`. A mapping gives keyword arguments if `forward` takes them."""
     if not isinstance(inputs, Mapping):
         return model(inputs)
     try:
@@ -21,20 +24,16 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
     return model(**inputs)
 
 
-Parts = Callable[[Any], Mapping[Any, Any] | None]
-
-
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """What a container holds, by key, index or attribute. None for a leaf."""
+    """Return a container's contents by key, index or attribute, or None for a leaf."""
     if isinstance(value, Tensor | PackedSequence) or callable(value):
         return None
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):
         is_plain = all(isinstance(item, int | float | str | bytes) for item in value)
-        return (
-            None if is_plain and value and not hasattr(value, "_fields") else dict(enumerate(value))
-        )
+        is_leaf = is_plain and value and not hasattr(value, "_fields")
+        return None if is_leaf else dict(enumerate(value))
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     held = getattr(value, "__dict__", {})
@@ -42,14 +41,14 @@ def parts_of(value: Any) -> Mapping[Any, Any] | None:
 
 
 def nested_parts(value: Any) -> Mapping[Any, Any] | None:
-    """This is `parts_of` for dicts, lists and tuples alone. Any other object is a leaf."""
+    """Return the contents of a dict, list or tuple. Any other object is a leaf, and gives None."""
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else None
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, parts_of: Parts = parts_of) -> Any:
-    """A copy of the containers, with `function(leaf)` for each leaf.
+    """Return a copy of the containers, with `function(leaf)` in place of each leaf.
 
     A container is a mapping, a tuple, a list, a dataclass, or a plain object that holds a tensor.
     A `PackedSequence` is a leaf, and so is a list or tuple of numbers or strings.
@@ -62,11 +61,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any, parts_of: Parts = par
 
 
 def with_parts(value: Any, new: dict[Any, Any]) -> Any:
-    """A copy of one container, holding these in place of its `parts_of`."""
+    """Return a copy of one container that holds `new` in place of its contents."""
     if isinstance(value, list | tuple):
-        return (
-            type(value)(*new.values()) if hasattr(value, "_fields") else type(value)(new.values())
-        )
+        is_named = hasattr(value, "_fields")
+        return type(value)(*new.values()) if is_named else type(value)(new.values())
     if isinstance(value, Mapping) and not isinstance(value, dict):
         try:  # rather than copied, as a tokenizer's result also holds its text in an attribute
             return type(value)(new)  # type: ignore[call-arg]
@@ -82,7 +80,7 @@ def with_parts(value: Any, new: dict[Any, Any]) -> Any:
 
 
 def leaves_of(value: Any, parts_of: Parts = parts_of) -> Iterator[Any]:
-    """In the order in which `map_leaves` meets them."""
+    """Yield the leaves in the order in which `map_leaves` visits them."""
     if (parts := parts_of(value)) is None:
         yield value
     for part in (parts or {}).values():
@@ -90,7 +88,7 @@ def leaves_of(value: Any, parts_of: Parts = parts_of) -> Iterator[Any]:
 
 
 def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:
-    """A copy of the containers, holding these leaves."""
+    """Return a copy of the containers that holds these leaves."""
     remaining = iter(leaves)
     return map_leaves(lambda _: next(remaining), value)
 
@@ -108,7 +106,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def logits_in(output: object) -> Tensor | None:
-    """The output itself, its "logits" key or its `logits` field. A scalar is a loss, not logits."""
+    """Return the output's `logits`, or the output itself. A scalar is a loss, and gives None."""
     if isinstance(output, Mapping):
         output = output.get("logits")
     logits = getattr(output, "logits", output)
@@ -116,7 +114,7 @@ def logits_in(output: object) -> Tensor | None:
 
 
 def masked_positions(inputs: object) -> Tensor | None:
-    """`[N, T]`, if the model was given Hugging Face's `attention_mask`, alone or in a batch."""
+    """Return where Hugging Face's `attention_mask` is zero, `[N, T]`, if the inputs have one."""
     if isinstance(inputs, Mapping):
         mask = inputs.get("attention_mask")
         return mask == 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
@@ -127,5 +125,5 @@ def masked_positions(inputs: object) -> Tensor | None:
 
 
 def is_more_than_a_loss(output: object) -> bool:
-    """Lightning's training_step, which is the forward under DDP, returns only its loss."""
+    """Return whether a non-scalar output needs a gradient. Lightning's step gives only a loss."""
     return any(tensor.dim() > 0 and tensor.requires_grad for tensor in tensors_in(output))

@@ -21,7 +21,7 @@ ENTRY_COST = 16
 
 
 def sample_gradients(pairs: Sequence[Pair], out: Tensor | None = None) -> Tensor:
-    """Every sample's gradient, `[N, G, O, I]`."""
+    """Return every sample's gradient, `[N, G, O, I]`."""
     (b, a), *others = pairs
     total = _product(b, a, out)
     for b, a in others:
@@ -30,7 +30,7 @@ def sample_gradients(pairs: Sequence[Pair], out: Tensor | None = None) -> Tensor
 
 
 def add_gradient(total: Tensor, b: Rows, a: Rows, overwrite: bool = False) -> None:
-    """Add `Σₙ g[n]` of one pair to `total`, `[G, O, I]`, or put it in its place."""
+    """Add `Σₙ g[n]` of one pair to `total`, `[G, O, I]`, or overwrite `total` with it."""
     if isinstance(b, OneHot):
         rows = (dense(a) * b.values.unsqueeze(-1)).flatten(0, 2)
         (total.zero_() if overwrite else total)[0].index_add_(0, b.ids.flatten(), rows)
@@ -39,7 +39,7 @@ def add_gradient(total: Tensor, b: Rows, a: Rows, overwrite: bool = False) -> No
 
 
 def inner_products(first: Sequence[Pair], second: Sequence[Pair]) -> Tensor:
-    """`⟨g[n], h[n]⟩ = Σₜₛ (bₜ · b'ₛ)(aₜ · a'ₛ)`, `[N]`, without forming either gradient.
+    """Return `⟨g[n], h[n]⟩ = Σₜₛ (bₜ · b'ₛ)(aₜ · a'ₛ)`, `[N]`, without forming either gradient.
 
     For norms it is the rule of Goodfellow (2015), taken over positions as in Li et al. (2022).
     """
@@ -52,7 +52,7 @@ def inner_products(first: Sequence[Pair], second: Sequence[Pair]) -> Tensor:
 
 
 def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
-    """`Σₙ g[n]²`, `[G, O, I]`, by the cheapest route. No route holds all N gradients."""
+    """Return `Σₙ g[n]²`, `[G, O, I]`, by the cheapest method. None holds all N gradients."""
     if all(isinstance(a, OneHot) for _, a in pairs):
         return _by_merging_ids(pairs)
     positions = sum(a.shape[2] for _, a in pairs)
@@ -73,7 +73,7 @@ def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
 
 
 def bilinear(matrices: Tensor, b: Rows, a: Rows) -> Tensor:
-    """`Σₜ bₜᵀ M aₜ`, `[Q, N]`, for each M of `[Q, G, O, I]`, without forming a gradient."""
+    """Return `Σₜ bₜᵀ M aₜ`, `[Q, N]`, for each M of `[Q, G, O, I]`, without forming a gradient."""
     if isinstance(b, OneHot):
         rows = matrices[:, 0, b.ids[:, 0]]
         return (rows * (dense(a) * b.values.unsqueeze(-1))[:, 0]).sum((2, 3))
@@ -89,12 +89,12 @@ def bilinear(matrices: Tensor, b: Rows, a: Rows) -> Tensor:
 
 
 def join(rows: Sequence[Tensor]) -> Tensor:
-    """Several calls as one, along the positions."""
+    """Concatenate the rows of several calls along the positions."""
     return rows[0] if len(rows) == 1 else torch.cat(list(rows), dim=2)
 
 
 def by_group(rows: Tensor) -> Tensor:
-    """`[N, G, T, F]` as `[G, N·T, F]`."""
+    """Reshape `[N, G, T, F]` to `[G, N·T, F]`."""
     return rows.transpose(0, 1).flatten(1, 2)
 
 
@@ -115,7 +115,7 @@ def _product(b: Rows, a: Rows, out: Tensor | None = None) -> Tensor:
 
 
 def _between_positions(x: Rows, y: Rows) -> Tensor:
-    """`xₜ · yₛ`, `[N, G, T, S]`."""
+    """Return `xₜ · yₛ` for all pairs of positions, `[N, G, T, S]`."""
     if isinstance(y, OneHot):
         ids, values = y.ids.unsqueeze(2), y.values.unsqueeze(2)
         if isinstance(x, OneHot):
@@ -129,7 +129,7 @@ def _between_positions(x: Rows, y: Rows) -> Tensor:
 
 
 def _by_gram(b: Tensor, a: Tensor) -> Tensor:
-    """`g² = Σₜₛ (bₜ ⊙ bₛ)(aₜ ⊙ aₛ)ᵀ`: one product for each distance between t and s."""
+    """Sum `g² = Σₜₛ (bₜ ⊙ bₛ)(aₜ ⊙ aₛ)ᵀ`, with one product for each distance between t and s."""
     total = by_group(b.square()).mT @ by_group(a.square())
     for shift in range(1, b.shape[2]):
         left, right = (by_group(x[:, :, shift:] * x[:, :, :-shift]) for x in (b, a))
@@ -138,7 +138,7 @@ def _by_gram(b: Tensor, a: Tensor) -> Tensor:
 
 
 def _by_merging_ids(pairs: Sequence[Pair]) -> Tensor:
-    """A sample touches one column for each distinct id in it: add up its repeats, then square."""
+    """Return `Σₙ g[n]²` for one-hot inputs: add each sample's rows of equal id, then square."""
     one_hots = [a for _, a in pairs if isinstance(a, OneHot)]
     size = one_hots[0].size
     ids = join([a.ids for a in one_hots]).squeeze(1)

@@ -9,6 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+_Item = TypeVar("_Item")
+
+BATCH_ELEMENTS = 2**24
+"""The most entries in a batch of several items, which bounds its temporary memory."""
+
 
 class Traits(NamedTuple):
     queues: bool
@@ -16,7 +21,7 @@ class Traits(NamedTuple):
     chunk_elements: int
     """About the most numbers in a chunk of A and B. It is copied when memory is at its peak."""
     bucket_weight: int
-    """Buckets of layers are so many times smaller than the bound on temporary memory allows."""
+    """Buckets of layers are this many times smaller than the bound on temporary memory allows."""
     example_elements: int
     """About the most numbers that DP-SGD makes at once, for the examples that it runs together."""
     tensor_cores: bool
@@ -50,16 +55,10 @@ def traits(device: torch.device) -> Traits:
     return CPU if device.type == "cpu" else ACCELERATOR
 
 
-_Item = TypeVar("_Item")
-
-BATCH_ELEMENTS = 2**24
-"""The most entries in a batch of several items, which bounds its temporary memory."""
-
-
 def alike(
     items: Iterable[_Item], kind: Callable[[_Item], Hashable], size: Callable[[_Item], int]
 ) -> Iterator[list[_Item]]:
-    """The items in lists of one kind, in an order that is the same on every rank."""
+    """Yield the items in batches of one kind, in an order that is the same on every rank."""
     by_kind: dict[Hashable, list[_Item]] = {}
     for item in items:
         by_kind.setdefault(kind(item), []).append(item)
@@ -75,14 +74,14 @@ def alike(
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    """The precision of statistics and state: the tensor's own, but no less than float32."""
+    """Return the dtype for statistics and state: the tensor's, but at least float32."""
     if tensor.dtype in (torch.float32, torch.float64):
         return tensor.dtype
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def zeros(like: Tensor, *shape: int) -> Tensor:
-    """On the device of `like`, in its working precision."""
+    """Return zeros on the device of `like`, in its working dtype."""
     return torch.zeros(shape, dtype=working_dtype(like), device=like.device)
 
 
@@ -107,14 +106,14 @@ def full_precision(devices: Iterable[torch.device], allow_tf32: bool = False) ->
 
 
 class _Switch:
-    """torch's choice of products holds for the whole process, and each device has a thread."""
+    """The switch shares torch's process-wide matmul precision among the devices' threads."""
 
     def __init__(self) -> None:
         self._lock, self._restore = threading.Lock(), ExitStack()
         self._holders: Counter[bool] = Counter()
 
     def change_holders(self, tf32: bool, change: int) -> None:
-        """While any holder needs exact products, all get them."""
+        """Count a holder in or out. While any holder needs exact products, all get them."""
         with self._lock:
             before = min(+self._holders, default=None)
             self._holders[tf32] += change
@@ -127,21 +126,21 @@ class _Switch:
         # torch has one switch for all backends and, since 2.9, one for each. It raises on reading
         # the first when they disagree, and setting the first overwrites the others.
         backends = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
-        own = [(b, b.fp32_precision) for b in backends if b and hasattr(b, "fp32_precision")]
+        precisions = [(b, b.fp32_precision) for b in backends if b and hasattr(b, "fp32_precision")]
         overall = "highest"
         with suppress(RuntimeError):
             overall = torch.get_float32_matmul_precision()
-        if not tf32 and overall == "highest" and all(x in ("none", "ieee") for _, x in own):
+        if not tf32 and overall == "highest" and all(x in ("none", "ieee") for _, x in precisions):
             return
-        for backend, precision in own:
-            self._restore.callback(_put_back, backend, precision)
+        for backend, precision in precisions:
+            self._restore.callback(_restore_precision, backend, precision)
         self._restore.callback(torch.set_float32_matmul_precision, overall)
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
-def _put_back(backend: Any, precision: str) -> None:
-    """A value that was inherited is left to be inherited, so that it follows later changes."""
+def _restore_precision(backend: Any, precision: str) -> None:
+    """Restore a backend's precision. An inherited one stays inherited, to follow later changes."""
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision

@@ -15,6 +15,15 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
+COMPILED_CHILD = "_orig_mod"
+"""The child under which `torch.compile` keeps the module."""
+FORWARD_METHODS = "forward", "_conv_forward"
+"""The methods by which a subclass can change what a built-in layer computes."""
+FSDP1_MARKS = "_fsdp_flattened", "_is_flat_param"
+"""The attributes that FSDP1 sets on the parameters that it flattens, and on its flat ones."""
+WEIGHT_NORM, SPECTRAL_NORM = "_WeightNorm", "_SpectralNorm"
+"""The class names of the parametrizations that `weight_norm` and `spectral_norm` add."""
+
 _TRUSTED = (
     "kfacopt.",
     "torch.distributed.",
@@ -53,7 +62,7 @@ def will_accumulate(parameter: Tensor) -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call this when the running backward pass has ended. Its error is that pass's error."""
+    """Run the callback when the running backward pass ends. If it raises, that pass raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -79,7 +88,7 @@ def is_within_torch_func() -> bool:
 
 
 def unmapped(tensor: Tensor) -> Tensor:
-    """Return all examples' values of a tensor from within `torch.vmap`, and any other as it is."""
+    """Return all examples' values of a tensor inside `torch.vmap`. Return any other unchanged."""
     functorch = torch._C._functorch
     return functorch.get_unwrapped(tensor) if functorch.is_batchedtensor(tensor) else tensor
 
@@ -92,12 +101,12 @@ def never_compile_alone(function: Callable[..., Any], like: object = None) -> No
             that it is one of torch's, and then adds a caller, so the wrapper must pass for one too.
     """
     if str(getattr(like, "__module__", "")).startswith("torch.nn."):
-        function.__code__ = _as_torchs(function.__code__)
+        function.__code__ = _with_torch_filename(function.__code__)
     torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
 @cache
-def _as_torchs(code: CodeType) -> CodeType:
+def _with_torch_filename(code: CodeType) -> CodeType:
     return code.replace(co_filename=nn.modules.__file__.replace("__init__", "kfacopt_wrapper"))
 
 
@@ -131,7 +140,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def unsaved_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """Return the module's own buffers that `state_dict()` leaves out."""
+    """Return the module's direct buffers that `state_dict()` leaves out."""
     return {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
 
 
@@ -150,12 +159,12 @@ def is_joining(wrapper: DistributedDataParallel) -> bool:
 
 
 def finish_setup(wrapper: DistributedDataParallel) -> None:
-    """Make now the collective that DDP would put off until the forward after its first backward."""
+    """Rebuild DDP's buckets now, a collective that it would put off until the next forward."""
     wrapper.reducer._rebuild_buckets()
 
 
 def composed_modules() -> list[nn.Module]:
-    """Return every module that `fully_shard` or its kin have been applied to."""
+    """Return every module that `fully_shard` or another composable API has been applied to."""
     registry = sys.modules.get("torch.distributed._composable_state")
     return [] if registry is None else list(registry._module_state_mapping)
 
@@ -171,14 +180,3 @@ def fill_cpu_generator(generator: torch.Generator, entropy: Callable[[int], byte
     state, header, size = generator.get_state(), 24, 624 * 8
     state[header : header + size] = torch.frombuffer(bytearray(entropy(size)), dtype=torch.uint8)
     generator.set_state(state)
-
-
-# Names that only torch's source gives. Each has a test.
-
-COMPILED_CHILD = "_orig_mod"
-"""The child under which `torch.compile` keeps the module."""
-FORWARD_METHODS = "forward", "_conv_forward"
-"""The methods by which a subclass can change what a built-in layer computes."""
-FSDP1_MARKS = "_fsdp_flattened", "_is_flat_param"
-WEIGHT_NORM, SPECTRAL_NORM = "_WeightNorm", "_SpectralNorm"
-"""The classes of those parametrizations."""

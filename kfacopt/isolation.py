@@ -13,7 +13,7 @@ _CPU = torch.device("cpu")
 
 
 def random_states(devices: Iterable[torch.device]) -> RandomStates:
-    """Those of torch's own generators, for the CPU and these devices."""
+    """Return the states of torch's default generators for the CPU and these devices."""
     others = {device for device in devices if device.type != "cpu"}
     states = {device: torch.get_device_module(device).get_rng_state(device) for device in others}
     return {_CPU: torch.get_rng_state(), **states}
@@ -33,14 +33,13 @@ def streams_at(states: RandomStates) -> Iterator[None]:
 @contextmanager
 def own_stream(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
     """Seed torch's generators of the CPU and these devices, and put them back afterwards."""
-    with streams_at(
-        {d: torch.Generator(d).manual_seed(seed).get_state() for d in {_CPU, *devices}}
-    ):
+    states = {d: torch.Generator(d).manual_seed(seed).get_state() for d in {_CPU, *devices}}
+    with streams_at(states):
         yield
 
 
 def host_random_states() -> object:
-    """Those of Python and of NumPy, to compare."""
+    """Return the states of Python's and NumPy's generators, in a form that `==` can compare."""
     numpy = sys.modules.get("numpy.random")
     _, words, *place = (None, None) if numpy is None else numpy.get_state()
     return random.getstate(), None if words is None else words.tobytes(), place
@@ -60,7 +59,7 @@ def host_streams_seeded(python_seed: int, numpy_seed: int | list[int]) -> Iterat
 
 @contextmanager
 def attributes_kept(model: nn.Module) -> Iterator[list[tuple[nn.Module, dict[str, object]]]]:
-    """Put back whatever is assigned to the modules' plain attributes. Yield those as they were."""
+    """Yield each module with its plain attributes, and restore those afterwards."""
     before = [(module, dict(vars(module))) for module in model.modules()]
     try:
         yield before

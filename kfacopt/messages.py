@@ -27,13 +27,13 @@ def check_number(
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """One line for each row. `sides` has `<` or `>` for each column."""
+    """Return the rows as lines of a table. `sides` has `<` or `>` to align each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
     return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few, for a message."""
+    """Return the first five names, quoted and joined for a message, and a count of the rest."""
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(repr(name or "the model") for name in names[:5]) + more

@@ -13,7 +13,7 @@ _INSTEAD = "Use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_s
 
 
 class Shard(NamedTuple):
-    """The part of a tensor that one rank holds."""
+    """A shard is the part of a tensor that one rank holds."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -32,53 +32,46 @@ def shard_of(tensor: Tensor) -> Shard:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, found without the slow import of that class."""
+    """Return whether the tensor is a DTensor, without the slow import of that class."""
     return hasattr(tensor, "placements")
 
 
 def is_another_ranks(tensor: Any) -> bool:
-    """Whether a DTensor was made elsewhere: its mesh keeps the place where it was pickled."""
+    """Return whether another rank pickled this DTensor. Its mesh keeps that rank's coordinate."""
     mesh = tensor.device_mesh
     return int(mesh.mesh[tuple(mesh.get_coordinate())]) != dist.get_rank()
 
 
 def gather_full(tensor: Any) -> Tensor:
-    """All of a tensor. For a sharded one this is a collective."""
-    result: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return result
+    """Return the whole tensor. For a sharded one this is a collective."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def local_part(tensor: Any) -> Tensor:
-    """What this rank holds of a tensor, in the same memory."""
-    result: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return result
+    """Return this rank's part of a tensor, in the same memory."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def sharded_like(part: Tensor, parameter: Any) -> Tensor:
-    """The DTensor of which this is the rank's part, as it is laid out for the parameter."""
+    """Return the DTensor that has the parameter's layout and `part` as this rank's shard."""
     layout = parameter.device_mesh, parameter.placements
     stride = part.new_empty(parameter.shape, device="meta").stride()
-    result: Tensor = type(parameter.data).from_local(
-        part, *layout, shape=parameter.shape, stride=stride
-    )
-    return result
+    return type(parameter.data).from_local(part, *layout, shape=parameter.shape, stride=stride)
 
 
 def local_shard(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """This rank's part of a tensor that every rank holds whole, as a DTensor. Nothing is sent."""
+    """Return a tensor that all ranks hold whole, sharded like the parameter. Nothing is sent."""
     if not is_sharded(parameter) or is_sharded(tensor):
         return tensor
     return sharded_like(tensor[shard_of(parameter).index].clone(), parameter)
 
 
-def laid_out_as(tensor: Tensor, other: Any) -> Tensor:
-    """A whole tensor, or a DTensor of any layout, in the other's layout. It may be a collective."""
+def laid_out_as(tensor: Any, other: Any) -> Tensor:
+    """Return a whole tensor or a DTensor in the layout of `other`. This may be a collective."""
     if not is_sharded(tensor):
         return local_shard(tensor, other)
-    own: Any = tensor
-    return (
-        own if own.placements == other.placements else own.redistribute(placements=other.placements)
-    )
+    placements = other.placements
+    return tensor if tensor.placements == placements else tensor.redistribute(placements=placements)
 
 
 def fsdp_root(parameters: Collection[Tensor]) -> nn.Module | None:

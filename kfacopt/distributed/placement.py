@@ -26,9 +26,8 @@ class Placement:
 
     def __init__(self, group: ProcessGroup | None, model: nn.Module | None) -> None:
         is_group = dist.is_available() and isinstance(group, dist.ProcessGroup)
-        if not (
-            is_group or group is None or (isinstance(group, str) and group in ("all", "alone"))
-        ):
+        is_word = isinstance(group, str) and group in ("all", "alone")
+        if not (is_group or is_word or group is None):
             raise TypeError(
                 'process_group must be None, "all", "alone" or a torch.distributed.ProcessGroup '
                 f"that this rank is in, not {group!r}."
@@ -41,7 +40,7 @@ class Placement:
 
     @property
     def ranks(self) -> Ranks:
-        """The ranks that share the model. While that is unknown, all are taken to."""
+        """The ranks that share the model. While that is unknown, all ranks are assumed to."""
         if self._group == "alone" or not (dist.is_available() and dist.is_initialized()):
             return ALONE
         group = None if self._group == "all" else self._group
@@ -72,10 +71,9 @@ class Placement:
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             raise ValueError("DataParallel runs copies of the model. Use DistributedDataParallel.")
         if self._group is None and isinstance(module, DistributedDataParallel):
-            # The word, unlike the default group itself, can be copied.
-            self._group = (
-                "all" if module.process_group is dist.group.WORLD else module.process_group
-            )
+            # "all" can be copied and pickled, unlike the default group itself.
+            group = module.process_group
+            self._group = "all" if group is dist.group.WORLD else group
 
     def note_shards(self, parameters: Iterable[Any], models: Sequence[nn.Module]) -> None:
         """Take the ranks that the parameters are sharded over, if they are."""

@@ -23,7 +23,7 @@ _Transfer = tuple[Any, list[Tensor], Sequence[Tensor]]
 
 
 class Ranks:
-    """A process group, or this process alone, in which case nothing is sent.
+    """`Ranks` is a process group, or this process alone, in which case nothing is sent.
 
     Every method is a collective: all ranks must call it in the same order, with the same shapes.
     """
@@ -74,7 +74,7 @@ class Ranks:
     def divide(
         self, costs: Sequence[Sequence[float]], fixed: Mapping[int, int] = MappingProxyType({})
     ) -> list[int]:
-        """Return a rank for each job, alike on all ranks. Nothing is sent.
+        """Return a rank for each job, the same on all ranks. Nothing is sent.
 
         The largest goes first, to the rank whose greatest share of any cost then stays the least.
 
@@ -87,9 +87,8 @@ class Ranks:
         shares = torch.tensor(costs, dtype=torch.float64, device="cpu")
         shares /= shares.sum(0).clamp_min(1)
         loads, chosen = shares.new_zeros(self.size, shares.shape[1]), dict(fixed)
-        for job in sorted(
-            range(len(costs)), key=lambda n: (n not in fixed, -float(shares[n].max()))
-        ):
+        order = sorted(range(len(costs)), key=lambda n: (n not in fixed, -float(shares[n].max())))
+        for job in order:
             rank = chosen.setdefault(job, int((loads + shares[job]).amax(1).argmin()))
             loads[rank] += shares[job]
         return [chosen[job] for job in range(len(costs))]
@@ -102,24 +101,24 @@ class Ranks:
         return [bool(count) for count in counts.tolist()]
 
     def all_gather(self, row: Tensor) -> Tensor:
-        """`[ranks, *shape]`."""
+        """Return every rank's `row`, stacked as `[ranks, *shape]`."""
         table = row.new_zeros(self.size, *row.shape)
         table[self.rank] = row
         self.all_reduce_sum([table])
         return table
 
     def all_to_all(self, flat: Tensor, sent: list[int], wanted: list[int]) -> tuple[Any, Tensor]:
-        """Start it, with so many entries to and from each rank. Returns the work and the result."""
+        """Start an all-to-all with these lengths for each rank. Return the work and its result."""
         received = flat.new_empty(sum(wanted))
         work = dist.all_to_all_single(received, flat, wanted, sent, self._group, async_op=True)
         return work, received
 
     def largest(self, value: int, device: torch.device) -> int:
-        """The largest of the ranks' values."""
+        """Return the largest of the ranks' values."""
         return int(self.all_gather(torch.tensor(value, device=device)).max())
 
     def spread(self, whole: Tensor) -> Tensor:
-        """A DTensor that is cut along the longest axis of what all hold. Nothing is sent."""
+        """Return a DTensor of `whole`, which all ranks hold, cut along its longest axis."""
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import DTensor, Shard
 
@@ -129,7 +128,7 @@ class Ranks:
         return DTensor.from_local(whole, mesh).redistribute(placements=[Shard(axis)])
 
     def places_of(self, global_ranks: Sequence[int]) -> list[int] | None:
-        """Their ranks in this group, if all are in it."""
+        """Return the group ranks of these global ranks, or None if any is outside the group."""
         members = (
             [self._global(n) for n in range(self.size)] if self.size > 1 else [dist.get_rank()]
         )
@@ -137,7 +136,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self, device: torch.device) -> Iterator[None]:
-        """If a ValueError is raised within this on any rank, one is on all."""
+        """Raise ValueError on every rank if the body raises it on any."""
         try:
             yield
         except ValueError:
@@ -146,9 +145,6 @@ class Ranks:
         if failed := self.largest(0, device):
             raise ValueError(f"Rank {failed - 1} has refused this, and its error says why.")
 
-    def _global(self, rank: int) -> int:
-        return rank if self._group is None else dist.get_global_rank(self._group, rank)
-
     def agree(self, facts: Mapping[str, object], seed: int, device: torch.device) -> int:
         """Raise on every rank unless all hold the same facts. Return the first rank's seed.
 
@@ -156,9 +152,8 @@ class Ranks:
         """
         if self.size == 1:
             return seed
-        digests, seeds = self.all_gather(
-            torch.tensor([digest(facts), seed], device=device)
-        ).T.tolist()
+        message = torch.tensor([digest(facts), seed], device=device)
+        digests, seeds = self.all_gather(message).T.tolist()
         if len(set(digests)) == 1:
             return int(seeds[0])
         everyone: list[Any] = [None] * self.size
@@ -175,23 +170,26 @@ class Ranks:
             "model's parameters, as under ZeroRedundancyOptimizer."
         )
 
+    def _global(self, rank: int) -> int:
+        return rank if self._group is None else dist.get_global_rank(self._group, rank)
+
 
 ALONE = Ranks(None, 1, 0)
 
 
 def digest(value: object) -> int:
-    """56 bits that are the same in every process."""
+    """Return a 56-bit hash of the value's `repr`, which is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
-    """Equal for equal tensors on any hardware, as it takes no sums. It waits for the device."""
+    """Return a hash of the tensors that takes no sums, so all hardware agrees. It synchronizes."""
     flat = (x.detach().flatten() for x in tensors if x.numel() and not x.is_meta)
     return digest([(x[:: len(x) // 64 + 1].tolist(), x.abs().max().item()) for x in flat])
 
 
 def _arrivals(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each tensor with its result. Transfers start as they are drawn, and few run at once."""
+    """Yield each tensor with its result. Transfers start as they are drawn, a few at a time."""
     transfers = iter(transfers)
     pending = deque(islice(transfers, _IN_FLIGHT))
     while pending:

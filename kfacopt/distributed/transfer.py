@@ -9,9 +9,12 @@ from torch import Tensor
 from kfacopt.distributed.dtensors import Shard, shard_of
 from kfacopt.distributed.ranks import Ranks
 
+Pending = Callable[[], dict["Route", Tensor]]
+"""A function that waits for a transfer to end, and returns what this rank received."""
+
 
 class Route:
-    """How one parameter's shards reach its owner.
+    """A route says how one parameter's shards reach its owner.
 
     Args:
         shards: The one that each rank holds. Several may hold the same.
@@ -35,8 +38,8 @@ class Route:
 
 def find_routes(parameters: Sequence[Tensor], owners: Sequence[int], ranks: Ranks) -> list[Route]:
     """Return each parameter's route. The ranks tell each other what they hold, in a collective."""
-    mine = [number for p in parameters for side in shard_of(p) for number in side]
-    table = ranks.all_gather(torch.tensor(mine, device=parameters[0].device)).tolist()
+    extents = [number for p in parameters for side in shard_of(p) for number in side]
+    table = ranks.all_gather(torch.tensor(extents, device=parameters[0].device)).tolist()
     routes, start = [], 0
     for p, owner in zip(parameters, owners, strict=True):
         middle, end = start + p.dim(), start + 2 * p.dim()
@@ -44,10 +47,6 @@ def find_routes(parameters: Sequence[Tensor], owners: Sequence[int], ranks: Rank
         routes.append(Route(p.shape, shards, owner, ranks.rank))
         start = end
     return routes
-
-
-Pending = Callable[[], dict[Route, Tensor]]
-"""It waits for a transfer to end, and returns what this rank has got."""
 
 
 def to_owners(parts: Mapping[Route, Tensor], ranks: Ranks) -> Pending:
@@ -82,7 +81,7 @@ def _exchange(
     like: Tensor,
     ranks: Ranks,
 ) -> Pending:
-    """Each piece goes to a rank or comes from one. Between two ranks they keep their order."""
+    """Start sending and receiving (rank, tensor) pairs. Between two ranks they keep their order."""
 
     def lengths(pieces: Sequence[tuple[int, Tensor]]) -> list[int]:
         totals = [0] * ranks.size

@@ -21,7 +21,7 @@ from kfacopt.layers.call import Call
 
 
 class Backward:
-    """This is the half of the engine that runs in backward passes.
+    """`Backward` is the half of the engine that runs in backward passes.
 
     It reports two kinds: the user's, if that adds to a watched parameter's `.grad`, and those that
     the listener sends itself. Any other leaves no trace.
@@ -37,7 +37,7 @@ class Backward:
         self.met_compiled_code = False
         self.may_overwrite = False
         """Whether the graph has a custom Function, which may reuse the memory of an A or a B."""
-        # A matrix goes by its first parameter.
+        # The key of a matrix is its first parameter.
         self._anchors: dict[Tensor, Tensor] = {}
         self._live: dict[Tensor, Tensor] = {}
         self._held: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
@@ -51,7 +51,7 @@ class Backward:
 
     @contextmanager
     def sending(self, starts: Iterable[Node | None]) -> Iterator[list[Tensor]]:
-        """Within this, a gradient with respect to the tensors yielded is a sent pass.
+        """Yield the anchors. Inside this context, a gradient with respect to them is a sent pass.
 
         It reaches every layer behind `starts` that the listener sends to, computes no weight's
         gradient, and leaves the graph as it was.
@@ -67,7 +67,7 @@ class Backward:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No forward or backward pass within this is reported."""
+        """Report no forward or backward pass inside this context."""
         before, self.is_paused = self.is_paused, True
         try:
             yield
@@ -105,7 +105,7 @@ class Backward:
     def report(
         self, layer: Layer, forward: Forward, recomputed: bool, tap: Any, grad: Tensor
     ) -> None:
-        """This is an eager tap's `Report`. `recomputed` says that a backward pass made the tap."""
+        """Report an eager tap's call. `recomputed` says that a backward pass made the tap."""
         key, sent_id = layer.parameters[0], self.sent.running_id
         if self.is_paused or not self.is_wanted(key):
             return
@@ -121,7 +121,7 @@ class Backward:
                 self._flush(key, sent_id)
 
     def is_wanted(self, key: Tensor) -> bool:
-        """Return whether the listener is to hear of what the running pass brings to a matrix."""
+        """Return whether the running pass's calls of this matrix should reach the listener."""
         if self.is_sending:
             return self._listener.sends_to(key)
         if accumulates := internals.will_accumulate(self._live[key]):
@@ -188,6 +188,6 @@ class Backward:
 
 
 def _drop_logits(heads: Iterable[Head]) -> None:
-    """A graph that the user still holds would otherwise keep them."""
+    """Release the logits, which a graph that the user still holds would otherwise keep alive."""
     for head in heads:
         head.logits = None

@@ -51,7 +51,7 @@ class Handle:
     @torch.inference_mode(False)
     def __init__(self, hook: Hook, requires_grad: bool) -> None:
         number = next(_numbers)
-        self._hook = _hooks[number] = hook
+        self._hook = _hooks[number] = hook  # the table is weak, so this keeps the hook alive
         self.tensor = torch.tensor([number], dtype=torch.float64, device="cpu")
         self.tensor.requires_grad_(requires_grad)
 
@@ -66,7 +66,7 @@ class TracedLayer(NamedTuple):
 
 @dataclass(eq=False)
 class TracedModule:
-    """What `torch.compile` traces after one module's `forward`."""
+    """A traced module holds what `torch.compile` traces after one module's `forward`."""
 
     module: nn.Module
     note: Handle
@@ -91,16 +91,14 @@ class TracedModule:
 
 @torch.compiler.allow_in_graph
 def _tap(y: Tensor, handle: Tensor, is_shared: bool, *captured: Tensor) -> Tensor:
-    tapped: Tensor = Tap.apply(y, handle, _trace_report, is_shared, handle, *captured)
-    return tapped
+    return Tap.apply(y, handle, _trace_report, is_shared, handle, *captured)
 
 
 def _trace_report(tap: Any, grad: Tensor) -> Tensor:
-    """This runs once, on autograd's usual nodes, while the backward graph is traced."""
+    """Put a report into the backward graph. This runs once, on autograd's nodes, during tracing."""
     keep_unreduced([tap])  # nothing tells the graph's end, but later taps are reached first
     handle, *captured = tap.saved_tensors
-    reported: Tensor = _report(handle, next(_numbers), *by_sample(tap, grad, captured))
-    return reported
+    return _report(handle, next(_numbers), *by_sample(tap, grad, captured))
 
 
 def _call(handle: Tensor, *args: Any) -> None:
@@ -115,7 +113,7 @@ def _call(handle: Tensor, *args: Any) -> None:
     schema="(Tensor handle, SymInt number, Tensor grad, Tensor[] captured) -> Tensor",
 )
 def _report(handle: Tensor, number: int, grad: Tensor, captured: list[Tensor]) -> Tensor:
-    """Its result is the handle's gradient, without which the compiler would drop it.
+    """Call the handle's hook. Return a gradient for the handle, or the compiler would drop this.
 
     `number` keeps the compiler from merging the reports of two calls that are alike.
     """
@@ -125,7 +123,7 @@ def _report(handle: Tensor, number: int, grad: Tensor, captured: list[Tensor]) -
 
 @torch.library.custom_op("kfacopt::note", mutates_args=("handle",))
 def _note(handle: Tensor, masked: Tensor | None) -> None:
-    """It claims to change the handle, as the compiler would drop it otherwise."""
+    """Pass the mask to the hook. It claims to mutate the handle, so that the compiler keeps it."""
     _call(handle, None if masked is None else masked.clone())
 
 

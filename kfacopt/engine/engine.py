@@ -30,7 +30,7 @@ from kfacopt.layers.call import Call
 
 @dataclass
 class _Running:
-    """The whole forward that one thread is within."""
+    """This is the state of the outermost forward that one thread is running."""
 
     forward: Forward
     result: object = None
@@ -76,24 +76,26 @@ class Engine:
         self._finalizer()
 
     def watch(self, model: nn.Module, layers: Iterable[Layer]) -> None:
-        """Report these layers, and treat the outermost part of `model` that is called as whole."""
+        """Report these layers' calls. The outermost part of `model` that runs is one forward."""
         modules = [x for x in model.modules() if not isinstance(x, torch.jit.ScriptModule)]
         for module in modules:
             if module not in self._modules and next(module.parameters(), None) is not None:
                 self._wrap(module)
-        found: dict[Tensor, list[Layer]] = {}
+        found_by_weight: dict[Tensor, list[Layer]] = {}
         for layer in layers:
             key, named = layer.parameters[0], layer.module.named_parameters(remove_duplicate=False)
             self._attributes[layer] = next((name for name, p in named if p is key), "weight")
             if layer.is_found:
-                found.setdefault(key, []).append(layer)
+                found_by_weight.setdefault(key, []).append(layer)
             else:
                 self._watch_layer(layer)
-        if found:  # any module that holds such a weight may use it
+        if found_by_weight:  # any module that holds such a weight may use it
             compiled.hold_eager(id(self))
             # A computed weight is used only once the call that computed it has ended.
             for module in (x for x in modules if not isinstance(x, ParametrizationList)):
-                self._seek(module, [x for p in module.parameters() for x in found.get(p, ())])
+                self._seek(
+                    module, [x for p in module.parameters() for x in found_by_weight.get(p, ())]
+                )
         if self._listener.sends:
             for parameter in {p for p in model.parameters() if p.requires_grad} - self._guarded:
                 self._guarded.add(parameter)
@@ -271,7 +273,7 @@ class Engine:
             listener.uses.mark(tapped.grad_fn, layer, running.forward, inputs)
         return tapped
 
-    # What compiled graphs tell
+    # Reports from compiled graphs
 
     def _note_compiled(self, masked: Tensor | None) -> None:
         self.backward.met_compiled_code = True
@@ -279,7 +281,7 @@ class Engine:
             self._latest.masked = masked
 
     def _report_compiled(self, layer: Layer, grad: Tensor, captured: Sequence[Tensor]) -> None:
-        """The graph goes on to reuse this memory, so the listener has the call at once."""
+        """Pass a compiled call to the listener at once, as the graph will reuse its memory."""
         backward, key = self.backward, layer.parameters[0]
         backward.met_compiled_code = True
         if backward.is_sending or (live := self._trained(layer)) is None:

@@ -15,7 +15,7 @@ _PRODUCT = re.compile("[Mm]mBackward|Matmul|^Linear|Trilinear|Convolution|Attent
 
 
 class _Sources(NamedTuple):
-    """The matrices that a tensor comes from, as far back as the last product."""
+    """A tensor's sources are the matrices that it comes from, back to the last product."""
 
     weights: frozenset[object] = frozenset()
     """Those that have been in no product yet, as for a transpose or an embedding's rows."""
@@ -24,7 +24,7 @@ class _Sources(NamedTuple):
 
 
 class Flow:
-    """Follows the matrices through the graphs of one step's forward passes.
+    """A flow follows the matrices through the graphs of one step's forward passes.
 
     A matrix is hidden if its output goes into another product, or joins a residual stream that
     does. Any other is a head, so a model may have several, or none.
@@ -34,7 +34,7 @@ class Flow:
         self.stand_ins: dict[Tensor, Tensor] = {}
         """The tensor that a module runs on in place of a parameter, as under FSDP."""
         self.last_weight: Tensor | None = None
-        """The one that a backward pass reached first."""
+        """The weight that a backward pass reached first."""
         self._used: set[Tensor] = set()
         self._hidden: set[object] = set()
         self._links: list[tuple[frozenset[object], frozenset[object]]] = []
@@ -69,7 +69,7 @@ class Flow:
         return Role.HEAD if in_graph in self._used and in_graph not in self._compiled else None
 
     def is_likely_head(self, weight: Tensor, was_compiled: bool) -> bool:
-        """Guess for a weight whose role no graph has shown. One that does will overrule this."""
+        """Guess whether a weight is a head, until a graph shows its role."""
         if was_compiled or self._compiled:
             return weight is self.last_weight
         # A fused loss may have taken it after the last module, unless a checkpoint hid its use.
@@ -94,7 +94,7 @@ class Flow:
         return _Sources(weights=frozenset([leaf] if leaf.dim() > 1 else []))
 
     def _leaving(self, node: Node) -> _Sources:
-        """Note what the node does to the matrices that enter it, and return its result's."""
+        """Record what the node does to the matrices that enter it, and return its sources."""
         weights, outputs = self._entering(node)
         if _is_checkpoint(node):
             self._has_checkpoints = True
@@ -112,7 +112,7 @@ class Flow:
         return _Sources(weights, outputs)
 
     def _adds_branches(self, node: Node) -> bool:
-        """Whether the node adds two branches, as a residual connection does, and not two losses."""
+        """Return whether the node adds two branches, as a residual does, and not two losses."""
         if not node.name().startswith("AddBackward"):
             return False
         branches = sum(any(self._sources(operand)) for operand in _operands(node))
@@ -126,7 +126,7 @@ class Flow:
         return marks(node).get(self._key, _Sources())
 
     def _token(self, checkpoint: Node) -> frozenset[object]:
-        """Return what stands for the last matrices within a checkpoint, until they are seen."""
+        """Return a placeholder for the last matrices inside a checkpoint, until they are seen."""
         return marks(checkpoint).setdefault((self._key, "token"), frozenset([object()]))
 
 

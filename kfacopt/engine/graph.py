@@ -14,7 +14,7 @@ _VIEW = re.compile("(T|Transpose|Permute|Select|Unbind|View|ToCopy|Clone)Backwar
 
 
 def edge_before_casts(logits: Tensor) -> GradientEdge:
-    """Where the logits enter the graph, before any change of precision.
+    """Return the gradient edge of the logits, before any change of dtype.
 
     accelerate returns a float32 copy of the logits, while the loss was taken from the original.
     """
@@ -29,7 +29,7 @@ def edge_before_casts(logits: Tensor) -> GradientEdge:
 def nodes_behind(
     starts: Iterable[Node | None], is_end: Callable[[Node], bool] = lambda node: False
 ) -> Iterator[Node]:
-    """Each node once, from `starts` back to the leaves, without entering an end."""
+    """Yield each node once, from `starts` back to the leaves, skipping those that `is_end`."""
     pending = [node for node in dict.fromkeys(starts) if node is not None]
     seen = set(pending)
     while pending:
@@ -41,23 +41,23 @@ def nodes_behind(
 
 
 def new_nodes_behind(starts: Iterable[Node | None], walker: object) -> Iterator[Node]:
-    """`nodes_behind`, as far as this walker's earlier starts.
+    """Yield the nodes behind `starts`, stopping at this walker's earlier starts.
 
     Where a model's parts are called one by one, each walk then covers one part.
     """
-    own = [node for node in starts if node is not None]
-    for node in own:
+    roots = [node for node in starts if node is not None]
+    for node in roots:
         marks(node)[walker] = True
-    return nodes_behind(own, lambda node: walker in marks(node))
+    return nodes_behind(roots, lambda node: walker in marks(node))
 
 
 def marks(node: Any) -> dict[object, Any]:
-    """A place for notes that go when the graph goes. torch declares it as a method."""
+    """Return the node's `metadata`, a dict freed with the graph. torch types it as a method."""
     return node.metadata
 
 
 def consumers_among(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
-    """For each node, those of `nodes` that take its result."""
+    """Map each node to those of `nodes` that take its result."""
     consumers: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
         for source, _ in node.next_functions:

@@ -15,6 +15,9 @@ from torch import nn
 
 from kfacopt import internals
 
+Finish = Callable[[Any, Any, Any], Any]
+"""A function from a call's args, kwargs and output to the output that replaces it."""
+
 
 class Hook:
     """A hook calls a bound method, eagerly, for as long as that method's object lives.
@@ -38,10 +41,6 @@ class Hook:
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
         return Hook, ()
-
-
-Finish = Callable[[Any, Any, Any], Any]
-"""It takes a call's positional and keyword arguments and its output, and returns the output."""
 
 
 class Wrapper:
@@ -100,7 +99,7 @@ def _wrapped(wrapper: Wrapper, function: Callable[..., Any]) -> Callable[..., An
 
 
 def _wrapper_of(method: Any) -> Wrapper | None:
-    """`functools.wraps` copies a function's attributes, so the mark alone does not tell."""
+    """Return the method's wrapper, if any. `functools.wraps` copies the mark, so it is checked."""
     wrapper: Wrapper | None = getattr(method, "wrapper", None)
     is_ours = isinstance(wrapper, Wrapper) and wrapper.function() is getattr(method, "__func__", 0)
     return wrapper if is_ours else None

@@ -14,7 +14,7 @@ from kfacopt.layers.call import Call
 
 @dataclass(eq=False)
 class Forward:
-    """One call of the outermost module. Within it, row n is the same sample in every layer."""
+    """A forward is one call of the outermost module. Its row n is one sample in every layer."""
 
     module: nn.Module | None = None
     masked: Tensor | None = None
@@ -29,13 +29,13 @@ class Forward:
 
 @dataclass(eq=False)
 class Head:
-    """An output that a loss reads."""
+    """A head is an output that a loss reads."""
 
     forward: Forward
     key: object
     logits: Tensor | None
     is_handled: bool = False
-    """Whether the listener has had its turn at the logits since the gradients were cleared."""
+    """Whether `logits_reached` has been called since the gradients were last cleared."""
 
 
 class Listener(ABC):
@@ -58,14 +58,14 @@ class Listener(ABC):
 
     @abstractmethod
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
-        """A pass has reached these calls of one matrix: the user's pass, or one that was sent."""
+        """Receive calls of one matrix, from the user's pass or from one that was sent."""
 
     def sends_to(self, parameter: Tensor) -> bool:
         """Return whether its own passes have to reach the layer whose first parameter this is."""
         return True
 
     def forward_began(self) -> None:  # noqa: B027
-        """The outermost module is about to run, with gradients."""
+        """Prepare for a run of the outermost module with gradients enabled."""
 
     def forward_ended(
         self, forward: Forward, inputs: object, output: object, result: object
@@ -80,7 +80,7 @@ class Listener(ABC):
     def logits_reached(  # noqa: B027
         self, head: Head, logits: Tensor, grad: Tensor, send: Callable[[Tensor], None]
     ) -> None:
-        """The user's backward is at the logits. `send(vector)` runs another pass from there."""
+        """Receive the user's gradient at the logits. `send(vector)` runs another pass from them."""
 
     def restart(self) -> None:  # noqa: B027
-        """The gradients were cleared, so all that was reported until now is void."""
+        """Discard all that was reported so far, because the gradients were cleared."""

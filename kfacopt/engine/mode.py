@@ -13,10 +13,21 @@ from kfacopt import internals
 from kfacopt.layers.base import Layer
 from kfacopt.layers.linear import Linear
 
+_OTHER_ARGUMENT_ORDER = torch.embedding, torch.embedding_bag
+"""These take their arguments in another order than those of `torch.nn.functional`."""
 
-class Source(NamedTuple):
+_COPIES = {
+    *("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone"),
+    *("mul", "__mul__", "__rmul__", "div", "__truediv__", "_weight_norm"),
+}
+"""These give a weight in another precision, or at another scale. It keeps its A and B."""
+
+
+class Origin(NamedTuple):
+    """An origin says which parameter a tensor is a view or a copy of."""
+
     layers: Sequence[Layer]
-    """Those that may describe a use. None do where the module's output is tapped instead."""
+    """The layers that may describe a use. Empty where the module's output is tapped instead."""
     live: Tensor
     """What the module holds as the layers' first parameter."""
     flipped: bool = False
@@ -39,53 +50,43 @@ class Weights:
         sought: Iterable[tuple[Layer, Tensor | None]],
         called: Iterable[Tensor],
     ) -> None:
-        self._known: dict[int, tuple[Tensor, Source]] = {}
+        self._known: dict[int, tuple[Tensor, Origin]] = {}
         # torch's older weight norm and spectral norm, and pruning, have computed it by now.
         computed: Any = vars(module).get("weight")
         for layer, live in sought:
             if live is not None:
-                known = self.source_of(live)
-                self.add(live, source := Source([*(known.layers if known else ()), layer], live))
+                known = self.origin_of(live)
+                self.add(live, origin := Origin([*(known.layers if known else ()), layer], live))
                 if layer.module is module and getattr(computed, "shape", None) == live.shape:
-                    self.add(computed, source)
+                    self.add(computed, origin)
         for live in called:
-            self.add(live, Source([], live))
+            self.add(live, Origin([], live))
 
-    def add(self, tensor: Tensor, source: Source) -> None:
-        self._known[id(tensor)] = tensor, source
+    def add(self, tensor: Tensor, origin: Origin) -> None:
+        self._known[id(tensor)] = tensor, origin
 
-    def source_of(self, tensor: Tensor) -> Source | None:
+    def origin_of(self, tensor: Tensor) -> Origin | None:
         if id(tensor) in self._known:
             return self._known[id(tensor)][1]
-        base, source = self._known.get(id(internals.view_base(tensor)), (None, None))
-        if base is None or source is None or tensor.dim() < 2:
+        base, origin = self._known.get(id(internals.view_base(tensor)), (None, None))
+        if base is None or origin is None or tensor.dim() < 2:
             return None
-        offset, experts = int(tensor.storage_offset() - base.storage_offset()), source.experts
-        own, whole = _layout(tensor), _layout(base)
+        offset, experts = int(tensor.storage_offset() - base.storage_offset()), origin.experts
+        layout, whole = _layout(tensor), _layout(base)
         if (tensor.dim(), base.dim()) == (2, 3) and experts is None and base.stride(0):
             (experts, offset), whole = divmod(offset, base.stride(0)), whole[1:]
-        if offset or own not in (whole, [*whole[:-2], *whole[:-3:-1]]):
+        if offset or layout not in (whole, [*whole[:-2], *whole[:-3:-1]]):
             return None
-        return source._replace(flipped=source.flipped != (own != whole), experts=experts)
+        return origin._replace(flipped=origin.flipped != (layout != whole), experts=experts)
 
 
 def _layout(x: Tensor) -> list[tuple[int, int]]:
-    """The stride of an axis of length 1 means nothing."""
+    """Return each axis's length and stride. The stride of an axis of length 1 is ignored."""
     return [(n, stride * (n > 1)) for n, stride in zip(x.shape, x.stride(), strict=True)]
 
 
-_NAMESAKES = torch.embedding, torch.embedding_bag
-"""These take their arguments in another order than those of `torch.nn.functional`."""
-
-_COPIES = {
-    *("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone"),
-    *("mul", "__mul__", "__rmul__", "div", "__truediv__", "_weight_norm"),
-}
-"""These give a weight in another precision, or at another scale. It keeps its A and B."""
-
-
 class _Scope(NamedTuple):
-    """One running call of a module."""
+    """A scope is one running call of a module."""
 
     weights: Weights
     checkpoint: object
@@ -124,30 +125,31 @@ class ProductMode(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        is_known = name in self._rules or name in _COPIES
-        if "out" in kwargs or not (is_known and torch.is_grad_enabled() and _is_torchs_own(func)):
+        is_known = (name in self._rules or name in _COPIES) and _is_torch_function(func)
+        if "out" in kwargs or not (is_known and torch.is_grad_enabled()):
             return func(*args, **kwargs)
-        if name in self._rules and func not in _NAMESAKES and not internals.is_within_torch_func():
+        has_rule = name in self._rules and func not in _OTHER_ARGUMENT_ORDER
+        if has_rule and not internals.is_within_torch_func():
             return self._rules[name](self, func, *args, **kwargs)
         result = func(*args, **kwargs)
         for operand in args[: 2 if "mul" in name else 1]:
-            source, _ = self._find(operand)
-            if source and result is not operand and getattr(result, "shape", None) == operand.shape:
-                self._scopes[-1].weights.add(result, source)
+            origin, _ = self._find(operand)
+            if origin and result is not operand and getattr(result, "shape", None) == operand.shape:
+                self._scopes[-1].weights.add(result, origin)
         return result
 
     def note_gathered(self, result: Tensor, stack: Tensor, experts: Tensor) -> None:
         """Note that the result is `stack[experts]`, and may yet be multiplied."""
-        source, _ = self._find(stack)
-        if source is not None and source.experts is None:
-            self._scopes[-1].weights.add(result, source._replace(experts=experts))
+        origin, _ = self._find(stack)
+        if origin is not None and origin.experts is None:
+            self._scopes[-1].weights.add(result, origin._replace(experts=experts))
 
-    def _find(self, tensor: object) -> tuple[Source | None, bool]:
-        """Its source, and whether a checkpoint's second run would find that as well."""
+    def _find(self, tensor: object) -> tuple[Origin | None, bool]:
+        """Return the tensor's origin, and whether a checkpoint's second run would find it too."""
         for scope in reversed(self._scopes) if isinstance(tensor, Tensor) else ():
-            if (source := scope.weights.source_of(tensor)) is not None:  # type: ignore[arg-type]
+            if (origin := scope.weights.origin_of(tensor)) is not None:  # type: ignore[arg-type]
                 repeats = scope.checkpoint is internals.running_checkpoint()
-                return source if source.layers else None, repeats
+                return origin if origin.layers else None, repeats
         return None, False
 
     def is_weight(self, tensor: Tensor) -> bool:
@@ -155,22 +157,22 @@ class ProductMode(TorchFunctionMode):
         return self._find(tensor)[0] is not None and tensor.dim() > 1
 
     def may_rewrite(self, *weights: Tensor | None) -> bool:
-        """Return whether a function of these weights should run as simpler ones, to show them."""
-        return any(source and repeats for source, repeats in map(self._find, weights))
+        """Return whether a function of these weights may be split up to expose its products."""
+        return any(origin and repeats for origin, repeats in map(self._find, weights))
 
     def product(self, x: Tensor, y: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return what to use in place of `y = x matrixᵀ + bias`, which is y for any other matrix.
 
         x is `[..., I]` and y `[..., O]`. A matrix of `[S, O, I]` goes with a first axis of S.
         """
-        weight = (
-            bias if bias is not None and bias.dim() == 1 and not self.is_weight(matrix) else matrix
-        )
-        use, source = self._linear(weight)
-        if use is None or source is None or x.shape[:-1] != y.shape[:-1]:
+        weight = matrix
+        if bias is not None and bias.dim() == 1 and not self.is_weight(matrix):
+            weight = bias
+        use, origin = self._linear(weight)
+        if use is None or origin is None or x.shape[:-1] != y.shape[:-1]:
             return y
         if use.is_stack:
-            experts = source.experts
+            experts = origin.experts
             experts = torch.arange(use.groups, device=x.device) if experts is None else experts
             experts = torch.as_tensor(experts, device=x.device).flatten() % use.groups
             if matrix.dim() == 3 and len(x) != len(experts):
@@ -179,44 +181,44 @@ class ProductMode(TorchFunctionMode):
         return self.tap(use, x, y, weight)
 
     def routed_product(self, x: Tensor, y: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
-        """This is `product`, where row r of x, `[R, I]`, met matrix `experts[r]` of the stack."""
-        use, source = self._linear(stack)
-        if use is None or source is None or source.experts is not None:
+        """Tap y like `product`, where row r of x, `[R, I]`, met matrix `experts[r]`."""
+        use, origin = self._linear(stack)
+        if use is None or origin is None or origin.experts is not None:
             return y
         use.experts = experts
         return self.tap(use, x, y, stack)
 
     def later_product(self, x: Tensor, y: Tensor, matrix: Tensor) -> Tensor:
-        """This is `product`, for an x that is yet to be filled in."""
+        """Tap y like `product`, for an x that is yet to be filled in."""
         if (use := self._linear(matrix)[0]) is None or use.is_stack:
             return y
         use.held = (x,)
         return self.tap(use, x, y, matrix)
 
-    def _linear(self, matrix: Tensor) -> tuple[Any, Source | None]:
-        if (source := self._find(matrix)[0]) is None:
+    def _linear(self, matrix: Tensor) -> tuple[Any, Origin | None]:
+        if (origin := self._find(matrix)[0]) is None:
             return None, None
-        fitting = (x for x in source.layers if x.transposed == source.flipped)
-        return copy.copy(next((x for x in fitting if isinstance(x, Linear)), None)), source
+        fitting = (x for x in origin.layers if x.transposed == origin.flipped)
+        return copy.copy(next((x for x in fitting if isinstance(x, Linear)), None)), origin
 
     def layer_of(self, weight: Tensor, kind: type[Layer]) -> Layer | None:
-        """Return a copy to describe this one use with, if the weight is all of such a layer's."""
-        source, _ = self._find(weight)
-        if source is None or source.flipped or source.experts is not None:
+        """Return a copy of the weight's layer of this kind, if `weight` is all of its matrix."""
+        origin, _ = self._find(weight)
+        if origin is None or origin.flipped or origin.experts is not None:
             return None
-        return copy.copy(next((x for x in source.layers if isinstance(x, kind)), None))
+        return copy.copy(next((x for x in origin.layers if isinstance(x, kind)), None))
 
     def tap(self, use: Layer, x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         """Return what to use in place of y, for a layer from `layer_of`."""
-        source, repeats = self._find(weight)
-        if source is None or x.layout != torch.strided or x.is_nested:
+        origin, repeats = self._find(weight)
+        if origin is None or x.layout != torch.strided or x.is_nested:
             return y
         if not (repeats or use.held or use.weight is None):
             use.held = use.capture(x.detach(), y)
-        return self._attach(use, [x], y, source.live)
+        return self._attach(use, [x], y, origin.live)
 
 
-def _is_torchs_own(function: object) -> bool:
+def _is_torch_function(function: object) -> bool:
     """Return whether it is a function or a method of torch's, and no operator from `torch.ops`."""
     module = getattr(function, "__module__", None) or "torch"
     return module.startswith("torch") and not isinstance(function, type(torch.ops.aten.mm))

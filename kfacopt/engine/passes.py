@@ -17,17 +17,17 @@ from kfacopt.engine.graph import nodes_behind
 
 
 class SentPasses:
-    """Tells a pass of ours from the user's, and takes back what it would leave behind."""
+    """This class tells our backward passes from the user's, and undoes their side effects."""
 
     def __init__(self) -> None:
         self.senders: list[int | None] = []
-        """The passes that have sent one which is still running."""
+        """The ids of the passes that are waiting for a pass that they sent."""
         self._buffers: dict[Tensor, Tensor] = {}
         self._activations: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @property
     def running_id(self) -> int | None:
-        """The running pass's, if it was sent.
+        """The id of the running backward pass if it was sent, or else None.
 
         Each device has an autograd thread, so the user's pass can go on while a sent one runs.
         """
@@ -35,12 +35,12 @@ class SentPasses:
         return running if self.senders and running not in self.senders else None
 
     def keep_buffers(self, module: nn.Module) -> None:
-        """A checkpoint is recomputing for our pass, which must not count in running statistics."""
+        """Save the buffers, so that a checkpoint's rerun for our pass leaves no statistics."""
         for buffer in set(module.buffers(recurse=False)) - self._buffers.keys():
             self._buffers[buffer] = buffer.clone()
 
     def keep_gradients(self, activations: Iterable[Tensor]) -> None:
-        """The user may yet call `retain_grad()` on these, and every pass would add to them."""
+        """Track these tensors, as after `retain_grad()` our passes would add to their `.grad`."""
         self._activations.update({id(x): x for x in activations})
 
     @contextmanager
@@ -62,7 +62,7 @@ class SentPasses:
 
 
 class UserPasses:
-    """Notices when what the user's earlier passes brought no longer stands in the gradients."""
+    """This class notices when the gradients no longer hold the user's earlier passes."""
 
     def __init__(self) -> None:
         self._running_id: int | None = None
@@ -73,7 +73,7 @@ class UserPasses:
         self._accumulated[parameter] = _stamp(parameter)
 
     def starts_afresh(self) -> bool:
-        """True once in a pass that follows one which failed, or a clearing of the gradients.
+        """Return True once in a pass that follows a failed pass or a clearing of the gradients.
 
         Loops clear them in many ways, mostly without telling the optimizer, so this looks.
         """
@@ -100,7 +100,7 @@ def _stamp(parameter: Tensor) -> object:
 
 
 def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
-    """`stamp` is as autograd left the gradient. A device is waited for only if that has changed."""
+    """Return whether `.grad` is nonzero. It waits for a device only if `stamp` is out of date."""
     grad: Any = parameter.grad
     if grad is None:
         return False
@@ -114,7 +114,7 @@ def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
 def on_copies(
     starts: Iterable[Node | None], applies: Callable[[], bool] = lambda: True
 ) -> Iterator[None]:
-    """Within this, each custom backward behind `starts` works on copies, while `applies()`.
+    """Make each custom backward behind `starts` work on copies, while `applies()` is true.
 
     Fused kernels write their result over a saved tensor, as they expect one backward pass. That
     does not move the tensor's version counter, so autograd cannot tell.
@@ -138,7 +138,7 @@ def on_copies(
 
 
 class _Context:
-    """Stands in for a Function's `ctx`. Nothing that is done to it reaches the real one."""
+    """This stands in for a Function's `ctx`. Nothing that is done to it reaches the real one."""
 
     def __init__(self, node: Node, undo: ExitStack) -> None:
         self.__node, self.__undo = node, undo

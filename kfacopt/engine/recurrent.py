@@ -15,37 +15,40 @@ from torch import Tensor
 from kfacopt.devices import working_dtype
 from kfacopt.engine.mode import ProductMode
 
-State = Sequence[Tensor]
-"""h, and for an LSTM c."""
+HiddenState = Sequence[Tensor]
+"""The hidden state h and, for an LSTM, the cell state c."""
 
-Cell = Callable[[Tensor, Tensor, State], State]
-"""From the input's and the state's projections, and the state, to the next state."""
+Cell = Callable[[Tensor, Tensor, HiddenState], HiddenState]
+"""A function from the input's projection, the state's, and the state to the next state."""
 
 
-def lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
+def lstm(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
     i, f, g, o = (from_input + from_state).chunk(4, dim=-1)
     c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
     return o.sigmoid() * c.tanh(), c
 
 
-def gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    (r, z, n), (own_r, own_z, own_n) = from_input.chunk(3, dim=-1), from_state.chunk(3, dim=-1)
-    new = (n + (r + own_r).sigmoid() * own_n).tanh()
-    return [new + (z + own_z).sigmoid() * (state[0] - new)]
+def gru(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
+    (r, z, n), (state_r, state_z, state_n) = (
+        from_input.chunk(3, dim=-1),
+        from_state.chunk(3, dim=-1),
+    )
+    new = (n + (r + state_r).sigmoid() * state_n).tanh()
+    return [new + (z + state_z).sigmoid() * (state[0] - new)]
 
 
-def tanh(from_input: Tensor, from_state: Tensor, state: State) -> State:
+def tanh(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
     return [(from_input + from_state).tanh()]
 
 
-def relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
+def relu(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
     return [(from_input + from_state).relu()]
 
 
 def one_step(
     cell: Cell, mode: ProductMode, function: Callable[..., Any], /, *args: Any, **named: Any
 ) -> Any:
-    """For `nn.LSTMCell` and its kin."""
+    """Run one step of an RNN, GRU or LSTM cell with its two products tapped."""
     if named or not mode.may_rewrite(*args[2:]):
         return function(*args, **named)
     x, given, *parameters = args
@@ -61,7 +64,7 @@ def one_step(
 def sequence(
     cell: Cell, mode: ProductMode, function: Callable[..., Any], /, *args: Any, **named: Any
 ) -> Any:
-    """For `nn.LSTM` and its kin. It runs in full precision, as gradients add up over many steps."""
+    """Unroll an RNN, GRU or LSTM in full precision, as its gradients add up over many steps."""
     lists = (x for x in args[2:4] if isinstance(x, list | tuple))
     if named or not (mode.may_rewrite(*chain(*lists)) and args[0].numel()):
         return function(*args, **named)
@@ -75,11 +78,11 @@ def sequence(
 
 
 def _layers(cell: Cell, mode: ProductMode, *args: Any) -> Sequence[Tensor]:
-    """A padded batch is run as a packed one whose sizes are equal."""
+    """Run all layers and directions. A padded batch runs as a packed one of equal sizes."""
     if is_packed := not isinstance(args[3], bool):
-        x, batch_sizes, given, parameters, has_bias, depth, dropout, training, both_ways = args
+        x, batch_sizes, given, parameters, has_bias, depth, dropout, training, bidirectional = args
     else:
-        x, given, parameters, has_bias, depth, dropout, training, both_ways, batch_first = args
+        x, given, parameters, has_bias, depth, dropout, training, bidirectional, batch_first = args
     x = x.to(working_dtype(parameters[0]))
     if is_packed:
         sizes = batch_sizes.tolist()
@@ -88,15 +91,15 @@ def _layers(cell: Cell, mode: ProductMode, *args: Any) -> Sequence[Tensor]:
         x, sizes = x.flatten(0, 1), [x.shape[1]] * len(x)
 
     states = [given] if isinstance(given, Tensor) else given
-    ways = [False, True][: 1 + both_ways]
-    firsts: Iterator[State] = zip(*(h.to(x.dtype) for h in states), strict=True)
-    count, weights, lasts = len(parameters) // (depth * len(ways)), iter(parameters), []
+    directions = [False, True][: 1 + bidirectional]
+    firsts: Iterator[HiddenState] = zip(*(h.to(x.dtype) for h in states), strict=True)
+    count, weights, lasts = len(parameters) // (depth * len(directions)), iter(parameters), []
     for level in range(depth):
         x, outputs = F.dropout(x, dropout, training) if level and dropout else x, []
-        for backward in ways:
-            own = list(islice(weights, count))
-            own[2:2] = [] if has_bias else [None, None]
-            output, last = _unroll(cell, mode, x, sizes, next(firsts), backward, *own)
+        for reverse in directions:
+            cell_weights = list(islice(weights, count))
+            cell_weights[2:2] = [] if has_bias else [None, None]
+            output, last = _unroll(cell, mode, x, sizes, next(firsts), reverse, *cell_weights)
             outputs.append(output)
             lasts.append(last)
         x = torch.cat(outputs, dim=1)
@@ -111,15 +114,15 @@ def _unroll(
     mode: ProductMode,
     x: Tensor,
     sizes: list[int],
-    state: State,
-    backward: bool,
+    state: HiddenState,
+    reverse: bool,
     w_input: Tensor,
     w_state: Tensor,
     b_input: Tensor | None,
     b_state: Tensor | None,
     w_output: Tensor | None = None,
-) -> tuple[Tensor, State]:
-    """One layer in one direction. x is `[rows, I]`, with `sizes[t]` rows for time t."""
+) -> tuple[Tensor, HiddenState]:
+    """Run one layer in one direction. x is `[rows, I]`, with `sizes[t]` rows for time t."""
 
     def tapped(tap: Callable[..., Tensor], x: Tensor, y: Tensor, w: Tensor) -> Sequence[Tensor]:
         if sizes[0] == sizes[-1]:  # as [N, T, ·], so that samples and their padding are known
@@ -131,7 +134,7 @@ def _unroll(
         return partial(F.linear, weight=w.to(x.dtype), bias=None if b is None else b.to(x.dtype))
 
     def recurring(w: Tensor, b: Tensor | None) -> Callable[[int, Tensor], Tensor]:
-        """The product at each time. One tap on zeros that they all add sees all their B at once."""
+        """Return the product by time. All add the same zeros, whose one tap sees every B."""
         rows, linear = x.new_zeros(len(x), w.shape[1]), widened(w, b)
         # By way of the weight, whose gradient then arrives after the tap has reported.
         zeros = w[:0].sum().to(x.dtype).expand(len(x), len(w))
@@ -147,7 +150,7 @@ def _unroll(
     from_state = recurring(w_state, b_state)
     project = None if w_output is None else recurring(w_output, None)
     outputs = []
-    for time in reversed(range(len(sizes))) if backward else range(len(sizes)):
+    for time in reversed(range(len(sizes))) if reverse else range(len(sizes)):
         size = sizes[time]
         running = [part[:size] for part in state] if size < sizes[0] else state
         h, *rest = cell(from_input[time], from_state(time, running[0]), running)
@@ -156,4 +159,4 @@ def _unroll(
         if size < sizes[0]:
             new = [torch.cat([part, old[size:]]) for part, old in zip(new, state, strict=True)]
         state = new
-    return torch.cat(outputs[::-1] if backward else outputs), state
+    return torch.cat(outputs[::-1] if reverse else outputs), state

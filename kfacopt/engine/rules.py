@@ -20,6 +20,8 @@ from kfacopt.layers.embedding import Bag, Embedding
 
 Function = Callable[..., Any]
 
+_SIGNATURE = inspect.signature(F.multi_head_attention_forward)
+
 
 def linear(
     mode: ProductMode,
@@ -33,7 +35,7 @@ def linear(
 
 
 def matmul(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """For each function that multiplies its last two arguments, and perhaps adds a first."""
+    """Tap a function that multiplies its last two arguments, and perhaps adds a first."""
     y: Tensor = function(*args, **kwargs)
     if len(args) < 2 or not all(map(torch.is_tensor, (*args, y))):
         return y
@@ -41,14 +43,14 @@ def matmul(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) 
     if mode.is_weight(left) == mode.is_weight(right):  # of two, neither has a batch for its rows
         return y
     if mode.is_weight(right):
-        return _times(mode, left, y, right.mT)
-    return (
-        _times(mode, right.mT, y.mT, left).mT if right.dim() > 1 else _times(mode, right, y, left)
-    )
+        return _broadcast_product(mode, left, y, right.mT)
+    if right.dim() > 1:
+        return _broadcast_product(mode, right.mT, y.mT, left).mT
+    return _broadcast_product(mode, right, y, left)
 
 
-def _times(mode: ProductMode, x: Tensor, y: Tensor, matrix: Tensor) -> Tensor:
-    """`product`, as matmul broadcasts: a stack lines up with the third axis from the end."""
+def _broadcast_product(mode: ProductMode, x: Tensor, y: Tensor, matrix: Tensor) -> Tensor:
+    """Tap a product as matmul broadcasts it: a stack lines up with the third axis from the end."""
     if matrix.dim() == 2:
         return mode.product(x, y, matrix)
     if matrix.dim() > 3 or x.dim() == 1:
@@ -58,7 +60,7 @@ def _times(mode: ProductMode, x: Tensor, y: Tensor, matrix: Tensor) -> Tensor:
 
 
 def einsum(mode: ProductMode, function: Function, /, *args: Any) -> Tensor:
-    """Of two operands, one of them a matrix or a stack, with one axis summed over."""
+    """Tap an einsum of two operands, one of them a matrix or a stack, that sums over one axis."""
     y: Tensor = function(*args)
     equation, *operands = args
     operands = list(operands[0]) if isinstance(operands[0], list | tuple) else operands
@@ -68,31 +70,33 @@ def einsum(mode: ProductMode, function: Function, /, *args: Any) -> Tensor:
         return y
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     first, second, result = map(_axes, terms, (*operands, y))
-    (own, matrix), (other, x) = sorted(
+    (weight_axes, matrix), (input_axes, x) = sorted(
         zip((first, second), operands, strict=True), key=lambda pair: not mode.is_weight(pair[1])
     )
-    summed = [a for a in own if a in other and a not in result]
-    made = [a for a in own if a in result and a not in other]
-    stacked = [a for a in own if a in other and a in result]
-    rest = [a for a in result if a not in own]
-    is_plain = len(summed) == len(made) == 1 and len(own) == len(set(own)) == 2 + len(stacked)
-    if not (is_plain and sorted(other) == sorted(stacked + rest + summed)):
+    summed = [a for a in weight_axes if a in input_axes and a not in result]
+    made = [a for a in weight_axes if a in result and a not in input_axes]
+    stacked = [a for a in weight_axes if a in input_axes and a in result]
+    rest = [a for a in result if a not in weight_axes]
+    is_plain = len(summed) == len(made) == 1 and len(weight_axes) == len(
+        set(weight_axes)
+    ) == 2 + len(stacked)
+    if not (is_plain and sorted(input_axes) == sorted(stacked + rest + summed)):
         return y
     order = [result.index(a) for a in stacked + rest + made]
-    x = x.permute([other.index(a) for a in stacked + rest + summed])
-    matrix = matrix.permute([own.index(a) for a in stacked + made + summed])
+    x = x.permute([input_axes.index(a) for a in stacked + rest + summed])
+    matrix = matrix.permute([weight_axes.index(a) for a in stacked + made + summed])
     return mode.product(x, y.permute(order), matrix).movedim(list(range(len(order))), order)
 
 
 def _axes(term: str, tensor: Tensor) -> list[str]:
-    """A name for each axis. Those of an ellipsis are numbered from the right."""
+    """Return a name for each axis. Those of an ellipsis are numbered from the right."""
     before, dots, after = term.partition("...")
     count = tensor.dim() - len(before + after) if dots else 0
     return [*before, *map(str, range(-count, 0)), *after]
 
 
 def grouped_mm(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Rows sorted by expert, with the offset at which each expert's end."""
+    """Tap a grouped product. Its rows are sorted by expert, and `offs` says where each ends."""
     y: Tensor = function(*args, **kwargs)
     if len(args) < 2 or args[1].dim() != 3:
         return y
@@ -105,7 +109,9 @@ def grouped_mm(mode: ProductMode, function: Function, /, *args: Any, **kwargs: A
 
 def convolution(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     names = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
-    return _slide(mode, Convolution, function(*args, **kwargs), _named(names, args, kwargs))
+    return _tap_convolution(
+        mode, Convolution, function(*args, **kwargs), _named(names, args, kwargs)
+    )
 
 
 def transposed_convolution(
@@ -113,10 +119,10 @@ def transposed_convolution(
 ) -> Tensor:
     names = "input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"
     y = function(*args, **kwargs)
-    return _slide(mode, TransposedConvolution, y, _named(names, args, kwargs))
+    return _tap_convolution(mode, TransposedConvolution, y, _named(names, args, kwargs))
 
 
-def _slide(mode: ProductMode, kind: Any, y: Tensor, given: dict[str, Any]) -> Tensor:
+def _tap_convolution(mode: ProductMode, kind: Any, y: Tensor, given: dict[str, Any]) -> Tensor:
     x, weight = given.pop("input"), given.pop("weight")
     use: Any = mode.layer_of(weight, kind)
     if use is None or use.groups != given.get("groups", 1):
@@ -137,7 +143,7 @@ def embedding(mode: ProductMode, function: Function, /, *args: Any, **kwargs: An
 
 
 def index(mode: ProductMode, function: Function, /, weight: Tensor, ids: Any) -> Tensor:
-    """`weight[ids]` is a look-up in an embedding, or picks a matrix of a stack for each row."""
+    """Tap `weight[ids]`, which looks up embeddings or picks a matrix of a stack for each row."""
     y: Tensor = function(weight, ids)
     if not (isinstance(ids, Tensor) and ids.dtype in (torch.long, torch.int) and ids.dim()):
         return y
@@ -151,7 +157,7 @@ def index(mode: ProductMode, function: Function, /, weight: Tensor, ids: Any) ->
 
 
 def embedding_bag(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    """torch's function hands all but its first two arguments on by name."""
+    """Tap `F.embedding_bag`, which passes on all but its first two arguments by name."""
     y, given = function(*args, **kwargs), _named(("input", "weight"), args, kwargs)
     ids, weight = given["input"], given["weight"]
     if ids.is_nested or (table := mode.layer_of(weight, Embedding)) is None:
@@ -163,11 +169,8 @@ def _named(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) ->
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-_SIGNATURE = inspect.signature(F.multi_head_attention_forward)
-
-
-def attention(mode: ProductMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The projections are taken out of the function, which gets identity matrices in their place.
+def attention(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Tap the projections outside the function, and give it identity matrices in their place.
 
     That costs more products, but leaves masks, dropout and the choice of kernel to torch.
     """
@@ -212,7 +215,7 @@ _CELLS = {
 }
 _PRODUCTS = "matmul", "linalg_matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Function] = {
     "linear": linear,
     **dict.fromkeys(_PRODUCTS, matmul),
     "einsum": einsum,
@@ -226,4 +229,4 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"{name}_cell": partial(recurrent.one_step, cell) for name, cell in _CELLS.items()},
     "multi_head_attention_forward": attention,
 }
-"""By the function's name, which a tensor's method shares."""
+"""The rule for each function, by its name, which the tensor method shares."""

@@ -13,8 +13,8 @@ from kfacopt.engine.graph import consumers_among, nodes_behind
 from kfacopt.layers.base import Layer
 from kfacopt.layers.embedding import Bag, Embedding
 
-Report = Callable[[Any, Tensor], Tensor | None]
-"""It takes the tap's node and the gradient there. It may return a gradient for the anchor."""
+TapCallback = Callable[[Any, Tensor], Tensor | None]
+"""A function of the tap's node and its gradient. It may return a gradient for the anchor."""
 
 
 class Tap(torch.autograd.Function):
@@ -30,7 +30,7 @@ class Tap(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor, anchor: Tensor, report: Report, is_shared: bool, *captured: Tensor
+        ctx: Any, y: Tensor, anchor: Tensor, report: TapCallback, is_shared: bool, *captured: Tensor
     ) -> Tensor:
         ctx.report, ctx.shape, ctx.is_shared, ctx.unreduced = report, y.shape, is_shared, None
         ctx.save_for_backward(*captured)
@@ -53,7 +53,7 @@ def may_be_shared(layer: Layer, ids: Tensor) -> bool:
 
 
 def keep_unreduced(starts: Iterable[Node | None]) -> None:
-    """Have each shared tap behind `starts` that feeds one addition get that addition's gradient.
+    """Give each shared tap behind `starts` the gradient of the one addition that it feeds.
 
     Autograd sums it over the samples before the tap sees it. The addition still has it whole.
     """
@@ -64,7 +64,7 @@ def keep_unreduced(starts: Iterable[Node | None]) -> None:
         while len(consumers[node]) == 1:
             (node,) = consumers[node]
             if node.name() == "AddBackward0" and internals.saved_argument(node, "alpha") == 1:
-                node.register_prehook(partial(_hand_over, tap))
+                node.register_prehook(partial(_store_unreduced, tap))
             if not _keeps_alignment(node):
                 break
 
@@ -78,7 +78,7 @@ def by_sample(tap: Any, grad: Tensor, captured: Sequence[Tensor]) -> tuple[Tenso
     return grad, [captured[0].expand(grad.shape[:-1])]
 
 
-def _hand_over(tap: Any, grads: tuple[Tensor | None, ...]) -> None:
+def _store_unreduced(tap: Any, grads: tuple[Tensor | None, ...]) -> None:
     tap.unreduced = grads[0]
 
 

@@ -29,7 +29,7 @@ from kfacopt.layers.base import Layer
 
 @dataclass
 class Graph:
-    """What lies behind some tensors."""
+    """A graph lists the operations, taps and stray uses behind some tensors."""
 
     operations: list[str] = field(default_factory=list)
     taps: dict[Node, tuple[Layer, Any]] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Graph:
 
 
 class Uses:
-    """Tells stray uses of these parameters from those that the engine saw.
+    """This class tells stray uses of these parameters from those that the engine tapped.
 
     The marks are kept in the nodes' own `metadata`, and so go when the graph goes.
     """
@@ -59,12 +59,12 @@ class Uses:
         """Account for the uses of the layer's parameters between its inputs and its tap."""
         marks(tap)[self._tap] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
-        own = set(layer.parameters)
+        parameters = set(layer.parameters)
         nodes = list(nodes_behind([tap], before.__contains__))
         if layer.call_id is not None:
             self._mark_inside(nodes, layer)
         for node in nodes:
-            for index, sink, parameter in self._edges_into(node, own):
+            for index, sink, parameter in self._edges_into(node, parameters):
                 if sink in before or index in marks(node).setdefault(self._edges, set()):
                     continue
                 marks(node)[self._edges].add(index)
@@ -77,11 +77,11 @@ class Uses:
 
         A module with children can hand out a value from its middle, which no replay accounts for.
         """
-        consumers, own = consumers_among(nodes), set(layer.parameters)
+        consumers, parameters = consumers_among(nodes), set(layer.parameters)
         pending = [
             (node, parameter)
             for node in nodes
-            for _, _, parameter in self._edges_into(node, own)
+            for _, _, parameter in self._edges_into(node, parameters)
             if node.name() != "ToCopyBackward0"
         ]
         reached = set()
@@ -93,7 +93,7 @@ class Uses:
                 pending += [(consumer, parameter) for consumer in consumers[node]]
 
     def behind(self, tensors: Iterable[Tensor], only_new: bool = False) -> Graph:
-        """With `only_new`, the walk ends at the tensors of earlier such walks."""
+        """Return the graph behind the tensors. `only_new` stops at earlier such walks' starts."""
         graph, starts = Graph(), [x.grad_fn for x in tensors]
         graph.strays += self._bypassed(starts, ())
         for node in new_nodes_behind(starts, self._walker) if only_new else nodes_behind(starts):
@@ -111,17 +111,17 @@ class Uses:
         return graph
 
     def _bypassed(self, sources: Iterable[Node | None], within: Container[object]) -> list[Tensor]:
-        """The parameters of the calls that these nodes lie inside, other than those `within`."""
-        found = []
+        """Return the parameters of the calls that these nodes lie inside, bar those `within`."""
+        bypassed = []
         for notes in (marks(source) for source in sources if source is not None):
             if self._inside in notes:
                 exit_of = getattr(notes.get(self._tap, [None])[0], "call_id", None)
                 calls = notes[self._inside].items()
-                found += [p for call, p in calls if call not in within and call is not exit_of]
-        return found
+                bypassed += [p for call, p in calls if call not in within and call is not exit_of]
+        return bypassed
 
     def watch_backward(self, on_stray: Callable[[Tensor], None]) -> list[RemovableHandle]:
-        """Also report stray uses when the user's backward meets them: a loss is behind nothing."""
+        """Also report stray uses in the user's backward, since no walk starts from the loss."""
         self._on_stray = Hook(on_stray)
         # A parameter's node lasts only while something holds it.
         self._sinks = {get_gradient_edge(p).node: p for p in self._parameters}
@@ -133,7 +133,7 @@ class Uses:
 
     @staticmethod
     def _edges_into(node: Node, wanted: Collection[Tensor]) -> Iterator[tuple[int, Node, Tensor]]:
-        """A parameter's cast counts as the parameter, since autocast shares it among all uses."""
+        """Yield the edges into wanted parameters or their casts, which autocast shares."""
         for index, (sink, _) in enumerate(node.next_functions):
             if sink is not None:
                 is_cast = sink.name() == "ToCopyBackward0"
@@ -157,7 +157,7 @@ class Uses:
             self._this_pass().setdefault(sink, []).append(grad)
 
     def _compare(self, parameter: Tensor, grads: tuple[Tensor | None, ...]) -> None:
-        """With no stray use, what arrives is what the marked edges sent, added in that order."""
+        """Report a stray use unless the gradient is the sum, in order, of the marked edges'."""
         (total,), seen = grads, self._this_pass().pop(internals.running_node(), [])
         if parameter in self.arrivals and internals.running_node() in self._sinks:
             self.arrivals[parameter] = total

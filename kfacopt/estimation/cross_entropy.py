@@ -14,7 +14,7 @@ from kfacopt.estimation.hessian import SATURATED, Hessian, Loss, MismatchError, 
 
 
 class CrossEntropy(Loss):
-    """`H = w (diag p − p pᵀ)` at each position, where w is the total weight of its target."""
+    """Cross-entropy has `H = w (diag p − p pᵀ)` at a position whose target has total weight w."""
 
     def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
         if logits.dim() == 1:
@@ -22,9 +22,8 @@ class CrossEntropy(Loss):
         if (axis := self._axes.get(source, self.class_dim)) is None:
             axis = self._axes[source] = _class_axis(logits, grad)
         if axis is None:
-            return Hessian(
-                logits, Tensor.zero_, 0, 0, logits.new_ones(len(logits), dtype=torch.bool)
-            )
+            all_ignored = logits.new_ones(len(logits), dtype=torch.bool)
+            return Hessian(logits, Tensor.zero_, 0, 0, all_ignored)
         if not -logits.dim() <= axis < logits.dim():
             raise ValueError(
                 f"class_dim={axis} is no axis of logits of shape {list(logits.shape)}."
@@ -96,7 +95,7 @@ class CrossEntropy(Loss):
     def _label_weights(
         self, classes: Tensor, p: Tensor, grad: Tensor, counted: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each position's w and its label's class weight. Classes lie along the last axis.
+        """Return each position's w and its label's class weight. Classes are on the last axis.
 
         Label y gives a gradient along `hard[y]·(p − e_y) + smooth`; the best aligned y is taken.
         """
@@ -125,7 +124,7 @@ class CrossEntropy(Loss):
 
 
 class NegativeLogLikelihood(CrossEntropy):
-    """Log-probabilities are logits, on which it equals cross-entropy.
+    """This loss equals cross-entropy, with the log-probabilities taken as logits.
 
     R's columns sum to zero, so they go back through `log_softmax` unchanged.
     """
@@ -142,7 +141,7 @@ class NegativeLogLikelihood(CrossEntropy):
 
 
 def _softmax_root(logits: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor], Tensor]:
-    """It works in place and keeps no probabilities, as logits can be a model's largest tensor."""
+    """Return a function that multiplies by R in place. It keeps no p, as logits can be huge."""
 
     def root(vector: Tensor) -> Tensor:
         sqrt_p = logits.softmax(axis, dtype=working_dtype(logits)).sqrt_()
@@ -154,7 +153,7 @@ def _softmax_root(logits: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor
 
 
 def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
-    """The axis along which cross-entropy's gradient sums to zero; None if it cannot show yet."""
+    """Return the axis along which the gradient sums to zero, or None if it cannot show yet."""
     wide = working_dtype(logits)
     tolerance = 0.01 if grad.dtype == wide else 0.1
     # Each reduction comes first, so that nothing of the gradient's size is made.
@@ -167,10 +166,10 @@ def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
     if residues[axis] <= tolerance:
         return axis
     for axis in (axis for axis in residues if logits.shape[axis] > 1):
+        if _are_log_probabilities(logits, axis):
+            return axis
         # Where every prediction is certain, the gradient is mostly rounding error.
-        if _are_log_probabilities(logits, axis) or _is_certain(
-            logits.to(wide), axis, tolerance / 10
-        ):
+        if logits.to(wide).softmax(axis).amax(axis).amin() > 1 - tolerance / 10:
             return axis
     cause = f"the gradient at an output of shape {list(logits.shape)} is not cross-entropy's"
     raise MismatchError(
@@ -186,7 +185,3 @@ def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
 def _are_log_probabilities(x: Tensor, axis: int) -> bool:
     totals = x.detach().logsumexp(axis).abs()
     return not totals.numel() or bool(totals.amax() < torch.finfo(x.dtype).eps ** 0.5)
-
-
-def _is_certain(logits: Tensor, axis: int, doubt: float) -> bool:
-    return bool(logits.softmax(axis).amax(axis).amin() > 1 - doubt)

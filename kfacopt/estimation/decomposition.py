@@ -9,6 +9,9 @@ from torch import Tensor
 
 from kfacopt.devices import alike, traits
 
+ROUNDINGS = 512
+"""No eigenvalue may be less than so many roundings of its matrix's Frobenius norm."""
+
 
 class Eigen(NamedTuple):
     values: Tensor
@@ -27,10 +30,10 @@ def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:
         matrices = [factors[index].flatten(0, -3) for index in batch]
         together = _attempt(torch.cat(matrices), matrices[0].dtype)
         parts = zip(*(x.split(list(map(len, matrices))) for x in together or ()), strict=True)
-        for index, own in zip(batch, matrices, strict=True):
-            if found := next(parts, None) or _attempt(own, torch.float64):
+        for index, matrix in zip(batch, matrices, strict=True):
+            if eigen := next(parts, None) or _attempt(matrix, torch.float64):
                 shape = factors[index].shape
-                results[index] = Eigen(found[0].view(shape[:-1]), found[1].reshape(shape))
+                results[index] = Eigen(eigen[0].view(shape[:-1]), eigen[1].reshape(shape))
     return results
 
 
@@ -50,7 +53,7 @@ def _attempt(matrices: Tensor, dtype: torch.dtype) -> Eigen | None:
 
 
 def _eigh(matrices: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
-    """Of `[K, d, d]`. MPS has neither `eigh` nor float64, so the CPU stands in for it."""
+    """Decompose `[K, d, d]`. MPS has neither `eigh` nor float64, so the CPU stands in for it."""
     matrices = (matrices.cpu() if matrices.is_mps else matrices).to(dtype)
     if matrices.shape[-1] == 1:
         return matrices.squeeze(-1), torch.ones_like(matrices)
@@ -65,7 +68,7 @@ def _eigh(matrices: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
 
 
 def _two_by_two(matrices: Tensor) -> Eigen:
-    """In closed form. Each channel of a norm has one, and cuSOLVER takes gigabytes for them."""
+    """Decompose in closed form. A norm has one for each channel, and cuSOLVER takes gigabytes."""
     a, b, c = matrices[:, 0, 0] / 2, matrices[:, 1, 0], matrices[:, 1, 1] / 2
     radius, angle = torch.hypot(a - c, b), torch.atan2(b, a - c) / 2
     cos, sin = angle.cos(), angle.sin()
@@ -73,36 +76,32 @@ def _two_by_two(matrices: Tensor) -> Eigen:
     return Eigen(values, torch.stack([-sin, cos, cos, sin], dim=1).view(-1, 2, 2))
 
 
-ROUNDINGS = 512
-"""No eigenvalue may be less than so many roundings of its matrix's Frobenius norm."""
-
-
 def negative_powers(matrices: Sequence[Tensor], exponents: Sequence[float]) -> list[Tensor]:
-    """`A⁻ᵖ` for each A of `[..., d, d]`, and p of ¼, ½ or ¾. NaN where a decomposition fails."""
-    found: dict[int, Tensor] = {}
+    """Return `A⁻ᵖ` for each A, `[..., d, d]`, and p of ¼, ½ or ¾. A failure gives NaN."""
+    powers: dict[int, Tensor] = {}
     by_basis = [i for i, x in enumerate(matrices) if may_fail(x)]
     for index, eigen in zip(by_basis, decompose([matrices[i] for i in by_basis]), strict=True):
         if eigen is None:
-            found[index] = torch.full_like(matrices[index], torch.nan)
+            powers[index] = torch.full_like(matrices[index], torch.nan)
         else:
             scales = eigen.values.pow(-exponents[index]).unsqueeze(-2)
-            found[index] = eigen.basis * scales @ eigen.basis.mT
-    others = [index for index in range(len(matrices)) if index not in found]
+            powers[index] = eigen.basis * scales @ eigen.basis.mT
+    others = [index for index in range(len(matrices)) if index not in powers]
     kinds = [(x.shape[-1], x.dtype, x.device, p) for x, p in zip(matrices, exponents, strict=True)]
     for batch in alike(others, kinds.__getitem__, lambda index: matrices[index].numel()):
         parts = [matrices[index].flatten(0, -3) for index in batch]
         results = by_products(torch.cat(parts), exponents[batch[0]]).split(list(map(len, parts)))
-        found |= {i: x.reshape(matrices[i].shape) for i, x in zip(batch, results, strict=True)}
-    return [found[index] for index in range(len(matrices))]
+        powers |= {i: x.reshape(matrices[i].shape) for i, x in zip(batch, results, strict=True)}
+    return [powers[index] for index in range(len(matrices))]
 
 
 def may_fail(matrices: Tensor) -> bool:
-    """Whether their power comes from an eigendecomposition, which need not converge."""
+    """Return whether their power comes from an eigendecomposition, which need not converge."""
     return matrices.shape[-1] > 1 and not traits(matrices.device).roots_by_products
 
 
 def by_products(matrices: Tensor, exponent: float) -> Tensor:
-    """`A⁻ᵖ` for A of `[K, d, d]`, in a number of products that is known beforehand.
+    """Return `A⁻ᵖ` for A of `[K, d, d]`, in a number of products that is known beforehand.
 
     It starts afresh each time. From an earlier root, which does not commute with A, the iteration
     would reach some other Z with `Zᵀ A Z = I`, and making that symmetric costs as much again.
@@ -119,9 +118,9 @@ def by_products(matrices: Tensor, exponent: float) -> Tensor:
 
 
 def _square_roots(y: Tensor, least: float) -> tuple[Tensor, Tensor]:
-    """`Y^½` and `Y^-½` for eigenvalues in `[least, 1]`, by coupled Newton-Schulz (Higham, 1997).
+    """Return `Y^½` and `Y^-½` for eigenvalues in `[least, 1]`, by coupled Newton-Schulz.
 
-    Each round is `T = (3 s I − s³ Z Y) / 2, Y ← Y T, Z ← T Z`, from `Z = I`.
+    Each round is `T = (3 s I − s³ Z Y) / 2, Y ← Y T, Z ← T Z`, from `Z = I` (Higham, 1997).
     """
     z = None
     for s in _scales(math.sqrt(least), torch.finfo(y.dtype).eps):
@@ -133,7 +132,7 @@ def _square_roots(y: Tensor, least: float) -> tuple[Tensor, Tensor]:
 
 
 def _scales(low: float, eps: float) -> Iterator[float]:
-    """Those that bring `[low, 1]` nearest to 1 in each round (Chen and Chow, 2014)."""
+    """Yield each round's scale, which brings `[low, 1]` nearest to 1 (Chen and Chow, 2014)."""
     while 1 - low > ROUNDINGS * eps:
         # A little less, so that an eigenvalue that rounding took past 1 does not change its sign.
         yield (s := min(math.sqrt(3 / (1 + low + low**2)), 1.7))

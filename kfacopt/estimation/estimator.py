@@ -23,7 +23,7 @@ _Entry = tuple[Rows, Tensor | None, float]
 
 
 class Estimator:
-    """Plain sums over passes, micro-batches and ranks, at true scale.
+    """An estimator keeps plain sums over passes, micro-batches and ranks, at true scale.
 
     AA is the mean of `a aᵀ` over rows, and BB the sum of `b bᵀ` (Martens and Grosse, 2015). A row
     is one position of one sample, or with `reduce` one sample, with A averaged and B summed over
@@ -49,7 +49,7 @@ class Estimator:
         """Layers that use the matrix transposed have sums of their own, made when first needed."""
         self.squares = basis and zeros(self._like, groups, basis.left.size, basis.right.size)
         self.rows = zeros(self._like, *self._counts)
-        """How many the factors' sums really hold, where some stand for others. A stack has G."""
+        """The number of rows really summed, where some stand for others. A stack has G counts."""
 
     @property
     def symmetric(self) -> list[Tensor]:
@@ -93,7 +93,7 @@ class Estimator:
             of_group(self.squares, group).add_(squared_gradient_sum(rotated))
 
     def factors(self, scale: float = 1.0) -> Sequence[Tensor]:
-        """BB times `scale`, and AA."""
+        """Return BB times `scale`, and AA."""
         if not self._sums:
             self.allocate()
         products = [
@@ -135,12 +135,12 @@ def sum_over_ranks(
 
 
 def oriented_pairs(matrix: WeightMatrix, chunks: Sequence[Chunk]) -> list[Pair]:
-    """Each call's B and A, in the matrix's own orientation."""
+    """Return each call's B and A, swapped where the call uses the matrix transposed."""
     return [(c.a(), c.b()) if matrix.flips(c.call.layer) else (c.b(), c.a()) for c in chunks]
 
 
 def _one_product(*products: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The Kronecker product that has the same two partial traces as a sum of them."""
+    """Return the Kronecker product that has the same two partial traces as the sum of these."""
     left = torch.stack([b * trace(a).view(-1, 1, 1, 1) for b, a in products]).sum(0)
     right = torch.stack([a * trace(b).view(-1, 1, 1, 1) for b, a in products]).sum(0)
     return left, divide(right, trace(right))
@@ -148,18 +148,14 @@ def _one_product(*products: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _mean_over_positions(entries: Sequence[_Entry], size: int) -> _Entry:
     rows = join([dense(widened(a, size)) for a, _, _ in entries])
-    counted = join(
-        [
-            rows.new_ones(len(rows), 1, a.shape[2]) if mask is None else mask
-            for a, mask, _ in entries
-        ]
-    )
+    masks = [rows.new_ones(len(rows), 1, a.shape[2]) if x is None else x for a, x, _ in entries]
+    counted = join(masks)
     total = counted.sum(2, keepdim=True)
     return (counted / total.clamp_min(1)).unsqueeze(2) @ rows, total.clamp_max(1), 1.0
 
 
 def ignored_positions(last: Call, output_shape: Sequence[int]) -> Tensor | None:
-    """`[N, T]`: which positions an unknown loss ignores, from the last call before the output.
+    """Return the positions, `[N, T]`, that an unknown loss ignores, from the model's last call.
 
     Its zero gradients show that only if its rows are the output's positions. Those of a sample
     without positions may be a hinge's, and those of a whole batch a zero weight's.
@@ -172,7 +168,7 @@ def ignored_positions(last: Call, output_shape: Sequence[int]) -> Tensor | None:
 
 
 def _unreached(call: Call) -> Tensor:
-    """`[N, T]`: which rows got no gradient."""
+    """Return a mask, `[N, T]`, of the rows that got no gradient."""
     rows = call.backprops
     if isinstance(rows, Patches):
         return ~rows.source.flatten(1).any(1, keepdim=True).expand(-1, call.positions)
@@ -180,8 +176,8 @@ def _unreached(call: Call) -> Tensor:
 
 
 def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
-    """`[N, T]`, for `Call.padding`. Each of `ignored` is true at some of the batch's positions."""
-    found = None
+    """Return `Call.padding`, `[N, T]`: the rows that one of the masks marks and no gradient hit."""
+    marked = None
     for mask in ignored:
         if mask is not None and call.group is not None:  # any routed row may be any position
             mask = mask.any().expand(call.samples, 1)
@@ -193,12 +189,12 @@ def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
             mask = mask.T
         mask = mask.to(call.grad.device).reshape(call.samples, -1)
         mask = mask if mask.shape[1] == call.positions else mask.all(1, keepdim=True)
-        found = mask if found is None else found | mask
-    return None if found is None else found & _unreached(call)
+        marked = mask if marked is None else marked | mask
+    return None if marked is None else marked & _unreached(call)
 
 
 def counted_rows(chunk: Chunk) -> Tensor | None:
-    """`[n, 1, t]`, zero for padding and otherwise one. None is all ones."""
+    """Return `[n, 1, t]`, zero for padding and otherwise one, or None if there is no padding."""
     if (padding := chunk.call.padding) is None:
         return None
     return 1 - dense(chunk.select(padding[:, None, :, None])).squeeze(3)

@@ -26,9 +26,12 @@ SLIDING_BLOCK_WIDTHS = 288, 1024
 ALIGNMENT, ALIGNED_FROM = 8, 256
 """Tensor cores need rows that are a multiple of this long. Narrow blocks are not worth padding."""
 
+_PANEL = 96
+"""The width of the panels in which a CPU adds up one triangle of a factor."""
+
 
 class Structure(NamedTuple):
-    """`size` features in `blocks` diagonal blocks of equal `width`, the last padded with zeros."""
+    """A structure cuts `size` features into diagonal `blocks` of equal `width`, zero-padded."""
 
     size: int
     blocks: int
@@ -50,11 +53,11 @@ class Structure(NamedTuple):
 
 SIDES = "output", "input"
 Structures = dict[str, Structure]
-"""By side, in that order."""
+"""The structure of each side, in the order of `SIDES`."""
 
 
 def has_vocabulary(layer: Layer) -> bool:
-    """Whether one side counts tokens, as an embedding's or a language model's head's does."""
+    """Return whether one side counts tokens, as in an embedding or a language model's head."""
     return isinstance(layer, Embedding) or max(layer.shape[1:]) > VOCABULARY_SIZE
 
 
@@ -80,18 +83,15 @@ def choose_structures(layer: Layer, max_width: int | None) -> Structures:
     return {"output": split(outputs), "input": input_}
 
 
-_PANEL = 96
-
-
 def of_group(x: Tensor, group: int | None) -> Tensor:
-    """One group of `[G, ...]` as `[1, ...]`, in the same memory. None is all of them."""
+    """Return a view, `[1, ...]`, of one group of `[G, ...]`. For None, return all groups."""
     return x if group is None else x[group : group + 1]
 
 
 class Factor:
-    """A block-diagonal matrix F for each group, as `[G, blocks, width, width]`. Dense is one block.
+    """A factor is a block-diagonal matrix F for each group, `[G, blocks, width, width]`.
 
-    It takes rows with fewer features than its `size` as padded with zeros.
+    A dense factor is one block. Rows with fewer features than `size` are taken as zero-padded.
     """
 
     def __init__(self, data: Tensor) -> None:
@@ -100,10 +100,10 @@ class Factor:
 
     @staticmethod
     def of(data: Tensor) -> "Factor":
-        return Diagonal(data) if data.shape[2] == 1 else Factor(data)
+        return DiagonalFactor(data) if data.shape[2] == 1 else Factor(data)
 
     def part(self, group: int | None) -> "Factor":
-        """That of one group, or of all."""
+        """Return the factor of one group, or of all for None."""
         return self if group is None else type(self)(of_group(self.data, group))
 
     def add_rows(self, rows: Rows, weight: float = 1.0) -> None:
@@ -130,7 +130,7 @@ class Factor:
             total[:, end:, start:end].add_(panel[..., end - start :].mT, alpha=weight)
 
     def multiply(self, x: Tensor) -> Tensor:
-        """`x F`, for x of `[G, R, size]`."""
+        """Return `x F`, for x of `[G, R, size]`."""
         x, blocks = self._padded(x), self._blocks
         if blocks.shape[0] == x.shape[0]:
             return x.bmm(blocks)
@@ -140,7 +140,7 @@ class Factor:
         return blocks.mT.bmm(parts).view(groups, self.size, rows).mT
 
     def multiply_rows(self, rows: Rows) -> Rows:
-        """`x F` for each of the rows, `[N, G, T, size]`."""
+        """Return `x F` for each of the rows, `[N, G, T, size]`."""
         samples, _, positions, _ = rows.shape
         product = self.multiply(by_group(dense(rows)))
         return product.unflatten(1, (samples, positions)).transpose(0, 1)
@@ -149,8 +149,8 @@ class Factor:
         return x if x.shape[2] == self.size else F.pad(x, (0, self.size - x.shape[2]))
 
 
-class Diagonal(Factor):
-    """Blocks of width 1."""
+class DiagonalFactor(Factor):
+    """A diagonal factor has blocks of width 1."""
 
     def _add_dense_rows(self, rows: Tensor, weight: float) -> None:
         self.data.add_(rows.square().sum((0, 2))[..., None, None], alpha=weight)
@@ -165,7 +165,7 @@ class Diagonal(Factor):
 
 
 class Identity(Factor):
-    """The eigenbasis of a diagonal. It holds no data."""
+    """The identity is the eigenbasis of a diagonal factor. It holds no data."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -181,39 +181,39 @@ class Identity(Factor):
 
 
 class Kronecker(NamedTuple):
-    """The product `L ⊗ R` of a matrix along the output side and one along the input side."""
+    """This is the product `L ⊗ R` of a factor on the output side and one on the input side."""
 
     left: Factor
     right: Factor
 
     def multiply(self, matrix: Tensor) -> Tensor:
-        """`Lᵀ M R`, for M of `[G, O, I]`. The result is padded to the factors' sizes."""
+        """Return `Lᵀ M R`, for M of `[G, O, I]`, padded to the factors' sizes."""
         return self.right.multiply(self.left.multiply(self.padded(matrix).mT).mT)
 
     def padded(self, matrix: Tensor) -> Tensor:
-        """With zeros up to the factors' sizes. On both sides, so that products are aligned."""
+        """Pad both axes with zeros up to the factors' sizes, so that products are aligned."""
         rows, columns = self.left.size - matrix.shape[1], self.right.size - matrix.shape[2]
         return F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 
 
 def divide(x: Tensor, by: Tensor) -> Tensor:
-    """`[G, ...]` values over `[G]` non-negative divisors. Where a divisor is zero, zero."""
+    """Divide `[G, ...]` values by `[G]` non-negative divisors. A zero divisor gives zero."""
     usable = by >= torch.finfo(by.dtype).tiny
     return x * torch.where(usable, by.reciprocal(), 0).view(-1, *[1] * (x.dim() - 1))
 
 
 def trace(factor: Tensor) -> Tensor:
-    """`[G]`, of `[G, blocks, width, width]`."""
+    """Return each group's trace, `[G]`, of `[G, blocks, width, width]`."""
     return factor.diagonal(dim1=2, dim2=3).sum((1, 2))
 
 
 def normalize(x: Tensor, totals: Tensor, layer: Layer) -> Tensor:
-    """`[G, ...]` values over the sum of the `[G]` totals in each of the layer's units."""
+    """Divide `[G, ...]` values by the sum of the `[G]` totals in each of the layer's units."""
     by_unit = totals.view(-1, layer.groups // layer.units)
     return divide(x, by_unit.sum(1, keepdim=True).expand_as(by_unit).flatten())
 
 
 def to_unit_mean(values: Tensor, count: int, layer: Layer) -> Tensor:
-    """Non-negative `[G, ...]` values, `count` to a group, scaled to mean 1 in each unit."""
+    """Scale non-negative `[G, ...]` values, `count` to a group, to mean 1 in each unit."""
     shares = values.flatten(1).sum(1) / (count * layer.groups // layer.units)
     return normalize(values, shares, layer)

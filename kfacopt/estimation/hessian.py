@@ -19,6 +19,8 @@ from kfacopt.devices import traits, working_dtype
 
 SATURATED = 60.0  # a logit whose probability is 1, even in float64
 
+MAX_EXACT_PASSES = 1024
+
 
 class MismatchError(ValueError):
     """The loss that was differentiated is not the one that was named. `args[1]` says how."""
@@ -29,11 +31,11 @@ class MismatchError(ValueError):
 
 @dataclass(frozen=True)
 class Hessian:
-    """The Hessian of the summed loss at some logits."""
+    """This is the Hessian of the summed loss at some logits."""
 
     logits: Tensor
     root: Callable[[Tensor], Tensor]
-    """Multiplies a tensor shaped like the logits by R, and may overwrite it."""
+    """A function that multiplies a tensor shaped like the logits by R, and may overwrite it."""
     divisor: Tensor | float
     """What a mean reduction divides the sum by."""
     terms: Tensor | float
@@ -45,7 +47,7 @@ class Hessian:
 def in_slices(
     of_slice: Callable[[Tensor, Tensor], Hessian], logits: Tensor, grad: Tensor, axes: Sequence[int]
 ) -> Hessian:
-    """A Hessian that is worked on in slices, as the logits can be a model's largest tensor.
+    """Return a Hessian that works in slices, as the logits can be a model's largest tensor.
 
     Args:
         of_slice: Takes logits and their gradient, and keeps no tensor of their size.
@@ -56,25 +58,23 @@ def in_slices(
         return of_slice(logits, grad)
     fitting = (axis for axis in axes if size <= most * logits.shape[axis])
     axis = next(fitting, max(axes, key=logits.size))
-    cut = partial(
-        torch.split, split_size_or_sections=max(1, most * logits.shape[axis] // size), dim=axis
-    )
+    length = max(1, most * logits.shape[axis] // size)
+    cut = partial(torch.split, split_size_or_sections=length, dim=axis)
     parts = list(map(of_slice, cut(logits), cut(grad)))
 
     def root(vector: Tensor) -> Tensor:
-        for part, own in zip(parts, cut(vector), strict=True):
-            own.copy_(part.root(own))
+        for part, piece in zip(parts, cut(vector), strict=True):
+            piece.copy_(part.root(piece))
         return vector
 
     masks = [part.ignored for part in parts if part.ignored is not None]
     ignored = torch.cat(masks, axes.index(axis)) if masks else None
-    return Hessian(
-        logits, root, sum(x.divisor for x in parts), sum(x.terms for x in parts), ignored
-    )
+    divisor, terms = sum(x.divisor for x in parts), sum(x.terms for x in parts)
+    return Hessian(logits, root, divisor, terms, ignored)
 
 
 class Loss(ABC):
-    """A torch loss module with a known Hessian.
+    """A loss wraps a torch loss module whose Hessian is known.
 
     With `literal`, the user's loss is taken to be that module and no more. Without it, the user may
     also have masked or weighted it by hand.
@@ -88,7 +88,7 @@ class Loss(ABC):
         self._axes: dict[object, int | None] = {}
 
     def hessian(self, logits: Tensor, grad: Tensor, source: object = None) -> Hessian:
-        """The Hessian where the loss has gradient `grad`. `source` is what made the logits."""
+        """Return the Hessian where the loss has gradient `grad`. `source` made the logits."""
         return self._hessian(logits, grad.to(logits.device), source)
 
     @abstractmethod
@@ -96,17 +96,17 @@ class Loss(ABC):
 
     @abstractmethod
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
-        """Multiplies by R, with the reduction included, for a caller that has the target."""
+        """Return a function that multiplies by R, reduction included, given the target."""
 
     def settle_axis(self, logits: Tensor, target: Tensor | None) -> None:  # noqa: B027
         """Choose `class_dim` for `root`, if the loss has classes and it was not given."""
 
     def ignored(self, target: Tensor | None) -> Tensor | None:
-        """Which positions the loss leaves out, if the target says."""
+        """Return which positions the loss leaves out, if the target says."""
         return None
 
     def _rise(self, low: Tensor, high: Tensor, target: Tensor) -> Tensor:
-        """How the gradient, which is `w · prediction − constant`, changes between two logits.
+        """Return how the gradient, `w · prediction − constant`, changes between two logits.
 
         Where the prediction goes from 0 to 1 this is w: torch's own account of the reduction,
         weights, smoothing and ignored positions.
@@ -129,7 +129,7 @@ class Loss(ABC):
         return None if weights is None else weights.to(logits)
 
     def _check_labels(self, implied: Tensor, grad: Tensor, option: str) -> None:
-        """Weights that depend on the label are right only if the labels read explain `grad`."""
+        """Raise unless the labels that were inferred explain `grad`, as weights depend on them."""
         if not self.literal:
             return
         grad = (grad / grad.abs().amax()).to(implied.dtype)
@@ -140,9 +140,6 @@ class Loss(ABC):
             )
 
 
-MAX_EXACT_PASSES = 1024
-
-
 def curvature_vectors(
     logits: Tensor,
     samples: int | None,
@@ -150,7 +147,7 @@ def curvature_vectors(
     signed: bool = True,
     dtype: torch.dtype | None = None,
 ) -> Iterator[Tensor]:
-    """Vectors v, shaped like the logits, with `Σ v vᵀ = I` in each sample. `R v` gives the GGN.
+    """Yield vectors v like the logits, with `Σ v vᵀ = I` in each sample. `R v` gives the GGN.
 
     Args:
         samples: So many vectors of random signs, for which that holds in expectation. None is

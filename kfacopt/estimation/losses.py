@@ -16,20 +16,19 @@ from kfacopt.estimation.hessian import SATURATED, Hessian, Loss, in_slices
 
 
 class _Elementwise(Loss):
-    """A sum over single outputs, so H is diagonal. Positions run along all axes but the last."""
+    """This loss sums single outputs, so H is diagonal. All axes but the last are positions."""
 
     @abstractmethod
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor: ...
 
     def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
         has_weights = any(True for _ in self.module.buffers())  # which would have to be cut too
-        return in_slices(
-            self._of_slice, logits, grad, range(0 if has_weights else logits.dim() - 1)
-        )
+        axes = range(0 if has_weights else logits.dim() - 1)
+        return in_slices(self._of_slice, logits, grad, axes)
 
     def _of_slice(self, logits: Tensor, grad: Tensor) -> Hessian:
         def counted() -> Tensor:
-            """An output with no gradient was masked, unless it is a zero that met a zero target."""
+            """Return the unmasked outputs: those with a gradient, and zeros, which may be exact."""
             return (grad != 0) | (logits == 0)
 
         def root(vector: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ class _Elementwise(Loss):
 
 
 class SquaredError(_Elementwise):
-    """`H = 2`."""
+    """Squared error has `H = 2`."""
 
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor:
         return logits.new_full((), 2.0)
@@ -55,7 +54,7 @@ class SquaredError(_Elementwise):
 
 
 class BinaryCrossEntropy(_Elementwise):
-    """`H = w p (1 − p)`, where w takes in `pos_weight` at a positive label."""
+    """This loss has `H = w p (1 − p)`, where w includes `pos_weight` at a positive label."""
 
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor:
         p = logits.sigmoid()
@@ -63,23 +62,21 @@ class BinaryCrossEntropy(_Elementwise):
         weight = logits.new_ones(()) if weight is None else weight
         if (positive := self._weights("pos_weight", logits)) is not None:
             weight = weight * torch.where(grad < 0, positive, 1.0)
-            self._check_labels(
-                weight * (p - (grad < 0).to(p.dtype)) * (grad != 0), grad, "pos_weight"
-            )
+            implied = weight * (p - (grad < 0).to(p.dtype)) * (grad != 0)
+            self._check_labels(implied, grad, "pos_weight")
         return weight * p * (1 - p)
 
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
         self._needs_target("pos_weight", target)
         logits = logits.to(working_dtype(logits))
         high = torch.full_like(logits, SATURATED)
-        weight = self._rise(
-            -high, high, torch.zeros_like(high) if target is None else target.to(high)
-        )
+        target = torch.zeros_like(high) if target is None else target.to(high)
+        weight = self._rise(-high, high, target)
         return (weight * logits.sigmoid() * (-logits).sigmoid()).sqrt().mul
 
 
 class Huber(SquaredError):
-    """Quadratic near the target, and linear beyond. Without the target, all are taken as near."""
+    """Huber's loss is quadratic near the target. Without the target, all outputs count as near."""
 
     is_exact = False
 
@@ -108,7 +105,7 @@ KNOWN_LOSSES = f"{', '.join(map(repr, LOSSES))}, or torch's module or function f
 
 
 def describe(loss: object, class_dim: int | None = None, literal: bool = True) -> Loss | None:
-    """The `Loss` for a name, a module, or a function and its `partial`. None if it is not known."""
+    """Return the `Loss` for a name, module, function or `partial`, or None if it is unknown."""
     given, options = (loss.func, loss.keywords) if isinstance(loss, partial) else (loss, {})
     for name, (module_type, function, kind) in LOSSES.items():
         is_named = given is function or (isinstance(loss, str) and loss == name)

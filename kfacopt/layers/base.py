@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from kfacopt.containers import tensors_in
 from kfacopt.layers.rows import LazyRows
 
-Part = tuple[Sequence[Tensor], Tensor, int | None]
-"""What was captured, the gradient, and the one group that they belong to, if not to all."""
-
+CallPart = tuple[Sequence[Tensor], Tensor, int | None]
+"""What was captured, the gradient, and the one group that they belong to, or None for all."""
 
 Attach = Callable[["Layer", Sequence[Tensor], Tensor], Tensor]
-"""It takes one use of a layer, its inputs and its output, and returns that output with a tap."""
+"""A function of one use of a layer, its inputs and its output that returns the tapped output."""
 
 
 class Layer(ABC):
-    """A module whose gradient for sample n is `B[n]ᵀ A[n]`, a matrix `[G, O, I]`.
+    """A layer is a module whose gradient for sample n is `B[n]ᵀ A[n]`, a matrix `[G, O, I]`.
 
     A, `[N, G, T, I]`, is what the weight multiplied, and B, `[N, G, T, O]`, the gradient at the
     product. The T positions share the weight and the G groups do not. The bias is the matrix's
@@ -46,10 +45,10 @@ class Layer(ABC):
     """Whether only its shape suggests that the weight multiplies anything."""
 
     held: Sequence[Tensor] = ()
-    """Of one use: what `capture` returned, where autograd cannot be asked to save that."""
+    """What `capture` returned for this use, where autograd cannot be asked to save it."""
 
     call_id: object = None
-    """Of one use that covers a whole module: an object that all outputs of that call share."""
+    """An object that all outputs of one call share, if this use covers a whole module."""
 
     def __init__(
         self, name: str, module: Any, weight: nn.Parameter | None, bias: nn.Parameter | None
@@ -59,17 +58,17 @@ class Layer(ABC):
 
     @classmethod
     def of(cls, name: str, module: Any) -> list["Layer"]:
-        """The module's matrices. Most modules have one."""
+        """Return a layer for each of the module's matrices. Most modules have one."""
         return [cls(name, module, module.weight, getattr(module, "bias", None))]
 
     @classmethod
     def objection(cls, module: Any) -> str | None:
-        """Why `BᵀA` is not this module's gradient, if a setting of the module breaks that."""
+        """Return why `BᵀA` is not this module's gradient, or None if it is."""
         return None
 
     @property
     def groups(self) -> int:
-        """G."""
+        """The number of groups, G."""
         return 1
 
     @property
@@ -79,11 +78,11 @@ class Layer(ABC):
 
     @property
     def separate_layers(self) -> int:
-        """How many of the groups meet rows of their own."""
+        """How many groups receive different rows: G for a stack of experts, and otherwise 1."""
         return self.groups if self.is_stack else 1
 
     def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        """What `activations` will need from a call with input x and output y.
+        """Return what `activations` will need from a call with input x and output y.
 
         Where autograd keeps a copy of x, the model is free to overwrite x. So this must copy in
         the same cases, which for most layers is under autocast.
@@ -100,17 +99,17 @@ class Layer(ABC):
         """Return what autograd is to save for the tap."""
         return () if self.weight is None or self.held else self.capture(inputs[0].detach(), y)
 
-    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
-        """One use, as the calls that `activations` and `backprops` are to read."""
+    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[CallPart]:
+        """Yield one use as the calls that `activations` and `backprops` are to read."""
         yield captured, grad, None
 
     @abstractmethod
     def activations(self, x: Tensor, /) -> LazyRows:
-        """A without the bias's column, from what `capture` returned."""
+        """Return A without the bias's column, from what `capture` returned."""
 
     @abstractmethod
     def backprops(self, grad: Tensor, /) -> LazyRows:
-        """B, from the gradient at the module's output."""
+        """Return B, from the gradient at the module's output."""
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -118,7 +117,7 @@ class Layer(ABC):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """G, O and I."""
+        """The matrix's shape, `(G, O, I)`."""
         first = self.parameters[0]
         if self.weight is None:
             return self.groups, first.numel() // self.groups, 1
@@ -131,7 +130,7 @@ class Layer(ABC):
         return weight.shape[0] // self.groups
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One tensor `[..., *shape]` for each of `parameters`, as the matrix `[..., G, O, I]`."""
+        """Join one tensor `[..., *shape]` for each parameter into the matrix `[..., G, O, I]`."""
         leading = *tensors[0].shape[: tensors[0].dim() - self.parameters[0].dim()], self.groups
         columns = []
         if self.weight is not None:
@@ -142,7 +141,7 @@ class Layer(ABC):
         return torch.cat(columns, dim=-1) if len(columns) > 1 else columns[0]
 
     def unpack(self, matrix: Tensor) -> list[Tensor]:
-        """The inverse of `pack`."""
+        """Split the matrix into one tensor for each parameter. This is the inverse of `pack`."""
         tensors, leading = [], matrix.shape[:-3]
         if self.weight is not None:
             columns = matrix if self.bias is None else matrix[..., :-1]
@@ -154,8 +153,7 @@ class Layer(ABC):
 
 
 def forward_with(module: nn.Module, x: Tensor, **attributes: Any) -> Tensor:
-    """Its class's `forward`, with these attributes replaced. No hook runs, and nothing changes."""
+    """Run the class's `forward` with these attributes replaced. No hook runs; nothing changes."""
     stand_in = object.__new__(type(module))  # `copy.copy` fails on a module that FSDP2 has wrapped
     vars(stand_in).update(vars(module), **attributes)
-    output: Tensor = type(module).forward(stand_in, x)
-    return output
+    return type(module).forward(stand_in, x)

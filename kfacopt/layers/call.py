@@ -18,7 +18,7 @@ CHUNK_ELEMENTS = 2**22
 
 @dataclass(eq=False)
 class Call:
-    """What the layer captured going forward, and the gradient that came back to its output."""
+    """A call pairs what a layer captured going forward with the gradient at its output."""
 
     layer: Layer
     captured: Sequence[Tensor]
@@ -26,7 +26,7 @@ class Call:
     group: int | None = None
     """The one matrix of a stack that it used. A and B then have one group."""
     padding: Tensor | None = None
-    """`[N, T]`: the rows that count for nothing, if any are known to."""
+    """A mask, `[N, T]`, of the rows that are known to be padding."""
 
     @cached_property
     def activations(self) -> LazyRows:
@@ -47,7 +47,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some samples of a call, at all positions or at a random subset, `[n, t]`, of them."""
+    """A chunk is some samples of a call, at all positions or at a random subset, `[n, t]`."""
 
     call: Call
     samples: slice
@@ -60,13 +60,12 @@ class Chunk:
         return share * (self.samples.step or 1)
 
     def select(self, rows: LazyRows) -> Rows:
-        """This chunk's part of any rows of the call, in the working precision."""
-        return take(
-            rows, self.samples, self.positions, working_dtype(self.call.layer.parameters[0])
-        )
+        """Return this chunk's part of any rows of the call, in the working dtype."""
+        dtype = working_dtype(self.call.layer.parameters[0])
+        return take(rows, self.samples, self.positions, dtype)
 
     def a(self) -> Rows:
-        """A, `[n, G, t, I]`, with the bias's column of ones."""
+        """Return A, `[n, G, t, I]`, with the bias's column of ones."""
         layer = self.call.layer
         if layer.weight is None:
             return torch.ones_like(self.b()[..., :1])
@@ -74,7 +73,7 @@ class Chunk:
         return rows if layer.bias is None else with_ones(dense(rows))
 
     def b(self) -> Tensor:
-        """B, `[n, G, t, O]`, times `√weight` so that sums of its squares are unbiased."""
+        """Return B, `[n, G, t, O]`, times `√weight` so that sums of its squares are unbiased."""
         rows = dense(self.select(self.call.backprops))
         return rows if self.weight == 1 else rows * math.sqrt(self.weight)
 
@@ -85,7 +84,7 @@ def chunks(
     generator: torch.Generator | None = None,
     elements: int | None = None,
 ) -> Iterator[list[Chunk]]:
-    """Walk through calls that share a weight. Each list holds the same samples of every call.
+    """Yield chunks of calls that share a weight. Each list has the same samples of every call.
 
     Calls with different numbers of samples, or of different experts, go separately.
 
@@ -113,7 +112,7 @@ def chunks(
 
 
 def _stride(samples: int, call: Call, most: int | None) -> int:
-    """An image has a pixel to give, however many images there are."""
+    """Return the step between the samples taken. No image is skipped, as pixels are instead."""
     return 1 if most is None or call.layer.sliding else max(1, math.ceil(samples / most))
 
 
@@ -128,7 +127,7 @@ def _elements_per_sample(call: Call, positions: Tensor | None) -> int:
 def _pick_positions(
     call: Call, most: int | None, generator: torch.Generator | None
 ) -> Tensor | None:
-    """Evenly spaced positions from a random start for each sample: all are equally likely."""
+    """Return evenly spaced positions from a random start for each sample, or None for all."""
     if most is None:
         return None
     total, count, device = call.positions, math.ceil(most / call.samples), call.grad.device

@@ -13,7 +13,7 @@ Padding = tuple[tuple[int, int], ...]
 
 
 class Geometry(NamedTuple):
-    """The arguments of a convolution's function, as the attributes that its module has."""
+    """A geometry holds a convolution function's arguments, under its module's names."""
 
     kernel_size: tuple[int, ...]
     stride: tuple[int, ...]

@@ -50,7 +50,7 @@ _KNOWN: Mapping[type | str, type[Layer]] = {
 
 @dataclass(frozen=True, eq=False)
 class WeightMatrix:
-    """One matrix of parameters, and every layer that uses it. The first gives the layout."""
+    """A weight matrix lists every layer that uses one matrix. The first gives the layout."""
 
     layers: list[Layer]
 
@@ -64,13 +64,13 @@ class WeightMatrix:
         return any(layer.is_found for layer in self.layers)
 
     def flips(self, layer: Layer) -> bool:
-        """Whether the layer uses the matrix transposed, as an embedding does its tied head's."""
+        """Return whether the layer uses the matrix transposed, as a tied embedding does."""
         return layer.weight is not None and layer.transposed != self.layer.transposed
 
 
 @dataclass
 class Survey:
-    """The matrices found, every parameter's name, and why a parameter is in no matrix."""
+    """A survey holds the matrices, every parameter's name, and why the others are in no matrix."""
 
     matrices: list[WeightMatrix] = field(default_factory=list)
     names: dict[Tensor, str] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Survey:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any wrappers that DistributedDataParallel and torch.compile put on it."""
+    """Return the model inside any wrappers of DistributedDataParallel and torch.compile."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
     compiled = dict(model.named_children()).get(internals.COMPILED_CHILD)
@@ -98,20 +98,20 @@ def checked_types(layer_types: LayerTypes) -> LayerTypes:
 
 
 def selected(selection: Selection, models: Sequence[nn.Module], argument: str) -> set[Tensor]:
-    """The parameters that the user means by this value of an argument."""
+    """Return the parameters that a selection names. Errors call it `argument`."""
     named: dict[str, nn.Module | Tensor] = {}
     for model in models:
         named.update(model.named_modules(remove_duplicate=False))
         named.update(model.named_parameters(remove_duplicate=False))
     parameters: set[Tensor] = set()
     for entry in [selection] if isinstance(selection, str | nn.Module | Tensor) else selection:
-        found = named.get(entry) if isinstance(entry, str) else entry
-        if not isinstance(found, nn.Module | Tensor):
+        target = named.get(entry) if isinstance(entry, str) else entry
+        if not isinstance(target, nn.Module | Tensor):
             raise ValueError(
                 f"{argument} takes modules, parameters and, if the model is given, their names in "
                 f"model.named_modules() or model.named_parameters(). {entry!r} is none of these."
             )
-        parameters.update([found] if isinstance(found, Tensor) else found.parameters())
+        parameters.update([target] if isinstance(target, Tensor) else target.parameters())
     return parameters
 
 
@@ -127,7 +127,7 @@ def survey(
     Args:
         sought: Those to take in even if only their operations can show them.
     """
-    found = Survey()
+    result = Survey()
     uses: dict[Tensor, list[Layer]] = {}
     sequence_first = {part for model in models for part in _sequence_first_modules(model)}
     for name, module in _named_modules(models):
@@ -137,11 +137,9 @@ def survey(
             others = found_layers(name, module, _kind_of(module, layer_types)[1])
             layers += [x for x in others if x.weight in sought and x.weight not in known]
         for key, parameter in module.named_parameters(name, recurse=False):
-            found.names.setdefault(parameter, key)
-            found.reasons.setdefault(
-                parameter,
-                "by skip= or its group's role" if parameter in skipped else reason,
-            )
+            result.names.setdefault(parameter, key)
+            why = "by skip= or its group's role" if parameter in skipped else reason
+            result.reasons.setdefault(parameter, why)
         for layer in layers:
             layer.weight, layer.bias = (
                 p if p in wanted and p not in skipped else None for p in (layer.weight, layer.bias)
@@ -165,13 +163,13 @@ def survey(
             if layer.bias is not first.bias or layer.transposed != first.transposed:
                 layer.bias = None
         taken.update(first.parameters)
-        found.matrices.append(WeightMatrix([layer for layer in layers if layer.parameters]))
-    found.reasons = {p: reason for p, reason in found.reasons.items() if p not in taken}
-    return found
+        result.matrices.append(WeightMatrix([layer for layer in layers if layer.parameters]))
+    result.reasons = {p: reason for p, reason in result.reasons.items() if p not in taken}
+    return result
 
 
 def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once. Of several models, each lends its class and number to its names."""
+    """Yield each module once. With several models, names begin with a model's class and index."""
     seen: set[nn.Module] = set()
     for index, model in enumerate(models):
         prefix = f"{type(model).__name__}{index}" if len(models) > 1 else ""
@@ -179,7 +177,7 @@ def _named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module
 
 
 def _sequence_first_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """The parts of torch's own transformers that see `[T, N, E]`."""
+    """Yield the parts of torch's transformers whose inputs are `[T, N, E]`."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
             transformer_layer = module.layers[0]
@@ -192,7 +190,7 @@ def _sequence_first_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _kind_of(module: nn.Module, extra: LayerTypes) -> tuple[type, type[Layer] | None]:
-    """The nearest of the module's classes that has a layer type, and that type."""
+    """Return the nearest of the module's classes that has a layer type, and that type."""
     for base in type(module).__mro__:
         name = f"{base.__module__}.{base.__name__}"
         if kind := extra.get(base) or _KNOWN.get(base) or _KNOWN.get(name):
@@ -201,11 +199,11 @@ def _kind_of(module: nn.Module, extra: LayerTypes) -> tuple[type, type[Layer] | 
 
 
 def _layers_of(name: str, module: nn.Module, extra: LayerTypes) -> tuple[list[Layer], str]:
-    """The module's layers, and the reason that holds for a parameter of its own that is in none."""
+    """Return the module's layers, and the reason to give for its parameters that are in none."""
     base, kind = _kind_of(module, extra)
     if kind is None:
         if not behaves_as_rms_norm(module):
-            return [], _unknown(module)
+            return [], _unknown_reason(module)
         base, kind = type(module), RMSNorm
 
     if kind is Embedding and behaves_as_scaled_embedding(module):
@@ -226,7 +224,7 @@ def _layers_of(name: str, module: nn.Module, extra: LayerTypes) -> tuple[list[La
 
 
 def _runs_as(module: nn.Module, base: type) -> bool:
-    """Whether the module computes what `base` does. A wrapper, as accelerate adds, is let by."""
+    """Return whether the module runs the code of `base`, ignoring wrappers such as accelerate's."""
 
     def function(owner: object, name: str) -> object:
         method: Any = getattr(owner, name, None)
@@ -237,7 +235,7 @@ def _runs_as(module: nn.Module, base: type) -> bool:
     return all(function(module, key) is function(base, key) for key in internals.FORWARD_METHODS)
 
 
-def _unknown(module: nn.Module) -> str:
+def _unknown_reason(module: nn.Module) -> str:
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "its layer's weight is computed from it"
     if next(module.children(), None) is not None:

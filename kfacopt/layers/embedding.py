@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.devices import working_dtype
-from kfacopt.layers.base import Layer, Part, forward_with
+from kfacopt.layers.base import CallPart, Layer, forward_with
 from kfacopt.layers.rows import OneHot, features_last
 
 
 class Embedding(Layer):
-    """A stays as ids. A row at `padding_idx` is zero, as that entry's gradient is."""
+    """An embedding keeps A as ids. A row at `padding_idx` is zero, as that entry's gradient is."""
 
     transposed = True
 
@@ -42,7 +42,7 @@ class Embedding(Layer):
 
 
 class ScaledEmbedding(Embedding):
-    """A look-up times the module's `embed_scale`, as in Gemma and BART."""
+    """This embedding multiplies its output by `embed_scale`, as in Gemma and BART."""
 
     def activations(self, x: Tensor) -> OneHot:
         rows, weight, scale = super().activations(x), self.parameters[0], self.module.embed_scale
@@ -51,7 +51,7 @@ class ScaledEmbedding(Embedding):
 
 
 class Bag(Embedding):
-    """One call of `F.embedding_bag`. Each id is a row, whose B is its share of its bag's."""
+    """A bag is one call of `F.embedding_bag`. Each id is a row, whose B is a share of its bag's."""
 
     def __init__(self, table: Layer, weight: Tensor, y: Tensor, ids: Tensor, **given: Any) -> None:
         super().__init__(table.name, table.module, table.weight, None)
@@ -72,19 +72,19 @@ class Bag(Embedding):
             shares = shares * given["per_sample_weights"].detach().reshape(-1, 1)
         self._shares = shares
 
-    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
+    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[CallPart]:
         yield captured, grad[self._bags] * self._shares, None
 
 
 def behaves_as_scaled_embedding(module: nn.Module) -> bool:
-    """Tried on a stand-in, which has a small weight and a scale of its own."""
+    """Return whether `forward` is a look-up times `embed_scale`, by trying it on a small table."""
     arguments = inspect.signature(type(module).forward).parameters
     if not (hasattr(module, "embed_scale") and len(arguments) == 2):
         return False
     ids = torch.tensor([[2, 0, 1, 0]], device="cpu")
     weight, scale = torch.arange(12.0, device="cpu").view(3, 4), torch.tensor(3.0, device="cpu")
-    own = {"weight": weight, "embed_scale": scale, "padding_idx": None, "max_norm": None}
+    attributes = {"weight": weight, "embed_scale": scale, "padding_idx": None, "max_norm": None}
     try:
-        return torch.equal(forward_with(module, ids, **own), 3 * weight[ids])
+        return torch.equal(forward_with(module, ids, **attributes), 3 * weight[ids])
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return False

@@ -1,7 +1,6 @@
 """Layers for the weights that only the operations which use them can show."""
 
 import copy
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ _WIDEST_KERNEL = 16
 
 
 def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list[Layer]:
-    """For each matrix that the module holds, going by its shape and the module's `kind`, if any.
+    """Return layers for the module's matrices, going by their shapes and its `kind`, if any.
 
     An operation need not show the bias, which is left out.
     """
@@ -34,7 +33,8 @@ def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list
     if weight is not None and kind in _MATRICES and kind.sliding == (weight.dim() > 2):
         layers.append(kind(name, module, weight, None))
     declared = {layer.weight for layer in layers}
-    for key, parameter in _held_parameters(module):
+    is_parametrization = isinstance(module, nn.utils.parametrize.ParametrizationList)
+    for key, parameter in () if is_parametrization else module.named_parameters(recurse=False):
         if parameter not in declared:
             layers += _bare(f"{name}.{key}".lstrip("."), module, parameter)
     return [
@@ -45,7 +45,7 @@ def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list
 
 
 def as_found(layer: Layer) -> Layer:
-    """A copy whose operations are looked for, in any module that holds its weight."""
+    """Return a copy whose operations are looked for in any module that holds its weight."""
     layer = copy.copy(layer)
     layer.by_operator = layer.is_found = True
     return layer
@@ -76,21 +76,16 @@ def _bare(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
     return layers
 
 
-def _held_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    if not isinstance(module, nn.utils.parametrize.ParametrizationList):
-        yield from module.named_parameters(recurse=False)
-
-
 def _weight_of(module: nn.Module) -> nn.Parameter | None:
-    """The module's weight, or the parameter that weight norm, spectral norm or pruning rescales.
+    """Return the weight, or the parameter that weight norm, spectral norm or pruning rescales.
 
     Its step takes the factors of the weight that is computed. Other maps may not survive that.
     """
-    own = dict(module.named_parameters(recurse=False))
+    parameters = dict(module.named_parameters(recurse=False))
     if nn.utils.parametrize.is_parametrized(module, "weight"):
         maps = module.get_submodule("parametrizations.weight")
         if any(type(part).__name__ not in _RESCALINGS for part in maps.children()):
             return None
-        own = dict(maps.named_parameters(recurse=False))
+        parameters = dict(maps.named_parameters(recurse=False))
     names = "weight", "weight_v", "weight_orig", "original1", "original"
-    return next((own[name] for name in names if name in own), None)
+    return next((parameters[name] for name in names if name in parameters), None)

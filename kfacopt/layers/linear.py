@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfacopt.layers.base import Layer, Part
+from kfacopt.layers.base import CallPart, Layer
 from kfacopt.layers.rows import features_last
 
 
 class Linear(Layer):
-    """`y = x Wᵀ + b`. The axes between the first and the last are positions."""
+    """A linear layer computes `y = x Wᵀ + b`. Axes between the first and last are positions."""
 
     def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         # matmul flattens a strided input into a copy, and saves that.
@@ -25,13 +25,13 @@ class Linear(Layer):
 
 
 class TransposedLinear(Linear):
-    """`y = x W + b`, which Hugging Face calls `Conv1D`."""
+    """This layer computes `y = x W + b`. Hugging Face calls it `Conv1D`."""
 
     transposed = True
 
 
 class AttentionProjection(Linear):
-    """One of the attention's matrices. Inside it, tensors are `[T, N, E]` in either batch order."""
+    """This is one matrix of `nn.MultiheadAttention`, whose inner tensors are always `[T, N, E]`."""
 
     by_operator = True
 
@@ -52,11 +52,11 @@ class AttentionProjection(Linear):
 
 
 class ExpertStack(Linear):
-    """Experts' matrices as one parameter, `[G, O, I]`. Each meets rows of its own."""
+    """A stack holds experts' matrices in one parameter, `[G, O, I]`. Each gets different rows."""
 
     is_stack = True
     experts: Tensor
-    """Of one use: which matrix each row met. A row that met none has a number past the last."""
+    """The matrix that each row met in this use. A row that met none has an index past the last."""
 
     @property
     def groups(self) -> int:
@@ -65,8 +65,8 @@ class ExpertStack(Linear):
     def _stored_rows(self, weight: Tensor) -> int:
         return weight.shape[1]
 
-    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[Part]:
-        """Routed rows no longer show their samples, so each counts as one."""
+    def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[CallPart]:
+        """Yield a call for each expert. Routed rows hide their samples, so each counts as one."""
         counts = torch.bincount(self.experts, minlength=self.groups).tolist()
         x, grad = (rows.reshape(-1, rows.shape[-1]) for rows in (captured[0], grad))
         order = self.experts.argsort(stable=True).split(counts)

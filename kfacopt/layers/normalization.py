@@ -13,7 +13,7 @@ from kfacopt.layers.rows import channels_first, features_last
 
 
 class Normalization(Layer):
-    """G is the number of channels, and A the normalized input, computed again in backward."""
+    """A norm has one group for each channel. A is the normalized input, recomputed in backward."""
 
     @property
     def groups(self) -> int:
@@ -46,9 +46,8 @@ class LayerNorm(Normalization):
 
 class RMSNorm(LayerNorm):
     def _normalize(self, x: Tensor) -> Tensor:
-        return F.rms_norm(
-            x.to(working_dtype(x)), self.parameters[0].shape, eps=_epsilon(self.module)
-        )
+        shape = self.parameters[0].shape
+        return F.rms_norm(x.to(working_dtype(x)), shape, eps=_epsilon(self.module))
 
 
 class GroupNorm(Normalization):
@@ -78,7 +77,7 @@ class BatchNorm(GroupNorm):
 
 
 class SyncBatchNorm(GroupNorm):
-    """The statistics are those of all ranks, so the normalized input is read off the output."""
+    """This norm uses all ranks' statistics, so its normalized input is read off the output."""
 
     def capture(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         dtype, along = working_dtype(x), (-1, *[1] * (x.dim() - 2))
@@ -99,7 +98,7 @@ def _epsilon(module: Any) -> float | None:
 
 
 def behaves_as_rms_norm(module: nn.Module) -> bool:
-    """Whether a hand-written module, such as Llama's norm, has the weight gradient of RMSNorm.
+    """Return whether a custom module, such as Llama's norm, has the weight gradient of RMSNorm.
 
     The name only selects what is worth trying. A stand-in with a weight of its own then runs on a
     small fixed input, at a size where the epsilon matters.

@@ -14,13 +14,13 @@ from kfacopt.layers.normalization import Normalization
 
 
 class Role(Enum):
-    """The values are what a parameter group's `"role"` may be."""
+    """A role is a matrix's part in its model. A parameter group's `"role"` takes these values."""
 
     HIDDEN = "hidden"
     HEAD = "head"
     EMBEDDING = "embedding"
     ADAMW = "adamw"
-    """That of a norm's scale and shift, and of a bias whose weight is not trained."""
+    """The role of a norm's scale and shift, and of a bias whose weight is not trained."""
 
 
 def role_by_type(matrix: WeightMatrix) -> Role | None:

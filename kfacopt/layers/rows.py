@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class OneHot:
-    """Rows of length `size` that hold `values[n, 0, t]` at `ids[n, 0, t]` and zero elsewhere."""
+    """One-hot rows of length `size` hold `values[n, 0, t]` at `ids[n, 0, t]`, and else zero."""
 
     ids: Tensor
     values: Tensor
@@ -34,7 +34,7 @@ class OneHot:
 
 @dataclass(frozen=True)
 class Patches:
-    """The windows that a kernel sees in `source`, `[N, C, *space]`, gathered only on demand.
+    """Patches are the windows that a kernel sees in `source`, `[N, C, *space]`, gathered lazily.
 
     `padding` holds the zeros added before and after each spatial axis. A row's features are in the
     order of a convolution's weight: channel, then kernel offset.
@@ -49,14 +49,8 @@ class Patches:
 
     @property
     def grid(self) -> list[int]:
-        axes = zip(
-            self.source.shape[2:],
-            self.padding,
-            self.kernel,
-            self.dilation,
-            self.stride,
-            strict=True,
-        )
+        sizes = self.source.shape[2:]
+        axes = zip(sizes, self.padding, self.kernel, self.dilation, self.stride, strict=True)
         return [(size + sum(pad) - d * (k - 1) - 1) // s + 1 for size, pad, k, d, s in axes]
 
     @property
@@ -81,12 +75,12 @@ LazyRows = Tensor | OneHot | Patches
 
 
 def pad_space(x: Tensor, padding: tuple[tuple[int, int], ...], mode: str = "constant") -> Tensor:
-    """`F.pad`, with the axes in their own order."""
+    """Pad the spatial axes, given from first to last. `F.pad` takes them from last to first."""
     return F.pad(x, [amount for axis in reversed(padding) for amount in axis], mode=mode)
 
 
 def _flat_offsets(x: Tensor, counts: list[int] | tuple[int, ...], steps: tuple[int, ...]) -> Tensor:
-    """Where a regular grid's points lie in `x.flatten(2)`, in row-major order."""
+    """Return where a regular grid's points lie in `x.flatten(2)`, in row-major order."""
     offsets = torch.zeros(1, dtype=torch.long, device=x.device)
     for size, count, step in zip(x.shape[2:], counts, steps, strict=True):
         along = torch.arange(0, count * step, step, device=x.device)
@@ -95,7 +89,7 @@ def _flat_offsets(x: Tensor, counts: list[int] | tuple[int, ...], steps: tuple[i
 
 
 def take(rows: LazyRows, samples: slice, positions: Tensor | None, dtype: torch.dtype) -> Rows:
-    """Some samples' rows, at all positions or at each sample's own `positions`, `[n, t]`."""
+    """Return some samples' rows, at all positions or at each sample's `positions`, `[n, t]`."""
     if isinstance(rows, OneHot):
         return OneHot(rows.ids[samples], rows.values[samples].to(dtype), rows.size)
     if isinstance(rows, Patches):
@@ -108,7 +102,7 @@ def take(rows: LazyRows, samples: slice, positions: Tensor | None, dtype: torch.
 
 
 def of_samples(rows: LazyRows, index: Tensor) -> LazyRows:
-    """Some samples' rows, still lazy."""
+    """Return the rows of the indexed samples, without gathering patches."""
     if isinstance(rows, OneHot):
         return OneHot(rows.ids[index], rows.values[index], rows.size)
     return replace(rows, source=rows.source[index]) if isinstance(rows, Patches) else rows[index]
@@ -119,7 +113,7 @@ def dense(rows: Rows) -> Tensor:
 
 
 def with_ones(rows: Tensor) -> Tensor:
-    """The rows with a last feature of 1, laid out in memory so that the copy is a fast one."""
+    """Return the rows with a last feature of 1, in the memory layout that is fastest to copy to."""
     samples, groups, positions, features = rows.shape
     if features > 1 and rows.stride(3) == 1:
         result = rows.new_empty(samples, groups, positions, features + 1)
@@ -130,14 +124,14 @@ def with_ones(rows: Tensor) -> Tensor:
 
 
 def scaled(rows: Rows, factors: Tensor) -> Rows:
-    """Each row times its entry of `factors`, `[N, 1, T]`."""
+    """Return each row times its entry of `factors`, `[N, 1, T]`."""
     if isinstance(rows, OneHot):
         return OneHot(rows.ids, rows.values * factors, rows.size)
     return rows * factors.unsqueeze(-1)
 
 
 def widened(rows: Rows, size: int) -> Rows:
-    """The rows with zeros appended, up to `size` features."""
+    """Return the rows with zeros appended, up to `size` features."""
     if isinstance(rows, OneHot):
         return OneHot(rows.ids, rows.values, size)
     assert rows.shape[-1] <= size
@@ -145,7 +139,7 @@ def widened(rows: Rows, size: int) -> Rows:
 
 
 def features_last(x: Tensor, feature_axes: int = 1, sample_axis: int = 0) -> Tensor:
-    """`[N, *positions, *features]` as `[N, 1, T, F]`. With no leading axis it is one sample."""
+    """Reshape `[N, *positions, *features]` to `[N, 1, T, F]`. Bare features are one sample."""
     x = x.flatten(-feature_axes)
     if x.dim() == 1:
         x = x.unsqueeze(0)
@@ -155,5 +149,5 @@ def features_last(x: Tensor, feature_axes: int = 1, sample_axis: int = 0) -> Ten
 
 
 def channels_first(x: Tensor, groups: int) -> Tensor:
-    """`[N, C, *positions]` as `[N, G, T, C / G]`."""
+    """Reshape `[N, C, *positions]` to `[N, G, T, C / G]`."""
     return x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:])).mT

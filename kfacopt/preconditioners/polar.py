@@ -19,13 +19,12 @@ Each is the quintic that is nearest to 1 over what the rounds before it left of 
 Polar Express (Amsel et al., 2025). Together they take that range to within 4% of 1.
 """
 
-
 _ALIGNED_HEIGHT = 128
 """Lower bands are too little work to be worth aligning for tensor cores."""
 
 
 def inverse_root(gram: Tensor) -> Tensor:
-    """About `G^(-1/2)`, up to a positive number, for `G = X Xᵀ` of `[K, m, m]`.
+    """Return about `G^(-1/2)`, up to a positive factor, for `G = X Xᵀ` of `[K, m, m]`.
 
     The result times X is X's polar factor, times `‖G‖^½`. Singular values below 0.03 of
     `‖G‖^½`, which bounds the largest, are raised at most 44 times and stay short of the others.
@@ -44,10 +43,10 @@ def inverse_root(gram: Tensor) -> Tensor:
 
 
 def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -> Tensor:
-    """About the polar factor of `[K, m, n]`, up to a positive number.
+    """Return about the polar factor of x, `[K, m, n]`, up to a positive factor.
 
     Args:
-        height: Take that of each band of about so many rows instead.
+        height: Take the polar factor of each band of about this many rows instead.
         partner: With a height, `X partnerᵀ` stands for `X Xᵀ`.
     """
     count, rows, columns = x.shape
@@ -59,7 +58,7 @@ def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -
 
 
 def bands(x: Tensor, height: int) -> Tensor:
-    """`[K, m, n]` as `[K · bands, h, n']`, for h within `height`, padded with zeros."""
+    """Split `[K, m, n]` into zero-padded bands of about `height` rows, `[K · bands, h, n']`."""
     _, rows, columns = x.shape
     count, multiple = math.ceil(rows / height), ALIGNMENT if height >= _ALIGNED_HEIGHT else 1
     below, beside = -rows % (count * multiple), -columns % multiple
@@ -68,7 +67,7 @@ def bands(x: Tensor, height: int) -> Tensor:
 
 
 def _scaled_inverse_root(gram: Tensor) -> Tensor:
-    """`inverse_root` without its factor, so that one band can be set beside another."""
+    """Return `inverse_root` with its unknown factor removed, so that all bands have one scale."""
     top = gram.amax((1, 2), keepdim=True)
     norm = torch.linalg.vector_norm(gram / top, dim=(1, 2), keepdim=True).mul_(top)
     return inverse_root(gram).mul_(norm.rsqrt_().nan_to_num_(posinf=0))
