@@ -1,4 +1,4 @@
-"""DP-SGD: per-example clipping in one backward pass, Gaussian noise, and its accounting."""
+"""Trains with DP-SGD: clips each example's gradient, adds Gaussian noise, and reports ε."""
 
 from kfacopt.privacy.accounting import noise_multiplier_for
 from kfacopt.privacy.optimizer import PrivateOptimizer

@@ -1,4 +1,4 @@
-"""Works out what Poisson-sampled Gaussian steps cost, by dp-accounting's PLD accountant."""
+"""Computes the ε of Poisson-sampled Gaussian steps, with dp-accounting's PLD accountant."""
 
 import math
 from collections import Counter
@@ -11,37 +11,37 @@ from kfacopt.messages import check_count, check_number
 Steps = Mapping[tuple[float, float], int]
 """The number of steps at each sampling rate and noise multiplier."""
 
-_MOST_LEVELS = 32
+_MAX_NOISE_LEVELS = 32
 """The accountant's time grows with the number of different noise multipliers."""
 
-_MOST_POINTS = 400_000
-"""Its time and memory also grow with its grids of privacy losses. They hold about so many."""
+_MAX_GRID_POINTS = 400_000
+"""The accountant's time and memory grow with the points in its grids of privacy losses."""
 
-_FINEST_INTERVAL = 1e-4
-"""That between a grid's points. It is the library's default."""
+_MIN_GRID_INTERVAL = 1e-4
+"""The smallest distance between a grid's points. It is dp-accounting's default."""
 
-_LEAST_NOISE = 0.05
+_MIN_NOISE = 0.05
 """Below this, one step's privacy loss overflows the accountant's exponentials."""
 
 _ROUNDING = 1e-15
-"""Allows for what the accountant's Fourier transforms lose of δ, for each step. It is ample.
+"""An ample bound, for each step, on the error in δ from the accountant's Fourier transforms.
 
 A smaller δ goes to the Rényi accountant, which is looser but has no such error.
 """
 
-_TOLERANCE = 5e-4
+_LOG_NOISE_TOLERANCE = 5e-4
 
 
 def epsilon_of(steps: Steps, delta: float) -> float:
     """Return an upper bound on ε, for data sets that differ by adding or removing one example."""
     check_number("delta", delta, positive=True, below=1)
-    library = _library()
+    library = _import_dp_accounting()
     if not steps or not (least_noise := min(noise for _, noise in steps)):
         return math.inf if steps else 0.0
     # Without the gain from sampling, Gaussian steps have a closed form (Bun and Steinke, 2016).
     rho = sum(count / 2 / noise / noise for (_, noise), count in steps.items())
     loose_bound = rho + 2 * math.sqrt(rho * math.log(1 / delta))
-    if least_noise < _LEAST_NOISE:
+    if least_noise < _MIN_NOISE:
         return loose_bound
     steps = _with_few_levels(steps)
     if (interval := _grid_interval(steps)) > 1:
@@ -66,9 +66,9 @@ def noise_multiplier_for(
     steps: int | None = None,
     epochs: float | None = None,
 ) -> float:
-    """Return the least noise, to within 0.1%, at which so many steps cost no more than `epsilon`.
+    """Return the least noise, to within 0.1%, at which the run costs no more than `epsilon`.
 
-    Give `steps`, or `epochs`: so many passes over `PrivateOptimizer.loader(dataset)`.
+    Give `steps`, or `epochs`: the number of passes over `PrivateOptimizer.loader(dataset)`.
     """
     check_number("epsilon", epsilon, positive=True)
     check_number("delta", delta, positive=True, below=1)
@@ -79,7 +79,7 @@ def noise_multiplier_for(
         check_number("epochs", epochs, positive=True)
         steps = math.ceil((epochs or 0) * steps_per_epoch(rate))
     check_count("steps", steps)
-    _library()
+    _import_dp_accounting()
     from scipy.optimize import brentq  # dp-accounting installs it
 
     @cache
@@ -95,9 +95,9 @@ def noise_multiplier_for(
     while excess(high - 1) <= 0:
         if (high := high - 1) <= -2:
             raise ValueError(f"epsilon={epsilon}, delta={delta} needs almost no noise. Lower them.")
-    log_noise = brentq(excess, high - 1, high, xtol=_TOLERANCE)
+    log_noise = brentq(excess, high - 1, high, xtol=_LOG_NOISE_TOLERANCE)
     while excess(log_noise) > 0:
-        log_noise += _TOLERANCE
+        log_noise += _LOG_NOISE_TOLERANCE
     return math.exp(log_noise)
 
 
@@ -123,22 +123,22 @@ def _grid_interval(steps: Steps) -> float:
         variance += count * min(rate**2 * math.expm1(noise**-2), rate * largest_loss**2)
     # Each level's grid spans one step's losses, and the last one spans their sum's tails.
     width = ranges + 20 * math.sqrt(variance) + variance * len(steps) / ranges
-    return max(_FINEST_INTERVAL, width / _MOST_POINTS)
+    return max(_MIN_GRID_INTERVAL, width / _MAX_GRID_POINTS)
 
 
 def _with_few_levels(steps: Steps) -> Steps:
     """Round a long schedule's noise down to a few levels, which can only raise ε."""
     levels = {noise for _, noise in steps}
-    if len(levels) <= _MOST_LEVELS:
+    if len(levels) <= _MAX_NOISE_LEVELS:
         return steps
     least, rounded = min(levels), Counter[tuple[float, float]]()
-    ratio = max(1.005, (max(levels) / least) ** (1 / _MOST_LEVELS))
+    ratio = max(1.005, (max(levels) / least) ** (1 / _MAX_NOISE_LEVELS))
     for (rate, noise), count in steps.items():
         rounded[rate, least * ratio ** math.floor(math.log(noise / least, ratio))] += count
     return rounded
 
 
-def _library() -> Any:
+def _import_dp_accounting() -> Any:
     try:
         import dp_accounting
     except ImportError as error:

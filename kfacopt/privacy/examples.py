@@ -14,20 +14,20 @@ from kfacopt.containers import leaves_of, map_leaves, parts_of, with_leaves, wit
 
 @dataclass(frozen=True)
 class Stack:
-    """Batches of one example that differ only in their tensors' values."""
+    """A stack holds batches of one example that differ only in their tensors' values."""
 
     layout: Any
-    """Any one of them."""
+    """One of those batches, for its containers and constants."""
     tensors: Sequence[Tensor]
     """Their tensors, stacked along a new first axis."""
-    places: Tensor
+    indices: Tensor
     """Where each example is in the whole batch."""
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
     def __getitem__(self, rows: Tensor | slice) -> "Stack":
-        return Stack(self.layout, [x[rows] for x in self.tensors], self.places[rows])
+        return Stack(self.layout, [x[rows] for x in self.tensors], self.indices[rows])
 
     def example(self, *row: Tensor) -> Any:
         """Return the layout with copies of these tensors, as `loss_of` may change them in place."""
@@ -41,32 +41,37 @@ class Stack:
             return x.to(*args, **kwargs) if isinstance(x, rnn.PackedSequence) else x
 
         tensors = [x.to(*args, **kwargs) for x in self.tensors]
-        return Stack(map_leaves(move_packed, self.layout), tensors, self.places)
+        return Stack(map_leaves(move_packed, self.layout), tensors, self.indices)
 
 
 class Examples:
-    """A batch, or a part of one, whose examples are not joined into one tensor."""
+    """This holds a batch, or a part of one, whose examples are not joined into one tensor."""
 
     def __init__(self, singles: Iterable[Any]) -> None:
-        """`singles` are batches of one example each."""
-        by_form: dict[Hashable, list[tuple[int, Any]]] = {}
-        for place, single in enumerate(singles):
-            by_form.setdefault(_form(single), []).append((place, single))
-        self.stacks = [_stack(*zip(*members, strict=True)) for members in by_form.values()]
+        """Group `singles`, which are batches of one example each, into stacks."""
+        by_structure: dict[Hashable, dict[int, Any]] = {}
+        for index, single in enumerate(singles):
+            by_structure.setdefault(_structure(single), {})[index] = single
+        self.stacks: list[Stack] = []
+        for members in by_structure.values():
+            rows = ([x for x in leaves_of(y) if isinstance(x, Tensor)] for y in members.values())
+            tensors = [torch.stack(column) for column in zip(*rows, strict=True)]
+            indices = torch.tensor(list(members), device="cpu")
+            self.stacks.append(Stack(members[min(members)], tensors, indices))
 
     def __len__(self) -> int:
         return sum(map(len, self.stacks))
 
     def __iter__(self) -> Iterator[Any]:
-        by_place = {
-            place: stack.example(*(x[row] for x in stack.tensors))
+        by_index = {
+            index: stack.example(*(x[row] for x in stack.tensors))
             for stack in self.stacks
-            for row, place in enumerate(stack.places.tolist())
+            for row, index in enumerate(stack.indices.tolist())
         }
-        return (by_place[place] for place in range(len(by_place)))
+        return (by_index[index] for index in range(len(by_index)))
 
     def __contains__(self, key: object) -> bool:
-        """Trainer asks whether it has labels to count, and no example's loss may use that count."""
+        """Return False. Trainer looks for labels to count, and no loss may use that count."""
         return False
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -82,22 +87,22 @@ class Examples:
         return moved
 
 
-def joined(singles: Sequence[Any], template: Any) -> Any:
+def join_examples(singles: Sequence[Any], template: Any) -> Any:
     """Return one batch in the containers of `template`, which is a single example as well.
 
-    A part is an ordinary tensor or list if it has the template's form in every example, and
+    A part is an ordinary tensor or list if it has the template's structure in every example, and
     `Examples` otherwise. Either way `stacks_of` gives back exactly what went in.
     """
-    if (parts := _whole_parts(template)) is not None:
-        others = [_whole_parts(x) or {} if type(x) is type(template) else {} for x in singles]
+    if (parts := _safe_parts(template)) is not None:
+        others = [_safe_parts(x) or {} if type(x) is type(template) else {} for x in singles]
         if all(list(other) == list(parts) for other in others):
-            columns = {key: joined([other[key] for other in others], parts[key]) for key in parts}
+            columns = {key: join_examples([x[key] for x in others], parts[key]) for key in parts}
             return with_parts(template, columns)
     elif _is_list_of_one(template) and all(map(_is_list_of_one, singles)):
         return type(template)(item for (item,) in singles)
     elif _is_array_of_one(template) and all(_is_array_of_one(x, template) for x in singles):
         return sys.modules["numpy"].concatenate([template[:0], *singles])
-    elif {_form(template), *map(_form, singles)} == {_form(template)}:
+    elif {_structure(template), *map(_structure, singles)} == {_structure(template)}:
         if isinstance(template, Tensor) and template.shape[:1] == (1,):
             return torch.cat([template[:0], *singles])
         if _is_constant(template):
@@ -110,7 +115,7 @@ def stacks_of(batch: Any) -> list[Stack]:
     if isinstance(batch, Examples):
         return batch.stacks
     leaves = list(leaves_of(batch))
-    lengths = {_length(x) for x in leaves if not _is_constant(x)}
+    lengths = {_row_count(x) for x in leaves if not _is_constant(x)}
     if None in lengths or len(lengths) > 1:
         shapes = [list(x.shape) if hasattr(x, "shape") else type(x).__name__ for x in leaves]
         raise ValueError(
@@ -122,7 +127,7 @@ def stacks_of(batch: Any) -> list[Stack]:
     if all(isinstance(x, Tensor) or _is_constant(x) for x in leaves):
         tensors = [x.detach().unsqueeze(1) for x in leaves if isinstance(x, Tensor)]
         return [Stack(batch, tensors, torch.arange(count, device="cpu"))]
-    columns = [_singles(x, count) for x in leaves]
+    columns = [_split_rows(x, count) for x in leaves]
     return Examples(with_leaves(batch, row) for row in zip(*columns, strict=True)).stacks
 
 
@@ -135,14 +140,14 @@ def _is_list_of_one(value: Any) -> bool:
 
 
 def _is_array_of_one(value: Any, like: Any = None) -> bool:
-    """Whether it is a NumPy array of one row, with the shape and dtype of `like`."""
+    """Return whether it is a NumPy array of one row, with the shape and dtype of `like`."""
     if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
         return False
     like = value if like is None else like
     return bool(value.shape[:1] == (1,) and (value.shape, value.dtype) == (like.shape, like.dtype))
 
 
-def _whole_parts(value: Any) -> Mapping[Any, Any] | None:
+def _safe_parts(value: Any) -> Mapping[Any, Any] | None:
     """Return `parts_of(value)`, unless a copy would also take along attributes of that example."""
     if (parts := parts_of(value)) is None:
         return None
@@ -150,29 +155,23 @@ def _whole_parts(value: Any) -> Mapping[Any, Any] | None:
     return parts if is_rebuilt or set(getattr(value, "__dict__", ())) <= set(parts) else None
 
 
-def _form(value: Any) -> Hashable:
+def _structure(value: Any) -> Hashable:
     """Return a key that two examples share only if nothing but their tensors' values differs."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         return value.shape, value.dtype, value.device
-    if (parts := _whole_parts(value)) is not None:
-        return type(value), *((key, _form(part)) for key, part in parts.items())
+    if (parts := _safe_parts(value)) is not None:
+        return type(value), *((key, _structure(part)) for key, part in parts.items())
     return repr(value) if isinstance(value, int | float | str | None) else object()
 
 
-def _stack(places: Sequence[int], singles: Sequence[Any]) -> Stack:
-    rows = ([x for x in leaves_of(single) if isinstance(x, Tensor)] for single in singles)
-    tensors = [torch.stack(column) for column in zip(*rows, strict=True)]
-    return Stack(singles[0], tensors, torch.tensor(places, device="cpu"))
-
-
-def _length(leaf: Any) -> int | None:
+def _row_count(leaf: Any) -> int | None:
     if isinstance(leaf, rnn.PackedSequence):
         return int(leaf.batch_sizes[0])
     has_rows = isinstance(leaf, list | tuple | Examples) or getattr(leaf, "ndim", 0) > 0
     return len(leaf) if has_rows else None
 
 
-def _singles(leaf: Any, count: int) -> list[Any]:
+def _split_rows(leaf: Any, count: int) -> list[Any]:
     if isinstance(leaf, Examples):
         return list(leaf)
     if isinstance(leaf, rnn.PackedSequence):

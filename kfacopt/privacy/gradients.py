@@ -12,27 +12,29 @@ from kfacopt.containers import leaves_of, map_leaves
 from kfacopt.devices import traits
 from kfacopt.engine.graph import nodes_behind
 from kfacopt.privacy.examples import Stack
-from kfacopt.privacy.traces import forgetting
+from kfacopt.privacy.traces import undoing_assignments
 from kfacopt.privacy.wrapped import Trainable
 from kfacopt.samples.batch import Batch, Gathering, Gradients, explicit, stacked
 from kfacopt.samples.mapped import DivergedError, TooLargeError, mapped_gradients
 
 LossOf = Callable[[Any], Tensor]
 
+_FIX = "Compute the loss from the argument of loss_of alone, which is a batch of one example."
+
 _log = logging.getLogger("kfacopt")
 
 
 class Part(NamedTuple):
-    """Some of a batch's examples."""
+    """A part holds the gradients and losses of some of a batch's examples."""
 
     gradients: Batch
     losses: Tensor
-    places: Tensor
-    """Where each is in the whole batch."""
+    indices: Tensor
+    """Where each example is in the whole batch."""
 
 
 class ExampleGradients:
-    """Runs `loss_of` under `vmap` where that works, and otherwise in a loop.
+    """This runs `loss_of` under `vmap` where that works, and otherwise in a loop.
 
     Both give each example's own gradient, so neither the choice between them nor the size of the
     parts changes the sum.
@@ -52,71 +54,80 @@ class ExampleGradients:
         Args:
             whitened: The matrices whose A and B are to be kept as they are.
         """
-        function = function_key(loss_of)
-        device = self._trainable.device
-        budget = traits(device).example_elements
-        run, pending = checking_reads(loss_of, batch), [stack.to(device) for stack in stacks]
+        function, run = function_key(loss_of), _with_read_checks(loss_of, batch)
+        pending = [stack.to(self._trainable.device) for stack in stacks]
         while pending:
-            stack = pending.pop()
-            is_mapped = function not in self._unmappable and bool(stack.tensors)
-            key = function, is_mapped and tuple(x.shape[1:] for x in stack.tensors)
-            # A loop forms whole gradients. Under vmap, one example goes first to be measured.
-            elements = self._elements.get(key, budget) if is_mapped else 4 * self._trainable.numel
-            size = max(1, min(self._physical_batch_size or budget, budget // elements))
-            if len(stack) > size:
-                pending.append(stack[size:])
-                stack = stack[:size]
-            if not is_mapped:
+            key = self._vmap_key(function, pending[-1])
+            stack = self._pop_part(pending, key)
+            if key is None:
                 yield self._in_a_loop(run, stack)
-                run = loss_of
+                run = loss_of  # the read checks are slow, so later parts skip them
                 continue
             try:
-                part, self._elements[key] = self._mapped(run, stack, whitened, 2 * budget)
-            except DivergedError as error:
+                part, self._elements[key] = self._with_vmap(run, stack, whitened)
+            except DivergedError as error:  # each branch can still run under vmap
                 pending += [stack[error.args[0]], stack[~error.args[0]]]
             except TooLargeError as error:
                 self._elements[key] = error.args[0]
                 pending.append(stack)
-            except Exception as error:  # if it is the function's own, the loop raises it again
+            except Exception as error:  # if loss_of is at fault, the loop raises it again
                 _log.info("The examples run in a loop, as vmap cannot run the function: %s", error)
                 yield self._in_a_loop(run, stack[:1])
                 self._unmappable.add(function)
                 pending += [stack[1:]] if len(stack) > 1 else []
             else:
                 yield part
-                del part  # before the next is made
+                del part  # to free its memory before the next is made
                 run = loss_of
 
-    def _mapped(
-        self, loss_of: LossOf, stack: Stack, whitened: Collection[Tensor], limit: int
+    def _vmap_key(self, function: object, stack: Stack) -> object:
+        """Return the stack's key in `_elements`, or None if it must run in a loop."""
+        shapes = tuple(x.shape[1:] for x in stack.tensors)
+        return (function, shapes) if shapes and function not in self._unmappable else None
+
+    def _pop_part(self, pending: list[Stack], key: object) -> Stack:
+        """Remove and return as many examples of the last stack as fit the device's budget."""
+        stack, budget = pending.pop(), traits(self._trainable.device).example_elements
+        if key is not None:  # under vmap, one example goes first, to be measured
+            elements = self._elements.get(key, budget)
+        else:  # a loop forms whole gradients
+            elements = 4 * sum(parameter.numel() for parameter in self._trainable.names)
+        size = max(1, min(self._physical_batch_size or budget, budget // elements))
+        if len(stack) <= size:
+            return stack
+        pending.append(stack[size:])
+        return stack[:size]
+
+    def _with_vmap(
+        self, loss_of: LossOf, stack: Stack, whitened: Collection[Tensor]
     ) -> tuple[Part, int]:
         trainable, gathering = self._trainable, Gathering(whitened)
-        with forgetting(trainable.model):
+        with undoing_assignments(trainable.model):
             losses, others, elements = mapped_gradients(
                 lambda *row: _scalar(loss_of(stack.example(*row))),
                 stack.tensors,
                 trainable.names,
                 trainable.layers,
                 gathering.add,
-                limit,
+                2 * traits(trainable.device).example_elements,
             )
         gathering.formed += explicit(others)
-        return Part(gathering.batch(len(stack)), losses, stack.places), elements
+        return Part(gathering.batch(len(stack)), losses, stack.indices), elements
 
     def _in_a_loop(self, loss_of: LossOf, stack: Stack) -> Part:
         parameters = list(self._trainable.names)
         losses, rows = [], list[Gradients]()
         for n in range(len(stack)):
-            with forgetting(self._trainable.model):
+            with undoing_assignments(self._trainable.model):
                 loss = _scalar(loss_of(stack.example(*(x[n] for x in stack.tensors))))
                 rows.append(_gradients(loss, parameters))
             losses.append(loss.detach())
         gradients = Batch([], len(stack), formed=explicit(stacked(rows, parameters)))
-        return Part(gradients, torch.stack([x.to(losses[0]) for x in losses]), stack.places)
+        return Part(gradients, torch.stack([x.to(losses[0]) for x in losses]), stack.indices)
 
 
 def function_key(loss_of: LossOf) -> object:
-    """Return what stays the same when a loop makes its lambda anew at each step."""
+    """Return a key for `loss_of` that stays the same if a loop makes a new lambda at each step."""
     return getattr(loss_of, "__code__", type(loss_of))
 
 
@@ -137,14 +148,11 @@ def _scalar(loss: object) -> Tensor:
     return loss.reshape(())
 
 
-_FIX = "Compute the loss from the argument of loss_of alone, which is a batch of one example."
-
-
-def checking_reads(loss_of: Callable[[Any], Tensor], batch: Any) -> Callable[[Any], Tensor]:
-    """Return `loss_of`, made to raise where either mistake shows."""
+def _with_read_checks(loss_of: LossOf, batch: Any) -> LossOf:
+    """Return `loss_of`, made to raise if it reads the whole batch or ignores its example."""
 
     def checked(example: Any) -> Tensor:
-        with _Reads(example, batch) as reads:
+        with _ReadTracker(example, batch) as reads:
             loss = loss_of(example)
         if reads.reads_batch:
             raise ValueError(f"loss_of reads the whole batch, so no bound would hold. {_FIX}")
@@ -156,8 +164,8 @@ def checking_reads(loss_of: Callable[[Any], Tensor], batch: Any) -> Callable[[An
     return checked
 
 
-class _Reads(TorchFunctionMode):
-    """Notes whether any torch function is given one of the example's or the batch's tensors."""
+class _ReadTracker(TorchFunctionMode):
+    """This mode notes whether a torch function is given the example's or the batch's tensors."""
 
     def __init__(self, example: Any, batch: Any) -> None:
         super().__init__()
@@ -175,25 +183,22 @@ class _Reads(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")
         for argument in (*args, *kwargs.values()):
             for x in argument if type(argument) in (list, tuple) else [argument]:
                 self.reads_example |= id(x) in self._example
-                self.reads_batch |= id(x) in self._batch and not _gets_device_or_dtype(func)
+                self.reads_batch |= id(x) in self._batch and attribute not in ("device", "dtype")
         return func(*args, **kwargs)
 
 
-def _gets_device_or_dtype(func: Any) -> bool:
-    return getattr(getattr(func, "__self__", None), "__name__", "") in ("device", "dtype")
-
-
 class _Unreadable:
-    """Any use of it raises."""
+    """This replaces an example's value, and raises on any use."""
 
     __bool__ = __eq__ = __repr__ = None  # type: ignore[assignment]
 
 
-def _runs_without(loss_of: Callable[[Any], Tensor], example: Any) -> bool:
-    """Whether `loss_of` runs with nothing in the example. torch does not see a text being read."""
+def _runs_without(loss_of: LossOf, example: Any) -> bool:
+    """Return whether `loss_of` runs on unreadable values. torch cannot see it read a string."""
     try:
         with torch.no_grad():
             loss_of(map_leaves(lambda _: _Unreadable(), example))

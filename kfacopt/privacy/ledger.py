@@ -20,7 +20,7 @@ _ATTRIBUTE = "_kfacopt_privacy_ledger"
 
 
 class Entry(NamedTuple):
-    """A kind of step. Each optimizer has its own `run`, so that ledgers can be merged."""
+    """An entry describes a kind of step. Each optimizer has a new `run`, so ledgers can merge."""
 
     run: int
     rate: float
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 
 @dataclass(eq=False)
 class Record:
-    """What a ledger holds. A copy or a pickle of it is its text, and so needs no kfacopt."""
+    """A record holds a ledger's data. It is copied and pickled as text, which needs no kfacopt."""
 
     counts: Counter[Entry] = field(default_factory=Counter)
     assigned: dict[str, Any] = field(default_factory=dict)
@@ -61,24 +61,31 @@ class Record:
 
 
 class Ledger:
-    """The optimizer's groups, and every module that has weights, refer to one record.
+    """A ledger keeps one record in the optimizer's groups and on every module that has weights.
 
-    So it outlasts the optimizer, a copy of the model, another model around the same parts, and the
-    merging of an adapter into frozen weights.
+    So the count survives a new optimizer, a copy of the model, another model around the same
+    modules, and the merging of an adapter into frozen weights.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._model, self._optimizer, self.record = model, optimizer, Record()
 
-    def enter(self, entry: Entry) -> None:
-        self._gather()
+    def count_step(self, entry: Entry) -> None:
+        self._merge_copies()
         self.record.counts[entry] += 1
+
+    def totals(self) -> Counter[tuple[float, float, bool]]:
+        """Return the number of steps by rate, noise multiplier and `was_drawn`, over all runs."""
+        self.write()
+        totals = Counter[tuple[float, float, bool]]()
+        for entry, count in self.record.counts.items():
+            totals[entry[1:]] += count
+        return totals
 
     def epsilon(self, delta: float) -> float:
         """Return an upper bound on ε, or raise if the steps have none."""
-        self.write()
         steps, undrawn = Counter[tuple[float, float]](), 0
-        for (_, rate, noise, was_drawn), count in self.record.counts.items():
+        for (rate, noise, was_drawn), count in self.totals().items():
             steps[rate, noise] += count
             undrawn += 0 if was_drawn else count
         epsilon = epsilon_of(steps, delta)
@@ -92,12 +99,12 @@ class Ledger:
 
     def reset(self) -> None:
         self.record = Record(assigned=self.record.assigned)
-        self._share()
+        self._attach()
         self.write()
 
     def write(self, *_: object) -> None:
         """Put the record's text in the groups. It grows with a schedule, so no step does this."""
-        self._gather()
+        self._merge_copies()
         set_in_groups(self._optimizer, LEDGER, self.record.dump())
 
     def close(self) -> None:
@@ -105,15 +112,15 @@ class Ledger:
         if self.record in saved_values(self._optimizer.param_groups, LEDGER):
             set_in_groups(self._optimizer, LEDGER, self.record.dump())
 
-    def _gather(self) -> None:
+    def _merge_copies(self) -> None:
         """Count every step in any copy, once. Going back to a checkpoint gives no budget back."""
         copies = saved_values(self._optimizer.param_groups, LEDGER)
         copies |= saved_values(map(vars, self._model.modules()), _ATTRIBUTE)
         for other in copies - {self.record}:
             self.record.counts |= Record.parse(other).counts
-        self._share()
+        self._attach()
 
-    def _share(self) -> None:
+    def _attach(self) -> None:
         set_in_groups(self._optimizer, LEDGER, self.record)
         for module in self._model.modules():
             if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:

@@ -12,17 +12,24 @@ from kfacopt.containers import leaves_of
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import digest
 from kfacopt.isolation import host_streams_seeded, own_stream
-from kfacopt.privacy.examples import Examples, joined
+from kfacopt.privacy.examples import Examples, join_examples
 from kfacopt.privacy.noise import secret_streams
+
+_ONE_STEP_EACH = (
+    "Give each of the loader's batches, whole, to backward once, and then call step(), even if it "
+    "is empty. To leave an example out, let loss_of return zero. To accumulate, pass "
+    "accumulation_steps= to the loader. To resume or to prefetch, use one loader with steps=. "
+    "To evaluate, use an ordinary DataLoader."
+)
 
 
 class Fetcher:
-    """Turns a batch's indices into batches of one example, and those into one batch."""
+    """A fetcher turns a batch's indices into batches of one example, and those into one batch."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], alone: bool) -> None:
         self.dataset, self._collate, self._alone = dataset, collate, alone
         self.template: Any = None
-        """The first example, as of this pass. Ordinary tensors always have its shapes."""
+        """The first example, fetched once a pass. Only tensors of its shapes are joined."""
 
     def singles(self, indices: list[int]) -> list[Any]:
         with secret_streams(()):
@@ -33,20 +40,22 @@ class Fetcher:
             return Examples(singles)
         if self.template is None:
             (self.template,) = self.singles([0])
-        return joined(singles, self.template)
+        return join_examples(singles, self.template)
 
-    def describe(self) -> tuple[int, int]:
+    def length_and_digest(self) -> tuple[int, int]:
         """Return the length, and a digest of some examples that differs if their order does."""
 
         def read(index: int) -> list[object]:
             with own_stream(0, ()), host_streams_seeded(0, 0):
                 leaves = leaves_of(self._fetch(index))
-            return [x.tolist() if hasattr(x, "tolist") else x for x in leaves if _has_value(x)]
+            values = (x.tolist() if hasattr(x, "tolist") else x for x in leaves)
+            # Other objects print their address, which differs between processes.
+            return [x for x in values if isinstance(x, int | float | str | bytes | list | tuple)]
 
         length = len(self.dataset)
         indices = range(0, length, length // 16 + 1)
         first, again = (digest(list(map(read, indices))) for _ in range(2))
-        return length, first if first == again else 0  # it has randomness of its own
+        return length, first if first == again else 0  # a random data set cannot be compared
 
     def _fetch(self, index: int) -> Any:
         """Return what a `DataLoader` would give its `collate_fn` for a batch of this example."""
@@ -54,8 +63,8 @@ class Fetcher:
         return fetch_many([index]) if fetch_many else [self.dataset[index]]
 
 
-class FetchedAlone:
-    """Stands for the data set in a `DataLoader`, and differs only in how it fetches a batch."""
+class DatasetProxy:
+    """This proxy for the data set makes a `DataLoader` fetch each example separately."""
 
     _fetcher: Fetcher
 
@@ -72,7 +81,7 @@ class FetchedAlone:
         return self._fetcher.dataset[index]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # as pickle asks, before there is a fetcher
+        if name.startswith("__"):  # pickle asks for these before there is a fetcher
             raise AttributeError(name)
         return getattr(self._fetcher.dataset, name)
 
@@ -80,22 +89,9 @@ class FetchedAlone:
         setattr(self._fetcher.dataset, name, value)
 
 
-def _has_value(leaf: Any) -> bool:
-    """Other objects print their address."""
-    return isinstance(leaf, int | float | str | bytes | list | tuple) or hasattr(leaf, "tolist")
-
-
-_ONE_STEP_EACH = (
-    "Give each of the loader's batches, whole, to backward once, and then call step(), even if it "
-    "is empty. To leave an example out, let loss_of return zero. To accumulate, pass "
-    "accumulation_steps= to the loader. To resume or to prefetch, use one loader with steps=. "
-    "To evaluate, use an ordinary DataLoader."
-)
-
-
 @dataclass
 class Draw:
-    """One step's batch."""
+    """A draw describes the batch that was sampled for one step."""
 
     size: int
     ranks: int
@@ -104,7 +100,7 @@ class Draw:
 
 
 class Draws:
-    """The batches that wait for their steps, in order.
+    """This queues the batches that have been drawn and wait for their steps.
 
     A loop may move, reshape or index with a batch, so it is recognised by its size. Workers draw
     ahead, and frameworks resume by dropping draws that were never fetched.
@@ -137,18 +133,16 @@ class Draws:
         return self.queue[0] if self.queue else None
 
     def check_batch(self, batch: Any, examples: int, function: object) -> None:
-        """Raise unless the batch can have been drawn. It brings the step to `examples`."""
+        """Raise unless the loader can have drawn the batch. `examples` is the step's total."""
         if (draw := self.current()) is None:
             return
         if examples > draw.size:
             raise _mismatch(examples, draw)
         leaves = list(leaves_of(batch))
-        for place, leaf in enumerate(leaves):
+        for position, leaf in enumerate(leaves):
             shape = list(getattr(leaf, "shape", ()))[1:]
-            if (
-                shape
-                and self._shapes.setdefault(key := (function, len(leaves), place), shape) != shape
-            ):
+            key = function, len(leaves), position
+            if shape and self._shapes.setdefault(key, shape) != shape:
                 raise ValueError(
                     f"The examples' shape has changed from {self._shapes[key]} to {shape}. If the "
                     "loop pads or trims a batch, one example changes the others. Leave that to "
@@ -166,19 +160,13 @@ class Draws:
             )
 
     def end_step(self) -> bool:
-        """Return whether a batch was drawn for the step."""
+        """Remove the step's draw from the queue, and return whether there was one."""
         self._steps += 1
         return self.current() is not None and bool(self.queue.popleft())
 
 
-def _mismatch(examples: int, draw: Draw) -> RuntimeError:
-    return RuntimeError(
-        f"This step has {examples} examples, but {draw.size} were drawn for it. {_ONE_STEP_EACH}"
-    )
-
-
 class _Indices(list[int]):
-    """These mark their draw as fetched when they are read, or sent to a worker."""
+    """These indices mark their draw as fetched when they are read, or sent to a worker."""
 
     def __init__(self, indices: Sequence[int], draw: Draw) -> None:
         super().__init__(indices)
@@ -194,7 +182,7 @@ class _Indices(list[int]):
 
 @dataclass
 class PoissonBatches:
-    """A batch sampler that puts each example in each batch with probability `rate`.
+    """This batch sampler puts each example in each batch with probability `rate`.
 
     Each of its `steps` batches comes in `parts` lists of indices, from this rank's share.
     """
@@ -214,7 +202,7 @@ class PoissonBatches:
         self.fetcher.template = None
         ranks = self.placement.known_ranks()  # only now, as frameworks make the process group late
         if ranks.size > 1:
-            self.draws.dataset_digest = self.fetcher.describe()
+            self.draws.dataset_digest = self.fetcher.length_and_digest()
         share = range(ranks.rank, len(self.fetcher.dataset), ranks.size)
         for _ in range(self.steps):
             batch = list(_poisson_sample(share, self.rate))
@@ -225,7 +213,13 @@ class PoissonBatches:
 
 def _poisson_sample(indices: range, rate: float) -> Iterator[int]:
     """Yield each index with probability `rate`. The gaps between them are geometric."""
-    generator, place = secrets.SystemRandom(), -1
+    generator, position = secrets.SystemRandom(), -1
     hazard = math.inf if rate == 1 else -math.log1p(-rate)
-    while (place := place + 1 + int(generator.expovariate(hazard))) < len(indices):
-        yield indices[place]
+    while (position := position + 1 + int(generator.expovariate(hazard))) < len(indices):
+        yield indices[position]
+
+
+def _mismatch(examples: int, draw: Draw) -> RuntimeError:
+    return RuntimeError(
+        f"This step has {examples} examples, but {draw.size} were drawn for it. {_ONE_STEP_EACH}"
+    )

@@ -32,7 +32,7 @@ def noise_like(tensors: Sequence[Tensor], deviation: float, secure: bool) -> dic
 
 
 def secret_generator(device: torch.device) -> torch.Generator:
-    """Return a generator that the operating system has seeded. None is ever reused or saved."""
+    """Return a generator that the operating system has seeded. It is never reused or saved."""
     generator = torch.Generator(device).manual_seed(secrets.randbits(64))
     if device.type == "cpu":
         internals.fill_cpu_generator(generator, secrets.token_bytes)

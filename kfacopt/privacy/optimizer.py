@@ -1,4 +1,4 @@
-"""DP-SGD (Abadi et al., 2016), around any optimizer."""
+"""Wraps any optimizer in DP-SGD (Abadi et al., 2016)."""
 
 import json
 import warnings
@@ -22,7 +22,7 @@ from kfacopt.privacy.accounting import sampling_rate, steps_per_epoch
 from kfacopt.privacy.clipping import AdaptiveClipping, Bounds
 from kfacopt.privacy.gradients import LossOf
 from kfacopt.privacy.ledger import LEDGER, Record, saved_values, set_in_groups
-from kfacopt.privacy.loader import FetchedAlone, Fetcher, PoissonBatches
+from kfacopt.privacy.loader import DatasetProxy, Fetcher, PoissonBatches
 from kfacopt.privacy.mechanism import Mechanism
 from kfacopt.privacy.whitening import Whitening
 from kfacopt.privacy.wrapped import Trainable
@@ -30,9 +30,9 @@ from kfacopt.privacy.wrapped import Trainable
 _DAMPING, _WHITEN_EVERY = 1.0, 10
 
 _ADAPTIVE_BOUND = "privacy_max_norm"
-"""Its key in a checkpoint's parameter groups. It follows from noised counts alone."""
+"""The adaptive bound's key in a checkpoint's groups. It depends on noised counts alone."""
 
-_UPGRADE = """backward takes a function of one example and a batch, since losses that were computed
+_USAGE = """backward takes a function of one example and a batch, since losses that were computed
 together can leak each other. In place of
     optimizer.backward(F.cross_entropy(model(x), y, reduction="none"))
 write
@@ -40,7 +40,7 @@ write
 
 
 class PrivateOptimizer(Optimizer):
-    """Steps `optimizer` along `(Σ clipped gradients + noise) / expected_batch_size`.
+    """This steps `optimizer` along `(Σ clipped gradients + noise) / expected_batch_size`.
 
     Args:
         optimizer: Takes the step. Its parameter groups and state are this one's too.
@@ -66,7 +66,7 @@ class PrivateOptimizer(Optimizer):
         process_group: The ranks that train this model, as for `KFAC`.
     """
 
-    # This makes GradScaler call `step` whatever it found, and leave its mark, so it can be refused.
+    # This makes GradScaler set `found_inf` and always call `step`, which can then refuse it.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -154,7 +154,7 @@ class PrivateOptimizer(Optimizer):
 
     @property
     def noise_multiplier(self) -> float:
-        """This may be assigned between steps. Each step is accounted at its own."""
+        """The noise's deviation over C. Assign it between steps; each is accounted at its value."""
         return self._mechanism.noise_multiplier
 
     @noise_multiplier.setter
@@ -167,8 +167,8 @@ class PrivateOptimizer(Optimizer):
 
     @property
     def max_norm(self) -> float | dict[str, float]:
-        """This may be assigned between steps."""
-        bounds = self._mechanism.bounds.of_module
+        """The bound on each example's gradient. It may be assigned between steps."""
+        bounds = self._mechanism.bounds.by_module
         return bounds[""] if bounds.keys() == {""} else dict(bounds)
 
     @max_norm.setter
@@ -206,7 +206,7 @@ class PrivateOptimizer(Optimizer):
             dataset: The whole data set, in the same order on every rank. Each draws from its share.
             steps: The number of batches. By default, an epoch's worth.
             alone: Whether a batch is one object that only `backward` opens, as frameworks need.
-            accumulation_steps: Each batch comes in so many parts, with one step after the last.
+            accumulation_steps: Each batch comes in this many parts, with one step after the last.
             options: For `DataLoader`, such as `num_workers` or `collate_fn`.
         """
         check_count("steps", steps, optional=True)
@@ -232,8 +232,8 @@ class PrivateOptimizer(Optimizer):
             mechanism.draws,
             mechanism.placement,
         )
-        stand_in: Any = FetchedAlone(fetcher)
-        return DataLoader(stand_in, batch_sampler=batches, collate_fn=fetcher.join, **options)
+        proxy: Any = DatasetProxy(fetcher)
+        return DataLoader(proxy, batch_sampler=batches, collate_fn=fetcher.join, **options)
 
     @torch.compiler.disable
     def backward(self, loss_of: LossOf, batch: Any = None) -> Tensor:
@@ -248,7 +248,7 @@ class PrivateOptimizer(Optimizer):
         """
         self._check_open()
         if not callable(loss_of) or batch is None:
-            raise TypeError(_UPGRADE)
+            raise TypeError(_USAGE)
         return self._mechanism.add(loss_of, batch)
 
     @torch.compiler.disable
@@ -257,8 +257,8 @@ class PrivateOptimizer(Optimizer):
         self._check_open()
         mechanism = self._mechanism
         if hasattr(self, "found_inf"):
-            for mark in "found_inf", "grad_scale":
-                vars(self).pop(mark, None)
+            for attribute in "found_inf", "grad_scale":
+                vars(self).pop(attribute, None)
             mechanism.discard()
             raise RuntimeError(
                 "A GradScaler would change the bound, and skip steps according to the data. Use "
@@ -302,10 +302,10 @@ class PrivateOptimizer(Optimizer):
         self._mechanism.ledger.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return that of `optimizer`, with the ledger. It has no random state or private data."""
+        """Return `optimizer`'s state and the ledger. They hold no random state or private data."""
         wrapped.forward_assignments()
         if self._mechanism.adaptive is not None:
-            bounds = json.dumps(self._mechanism.bounds.of_module)
+            bounds = json.dumps(self._mechanism.bounds.by_module)
             set_in_groups(self._optimizer, _ADAPTIVE_BOUND, bounds)
         self._mechanism.ledger.write()
         return self._optimizer.state_dict()
@@ -322,7 +322,7 @@ class PrivateOptimizer(Optimizer):
         assigned = ledgers[0].assigned
         for text in saved_values(groups, _ADAPTIVE_BOUND) if mechanism.adaptive else ():
             assigned["max_norm"] = json.loads(text)
-        Bounds(assigned.get("max_norm", self.max_norm), mechanism.trainable)  # it may refuse
+        Bounds(assigned.get("max_norm", self.max_norm), mechanism.trainable)  # to raise early
         mechanism.ledger.write()
         self._optimizer.load_state_dict(state_dict)
         mechanism.resume()

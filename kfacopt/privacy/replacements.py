@@ -1,7 +1,6 @@
-"""Replacements for a norm and a loss that would tie a batch's examples together."""
+"""Replaces BatchNorm and the usual language-model loss, which would tie examples together."""
 
 import math
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,35 +16,30 @@ def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
     running statistics are dropped; to keep a pretrained model's, use eval mode instead.
 
     Args:
-        groups: The most in the norm of an image. A `BatchNorm1d` gets one, since a channel may be a
-            single number there.
+        groups: The most groups for an image's norm. A `BatchNorm1d` gets one, since a channel may
+            be a single number there.
     """
+    standard_forwards = [kind.forward for kind in BATCH_NORMS]
     for name, part in model.named_modules():
-        usual = (kind.forward for kind in BATCH_NORMS)
-        if isinstance(part, BATCH_NORMS) and type(part).forward not in usual:
+        if isinstance(part, BATCH_NORMS) and type(part).forward not in standard_forwards:
             raise ValueError(
                 f"{name!r} ({type(part).__name__}) has a forward of its own, which would be lost. "
                 "Replace it yourself first."
             )
-    return _replaced(model, groups)
-
-
-def _replaced(module: Any, groups: int) -> nn.Module:
-    if isinstance(module, BATCH_NORMS):
-        has_space = isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d)
-        count = math.gcd(groups, module.num_features) if has_space else 1
-        new = nn.GroupNorm(count, module.num_features, module.eps, module.affine)
-        new.weight, new.bias = module.weight, module.bias
-        return new.train(module.training)
-    for name, child in module.named_children():
-        if (replaced := _replaced(child, groups)) is not child:
-            setattr(module, name, replaced)
-    result: nn.Module = module
-    return result
+    if isinstance(model, BATCH_NORMS):
+        has_space = isinstance(model, nn.BatchNorm2d | nn.BatchNorm3d)
+        count = math.gcd(groups, model.num_features) if has_space else 1
+        norm = nn.GroupNorm(count, model.num_features, model.eps, model.affine)
+        norm.weight, norm.bias = model.weight, model.bias
+        return norm.train(model.training)
+    for name, child in model.named_children():
+        if (replaced := replace_batch_norm(child, groups)) is not child:
+            setattr(model, name, replaced)
+    return model
 
 
 def causal_lm_loss(logits: Tensor, labels: Tensor, *, ignore_index: int = -100) -> Tensor:
-    """Each sequence's mean next-token cross-entropy, `[N]`; zero for one with no token to predict.
+    """Return each sequence's mean next-token cross-entropy, `[N]`, or zero if it has no target.
 
     The usual loss divides by the whole batch's count of tokens, which ties the examples together.
 

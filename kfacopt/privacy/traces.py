@@ -19,12 +19,12 @@ from kfacopt.samples.mixing import batch_norm_problem
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _COPIED_AT_FIRST, _COPIED_LATER = 2**26, 2**18
-"""How many parameter entries are copied. Of the rest, a change is found but cannot be undone."""
+"""How many parameter entries are copied. A change to the rest is seen but cannot be undone."""
 
 
 @contextmanager
-def leaving_no_trace(model: nn.Module, is_first_batch: bool) -> Iterator[None]:
-    """Raise if the block changes the model's state, and put that back.
+def refusing_state_changes(model: nn.Module, is_first_batch: bool) -> Iterator[None]:
+    """Raise if the model's state changes within this, and restore it.
 
     Args:
         is_first_batch: Whether to copy more. A model that writes nearly always does so at once.
@@ -49,8 +49,8 @@ def leaving_no_trace(model: nn.Module, is_first_batch: bool) -> Iterator[None]:
 
 
 @contextmanager
-def forgetting(model: nn.Module) -> Iterator[None]:
-    """Undo what a forward assigns to attributes and unsaved buffers, lest the next one see it."""
+def undoing_assignments(model: nn.Module) -> Iterator[None]:
+    """Undo what a forward assigns to attributes and unsaved buffers, to hide it from the next."""
     before = [(module, internals.unsaved_buffers(module)) for module in model.modules()]
     try:
         with attributes_kept(model) as kept:
@@ -66,32 +66,50 @@ def forgetting(model: nn.Module) -> Iterator[None]:
                     setattr(module, name, buffers[name])
 
 
-def _warn_of_counters(module: nn.Module, before: dict[str, Any]) -> None:
-    for name, now in vars(module).items():
-        if type(now) is int and type(before.get(name)) is int and now == before[name] + 1:
-            warnings.warn(
-                f"{type(module).__name__}.{name} seems to count forward passes. That would tell "
-                "the batches' sizes, so it is put back. Advance it in the loop, once a step.",
-                UserWarning,
-                stacklevel=1,
-            )
+class PowerIterations:
+    """This runs each spectral norm's power iteration once a step, so it depends on no batch.
 
+    Run in every forward, it would tell how many there were, and so something of the batch.
+    """
 
-def _refuse(problem: str) -> NoReturn:
-    raise RuntimeError(f"The privacy guarantee would not hold. {problem}")
+    def __init__(self, model: nn.Module) -> None:
+        self._norms = list(_spectral_norms(model))
+        self._done: set[int] = set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run this step's power iterations if they have not run, and none within this."""
+        self._advance()
+        with ExitStack() as stack:
+            for _, norm, _ in self._norms:
+                stack.callback(setattr, norm, "n_power_iterations", norm.n_power_iterations)
+                norm.n_power_iterations = 0
+            yield
+
+    def end_step(self) -> None:
+        """Run the iterations if an empty batch skipped them. Call it before the weights move."""
+        self._advance()
+        self._done.clear()
+
+    @torch.no_grad()
+    def _advance(self) -> None:
+        for index, (module, _, iterate) in enumerate(self._norms):
+            if module.training and index not in self._done:
+                self._done.add(index)
+                iterate()
 
 
 class _Snapshot:
-    """All that a model's `state_dict()` holds, and its other buffers."""
+    """A snapshot records all that a model's `state_dict()` holds, and its other buffers."""
 
-    def __init__(self, model: nn.Module, most_copied: int) -> None:
+    def __init__(self, model: nn.Module, copy_budget: int) -> None:
         self._model, self._tensors = model, _tensors(model)
         self._copies: dict[str, Tensor] = {}
         self.checksums: dict[str, Tensor] = {}
         for name, x in sorted(self._tensors.items(), key=lambda item: item[1].numel()):
-            if not isinstance(x, nn.Parameter) or x.is_sparse or x.numel() <= most_copied:
+            if not isinstance(x, nn.Parameter) or x.is_sparse or x.numel() <= copy_budget:
                 self._copies[name] = x.detach().clone()
-                most_copied -= x.numel() if isinstance(x, nn.Parameter) else 0
+                copy_budget -= x.numel() if isinstance(x, nn.Parameter) else 0
             else:
                 self.checksums[name] = _checksums(x)
         self._extra_states = copy.deepcopy(_extra_states(model))
@@ -101,12 +119,12 @@ class _Snapshot:
         now, changed = _tensors(self._model), []
         for name in now.keys() - self._tensors.keys():
             changed.append(name)
-            self._put(name, None)
+            self._assign(name, None)
         for name, old in self._tensors.items():
             if not self._matches(name, now.get(name)):
                 changed.append(name)
                 old.data = self._copies.get(name, old.data)
-                self._put(name, old)
+                self._assign(name, old)
         for name, extra in _extra_states(self._model).items():
             pairs = zip(leaves_of(extra), leaves_of(self._extra_states[name]), strict=False)
             if not all(_same(*pair) for pair in pairs):
@@ -121,7 +139,7 @@ class _Snapshot:
             return _same(x, self._copies[name])
         return torch.equal(_checksums(x), self.checksums[name])
 
-    def _put(self, name: str, value: Tensor | None) -> None:
+    def _assign(self, name: str, value: Tensor | None) -> None:
         path, _, attribute = name.rpartition(".")
         setattr(self._model.get_submodule(path), attribute, value)
 
@@ -131,9 +149,9 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _extra_states(model: nn.Module) -> dict[str, Any]:
-    parts = model.named_modules()
-    usual = nn.Module.get_extra_state
-    return {k: x.get_extra_state() for k, x in parts if type(x).get_extra_state is not usual}
+    modules = model.named_modules()
+    default = nn.Module.get_extra_state
+    return {k: x.get_extra_state() for k, x in modules if type(x).get_extra_state is not default}
 
 
 def _checksums(x: Tensor) -> Tensor:
@@ -152,41 +170,8 @@ def _same(x: Any, y: Any) -> bool:
     return torch.equal(x, y) or torch.allclose(x, y, 0, 0, equal_nan=True)
 
 
-class PowerIterations:
-    """This runs each spectral norm's power iteration once a step, so it depends on no batch.
-
-    Run in every forward, it would tell how many there were, and so something of the batch.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._found = list(_spectral_norms(model))
-        self._done: set[int] = set()
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Run this step's, and no more within this."""
-        self._advance()
-        with ExitStack() as stack:
-            for _, norm, _ in self._found:
-                stack.callback(setattr, norm, "n_power_iterations", norm.n_power_iterations)
-                norm.n_power_iterations = 0
-            yield
-
-    def end_step(self) -> None:
-        """Before the weights move. An empty batch has had no forward."""
-        self._advance()
-        self._done.clear()
-
-    @torch.no_grad()
-    def _advance(self) -> None:
-        for place, (module, _, iterate) in enumerate(self._found):
-            if module.training and place not in self._done:
-                self._done.add(place)
-                iterate()
-
-
 def _spectral_norms(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Callable[[], Any]]]:
-    """The module whose mode counts, what holds the number of iterations, and what runs them."""
+    """Yield the module whose `training` applies, the spectral norm, and its power iteration."""
     for module in model.modules():
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
             norms = (part for part in module if type(part).__name__ == internals.SPECTRAL_NORM)
@@ -194,3 +179,18 @@ def _spectral_norms(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Callable
         hooks: Any = internals.forward_pre_hooks(module)
         for hook in (hook for hook in hooks if type(hook).__name__ == "SpectralNorm"):
             yield module, hook, partial(hook.compute_weight, module, do_power_iteration=True)
+
+
+def _warn_of_counters(module: nn.Module, before: dict[str, Any]) -> None:
+    for name, now in vars(module).items():
+        if type(now) is int and type(before.get(name)) is int and now == before[name] + 1:
+            warnings.warn(
+                f"{type(module).__name__}.{name} seems to count forward passes. That would tell "
+                "the batches' sizes, so it is put back. Advance it in the loop, once a step.",
+                UserWarning,
+                stacklevel=1,
+            )
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise RuntimeError(f"The privacy guarantee would not hold. {problem}")

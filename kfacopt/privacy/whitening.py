@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from kfacopt import contractions
 from kfacopt.containers import call_model, logits_in, map_leaves
-from kfacopt.contractions import Pair
-from kfacopt.devices import full_precision, working_dtype, zeros
+from kfacopt.devices import full_precision, working_dtype
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.decomposition import Eigen
@@ -37,7 +36,7 @@ from kfacopt.samples.recorder import Recorder
 
 
 class Whitener:
-    """`g ↦ L g R` for one matrix, where L and R are the damped inverse roots of BB and AA.
+    """A whitener maps a matrix's gradient g to `L g R`, by damped inverse roots of BB and AA.
 
     Its gradients are laid out as the layer stores its weight, which keeps an embedding's as ids.
     """
@@ -45,38 +44,33 @@ class Whitener:
     def __init__(self, matrix: WeightMatrix, roots: Kronecker) -> None:
         self.layer, self._matrix, (self._left, self._right) = matrix.layer, matrix, roots
 
-    def gradients(self, calls: Sequence[Call]) -> Factored:
+    def from_calls(self, calls: Sequence[Call]) -> Factored:
         _, outputs, inputs = self.layer.shape
         dtype = working_dtype(self.layer.parameters[0])
         calls = [call for call in calls if call.positions]
-        looks_up = any(isinstance(call.layer, Embedding) for call in calls)
+        has_embedding = any(isinstance(call.layer, Embedding) for call in calls)
         positions = sum(call.positions for call in calls)
-        if not looks_up and outputs * inputs <= positions * (outputs + inputs):
-            parts = [self._formed(oriented_pairs(self._matrix, joined)) for joined in chunks(calls)]
-            return Factored.explicit(torch.cat(parts))
+        if not has_embedding and outputs * inputs <= positions * (outputs + inputs):
+            return Factored.explicit(torch.cat(list(map(self._whitened_product, chunks(calls)))))
         whole = oriented_pairs(self._matrix, [Chunk(call, slice(None), None) for call in calls])
         pairs = [(_times(b, self._left, outputs), _times(a, self._right, inputs)) for b, a in whole]
         return Factored([pair[::-1] if self.layer.transposed else pair for pair in pairs], dtype)
 
-    def of_whole(self, gradients: Mapping[Any, Factored], samples: int) -> Factored:
-        """`gradients`, from those of the matrix's parameters, in whatever form they are."""
-        rows = [
-            gradients[p].rows().view(-1, *p.shape)
-            if p in gradients
-            else zeros(p, samples, *p.shape)
-            for p in self.layer.parameters
-        ]
-        return Factored.explicit(self._whitened(self.layer.pack(rows)))
+    def from_parameters(self, terms: Sequence[tuple[Tensor, Factored]], samples: int) -> Factored:
+        """Return the matrix's whitened gradients, from its parameters' gradients in any form."""
+        matrices = Batch([], samples, formed=terms).matrices(self.layer)
+        return Factored.explicit(self._whitened(matrices))
 
     def unpack(self, flat: Tensor) -> dict[Tensor, Tensor]:
-        """A sum of `gradients`, by parameter."""
+        """Return a flat sum of whitened gradients, split by parameter."""
         groups, outputs, inputs = self.layer.shape
         stored = flat.view(groups, *((inputs, outputs) if self.layer.transposed else (outputs, -1)))
         parts = self.layer.unpack(stored.mT if self.layer.transposed else stored)
         return dict(zip(self.layer.parameters, parts, strict=True))
 
-    def _formed(self, pairs: Sequence[Pair]) -> Tensor:
-        """Where positions are many, it is cheaper to whiten `Bᵀ A` than B and A."""
+    def _whitened_product(self, chunk_group: Sequence[Chunk]) -> Tensor:
+        """Return `Bᵀ A`, whitened. With many positions that is cheaper than whitening B and A."""
+        pairs = oriented_pairs(self._matrix, chunk_group)
         pairs = [(b, widened(a, self.layer.shape[2])) for b, a in pairs]  # a use may lack the bias
         return self._whitened(contractions.sample_gradients(pairs))
 
@@ -87,14 +81,8 @@ class Whitener:
         return columns if self.layer.transposed else columns.mT
 
 
-def _times(rows: Rows, root: Factor, size: int) -> Rows:
-    """Rows of `size` features times the root, without the padding of a split side."""
-    product = root.multiply_rows(rows)
-    return product if isinstance(product, OneHot) else product[..., :size]
-
-
 class Whitening:
-    """Every `interval` steps, one public batch goes through the model at its present weights.
+    """Whitening renews the factors every `interval` steps, from one public batch.
 
     Nothing about the private batches may reach the factors: not when they are renewed, nor the
     random numbers that they are made with, nor which rank holds which.
@@ -137,7 +125,7 @@ class Whitening:
                 self.whiteners = _whiteners(estimators, self.damping, ranks)
 
     def apply(self, batch: Batch) -> tuple[dict[Tensor, Factored], dict[Tensor, Whitener]]:
-        """The batch's gradients, and the whiteners of those that stand for a whole matrix."""
+        """Return the batch's gradients, and the whitener of each that covers a whole matrix."""
         formed = {parameter for parameter, _ in batch.formed}
         whole = {k: w for k, w in self.whiteners.items() if formed.intersection(w.layer.parameters)}
         used = {
@@ -147,9 +135,9 @@ class Whitening:
         }
         gradients = batch.gradients_without({c for key in used for c in batch.by_matrix[key]})
         for key, whitener in whole.items():
-            own = {p: gradients.pop(p) for p in whitener.layer.parameters if p in gradients}
-            gradients[key] = whitener.of_whole(own, batch.samples)
-        gradients |= {key: w.gradients(batch.by_matrix[key]) for key, w in used.items()}
+            terms = [(p, gradients.pop(p)) for p in whitener.layer.parameters if p in gradients]
+            gradients[key] = whitener.from_parameters(terms, batch.samples)
+        gradients |= {key: w.from_calls(batch.by_matrix[key]) for key, w in used.items()}
         return gradients, used | whole
 
     def _public_pass(self, recorder: Recorder, device: torch.device) -> Batch:
@@ -186,9 +174,9 @@ class Whitening:
 def _estimate(matrix: WeightMatrix, batch: Batch) -> Estimator:
     estimator = Estimator(matrix, choose_structures(matrix.layer, MAX_FACTOR_DIM))
     calls = batch.by_matrix.get(matrix.layer.parameters[0], ())
-    for joined in chunks(calls, lambda layer: 2 * MAX_PATCHES if layer.sliding else None):
-        estimator.add_inputs(joined)
-        estimator.add_output_grads(joined)
+    for chunk_group in chunks(calls, lambda layer: 2 * MAX_PATCHES if layer.sliding else None):
+        estimator.add_inputs(chunk_group)
+        estimator.add_output_grads(chunk_group)
     return estimator
 
 
@@ -225,3 +213,9 @@ def _root(eigen: Eigen, damping: float, size: int, layer: Layer) -> Factor:
     return Factor.of(
         eigen.basis * (values + damping).pow(-0.5).unsqueeze(2) @ eigen.basis.mT * gain
     )
+
+
+def _times(rows: Rows, root: Factor, size: int) -> Rows:
+    """Return rows of `size` features times the root, without the padding of a split side."""
+    product = root.multiply_rows(rows)
+    return product if isinstance(product, OneHot) else product[..., :size]

@@ -21,7 +21,7 @@ from kfacopt.samples.recorder import checked_names
 
 
 class Trainable:
-    """The model's parameters that the wrapped optimizer holds and that are not frozen.
+    """This tracks the parameters that the wrapped optimizer holds and that are not frozen.
 
     Args:
         cleanup: Takes the callbacks that remove the hooks.
@@ -45,7 +45,7 @@ class Trainable:
         self.saw_ordinary_backward = False
         self._optimizer, self._cleanup, self._may_step = optimizer, cleanup, False
         self._hooked: set[Tensor] = set()
-        self.follow()
+        self.refresh()
         cleanup.enter_context(optimizer.register_step_pre_hook(Hook(self._before_step)))
 
     @property
@@ -56,12 +56,8 @@ class Trainable:
     def devices(self) -> set[torch.device]:
         return {parameter.device for parameter in self.names}
 
-    @property
-    def numel(self) -> int:
-        return sum(parameter.numel() for parameter in self.names)
-
-    def follow(self) -> None:
-        """Catch up with parameters that have been added, frozen or thawed."""
+    def refresh(self) -> None:
+        """Catch up with parameters that have been added, frozen or unfrozen."""
         wanted = {p for p in parameters(self._optimizer) if p.requires_grad}
         if wanted and wanted == self.names.keys():
             return
@@ -95,7 +91,7 @@ class Trainable:
 
     def _before_forward(self, outer: nn.Module | None, model: nn.Module, args: Any) -> None:
         if internals.running_ddp() not in (outer, self.wrapper):
-            raise RuntimeError("Give PrivateOptimizer the DDP wrapper, not the module in it.")
+            raise RuntimeError("Give PrivateOptimizer the DDP wrapper, or call .module in loss_of.")
 
     def _note_ordinary_backward(self, parameter: Tensor) -> None:
         self.saw_ordinary_backward = True
@@ -113,9 +109,8 @@ def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
-    if isinstance(getattr(optimizer, "optimizer", None), Optimizer) and "accelerate" in str(
-        type(optimizer)
-    ):
+    is_wrapper = isinstance(getattr(optimizer, "optimizer", None), Optimizer)
+    if is_wrapper and "accelerate" in str(type(optimizer)):
         raise TypeError(
             "Wrap the plain optimizer, and give the PrivateOptimizer to accelerator.prepare. Call "
             "backward on the PrivateOptimizer, and step on what prepare returns."
@@ -133,9 +128,9 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 
 def check_state(state: Mapping[Any, Any]) -> None:
-    # A layer that earns no curvature still keeps running sizes of its gradients.
-    states = [own for own in state.values() if isinstance(own, Mapping)]
-    if any(own.get("collections") or ("history" in own and own.get("offered")) for own in states):
+    # A layer that is not preconditioned still keeps running sizes of its gradients.
+    states = [entry for entry in state.values() if isinstance(entry, Mapping)]
+    if any(x.get("collections") or ("history" in x and x.get("offered")) for x in states):
         raise ValueError(
             "The optimizer's state holds curvature from earlier batches, which no noise protects. "
             "Wrap a new optimizer."
@@ -143,13 +138,13 @@ def check_state(state: Mapping[Any, Any]) -> None:
 
 
 def stop_collecting(optimizer: Optimizer, model: nn.Module, placement: Placement) -> None:
-    """Leave one of our optimizers the noised gradient alone to work from."""
+    """Stop a kfacopt optimizer from collecting curvature, so it sees only the noised gradient."""
     if isinstance(optimizer, CurvatureOptimizer):
         optimizer._collector.never_collect(model, placement)
 
 
 def forward_assignments() -> None:
-    """Make accelerate's wrapper pass on a new noise or bound, which it would keep in silence."""
+    """Make accelerate's wrapper pass on a new noise or bound, which it would otherwise ignore."""
     wrapper = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
     for name in ("noise_multiplier", "max_norm", "max_grad_norm") if wrapper else ():
         if not hasattr(wrapper, name):
@@ -165,7 +160,7 @@ def _forwarded(name: str) -> property:
 
 @contextmanager
 def without_reduction(wrapper: DistributedDataParallel | None) -> Iterator[None]:
-    """DDP makes no collective within this, so a rank with no examples may skip its forward."""
+    """Turn off DDP's collectives within this, so a rank with no examples may skip its forward."""
     if wrapper is None:
         yield
         return

@@ -51,7 +51,9 @@ def saved(optimizer):
 def gradient_rows(model, x):
     """`{name: [N, P]}`, with each example run on its own."""
     each = [oracles.sample_gradients(zoo.losses_of(model(one)), model) for one in x.split(1)]
-    return {name: torch.stack([own[name].flatten() for own in each]) for name in each[0]}
+    return {
+        name: torch.stack([gradients[name].flatten() for gradients in each]) for name in each[0]
+    }
 
 
 def clipped(rows, bound):

@@ -79,8 +79,8 @@ def test_stock_outputs_and_their_own_loss_give_per_sample_gradients():
     model, ids = families.build("opt").eval(), torch.randint(2, 100, (3, 5))
     with stats.collect(model, gradients := stats.SampleGradients()):
         model(input_ids=ids, labels=ids, output_hidden_states=True).loss.backward()
-    own = torch.autograd.grad(model(input_ids=ids[1:2], labels=ids[1:2]).loss, model.parameters())
-    assert_close(3 * gradients.flat()[1], torch.cat([x.flatten() for x in own]))
+    alone = torch.autograd.grad(model(input_ids=ids[1:2], labels=ids[1:2]).loss, model.parameters())
+    assert_close(3 * gradients.flat()[1], torch.cat([x.flatten() for x in alone]))
 
 
 def test_a_loss_that_bypasses_the_outputs_is_refused():
