@@ -17,6 +17,7 @@ from kfacopt.containers import call_model, logits_in, map_leaves
 from kfacopt.devices import working_dtype
 from kfacopt.estimation.cross_entropy import CrossEntropy, NegativeLogLikelihood
 from kfacopt.estimation.losses import LOSSES, known_loss
+from kfacopt.stats.mean import mean_divisor
 
 _QUIET_SECONDS = 5.0
 _OPTIONS: dict[str, Callable[[Any], object]] = {
@@ -28,11 +29,11 @@ _OPTIONS: dict[str, Callable[[Any], object]] = {
 
 @dataclass
 class DatasetLoss:
-    """A known loss over a data set, in a form that can be saved."""
+    """This describes a known loss over a data set, in a form that can be saved."""
 
     name: str
     options: dict[str, Any]
-    """Those of its module, but for the reduction."""
+    """These are the arguments of the loss's module, except the reduction."""
     is_mean: bool
     class_dim: int | None
     unit: float = 1.0
@@ -40,9 +41,9 @@ class DatasetLoss:
 
     @classmethod
     def of(cls, loss: object, class_dim: int | None) -> "DatasetLoss":
-        module = (described := known_loss(loss, class_dim)).module
+        module = (known := known_loss(loss, class_dim)).module
         name = next(name for name, (kind, _, _) in LOSSES.items() if isinstance(module, kind))
-        name = "nll" if isinstance(described, NegativeLogLikelihood) else name
+        name = "nll" if isinstance(known, NegativeLogLikelihood) else name
         takes = inspect.signature(LOSSES[name][0]).parameters
         given = {key: getattr(module, key, None) for key in _OPTIONS if key in takes}
         # A NumPy number would not load with weights_only.
@@ -54,7 +55,7 @@ class DatasetLoss:
         return LOSSES[self.name][0](reduction=reduction, **options)
 
     def checked(self, logits: Tensor, target: Tensor) -> Tensor:
-        """The target, as the loss takes it. The first batch decides the classes' axis for all."""
+        """Return the target as the loss takes it. The first batch fixes the class axis."""
         if self.name not in ("cross_entropy", "nll"):
             if logits.shape != target.shape:  # the loss would broadcast them
                 raise ValueError(
@@ -65,20 +66,17 @@ class DatasetLoss:
             return target.to(working_dtype(logits))
         target = target.to(working_dtype(logits)) if target.is_floating_point() else target.long()
         if self.class_dim is None:
-            described = CrossEntropy(None, None, literal=True)
-            described.settle_axis(logits, target)
-            self.class_dim = described.class_dim
+            known = CrossEntropy(None, None, literal=True)
+            known.settle_axis(logits, target)
+            self.class_dim = known.class_dim
         return target
 
-    def divisor(self, logits: Tensor, target: Tensor) -> float:
-        """What a mean over this batch divides by."""
-        if target.is_floating_point():
-            return logits.numel() // (1 if self.class_dim is None else logits.shape[self.class_dim])
-        labels, weight = target[target != self.options["ignore_index"]], self.options["weight"]
-        return len(labels) if weight is None else float(weight.to(labels.device)[labels].sum())
+    def divisor(self, target: Tensor) -> float:
+        """Return what a mean over this batch divides by."""
+        return mean_divisor(LOSSES[self.name][0](**self.options), target, self.class_dim)
 
-    def each(self, logits: Tensor, target: Tensor) -> Tensor:
-        """`[N]`: the examples' losses, whose sum or mean over the data set is the loss."""
+    def sample_losses(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Return the examples' losses, `[N]`, whose sum or mean over the data set is the loss."""
         x, y = logits.to(working_dtype(logits)), self.checked(logits, target)
         if self.class_dim is not None:
             x = x.movedim(self.class_dim, 1)
@@ -88,11 +86,11 @@ class DatasetLoss:
 
 
 class Peeked:
-    """The same batches, with the first that is not empty at hand. Looking costs a stream none."""
+    """This exposes the first batch that is not empty, without dropping it from an iterator."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches, rest = batches, iter(batches)
-        self.first = list(islice(filter(lambda batch: len(_checked(batch)[1]), rest), 1))
+        self.first = list(islice(filter(lambda batch: len(_checked_pair(batch)[1]), rest), 1))
         self._begun = [chain(self.first, rest)]
 
     def __iter__(self) -> Iterator[Any]:
@@ -102,7 +100,7 @@ class Peeked:
         return length_hint(self._batches)
 
 
-def _checked(batch: Any) -> list[Any]:
+def _checked_pair(batch: Any) -> list[Any]:
     if not (isinstance(batch, list | tuple) and len(batch) == 2 and torch.is_tensor(batch[1])):
         raise ValueError(
             f"Each batch must be a pair (inputs, targets), not a {type(batch).__name__}. The "
@@ -113,7 +111,7 @@ def _checked(batch: Any) -> list[Any]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In eval mode, with gradients."""
+    """Put the model in eval mode and enable gradients, then restore both."""
     if torch.is_inference_mode_enabled():
         raise RuntimeError("Curvature needs gradients. Call this outside torch.inference_mode().")
     with ExitStack() as stack:
@@ -130,11 +128,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def outputs(
     model: nn.Module, batches: Iterable[Any], label: str | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The logits and targets of each batch that is not empty. With a label, it shows progress."""
+    """Yield the logits and targets of each batch that is not empty. A label shows progress."""
     device = next(model.parameters()).device
     for batch in with_progress(batches, label):
         inputs, target = map_leaves(
-            lambda x: x.to(device) if torch.is_tensor(x) else x, _checked(batch)
+            lambda x: x.to(device) if torch.is_tensor(x) else x, _checked_pair(batch)
         )
         if not len(target):
             continue
@@ -148,7 +146,7 @@ def outputs(
 
 
 def with_progress(items: Iterable[Any], label: str | None) -> Iterator[Any]:
-    """On the standard error, once it has taken some seconds."""
+    """Yield the items, and show progress on the standard error after some seconds."""
     total, shown = f" of {size:,}" if (size := length_hint(items)) else "", False
     start = last = time.monotonic()
     for count, item in enumerate(items, 1):

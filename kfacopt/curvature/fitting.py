@@ -42,9 +42,9 @@ def fit(
     process_group: ProcessGroup | None = None,
     progress: bool = True,
 ) -> Operator:
-    """An approximation of the GGN of the loss over all the batches, in eval mode.
+    """Return an approximation of the GGN of the loss over all the batches, in eval mode.
 
-    A weight and its bias are one block. A parameter that has no Kronecker form is diagonal.
+    A weight and its bias share a block. A parameter that has no Kronecker form is diagonal.
 
     Args:
         batches: This rank's `(inputs, targets)` pairs. EKFAC reads them twice.
@@ -67,71 +67,70 @@ def fit(
             "EKFAC reads the batches twice, and these can be read only once. Pass a list or a "
             'DataLoader, or use structure="kfac".'
         )
-    objective = DatasetLoss.of(loss, class_dim)
+    dataset_loss = DatasetLoss.of(loss, class_dim)
     with stats.collect(model, only=only, layer_types=layer_types), evaluating(model):
         recorder = collection_of(model)
-        facts: dict[str, object] = {
+        settings: dict[str, object] = {
             "structure": structure,
             "max_factor_dim": max_factor_dim,
-            "loss": objective.name,
+            "loss": dataset_loss.name,
         }
-        facts["the list of parameters"] = list(recorder.names.values())
-        ranks = ranks_sharing(model, process_group, facts)
-        reader = _Reader(recorder, objective, samples, ranks, progress and ranks.rank == 0)
+        settings["the list of parameters"] = list(recorder.names.values())
+        ranks = ranks_sharing(model, process_group, settings)
+        reader = _DatasetReader(
+            recorder, dataset_loss, samples, ranks, progress and ranks.rank == 0
+        )
         batches = Peeked(batches)
-        kept = [] if structure == "diagonal" else reader.factored_matrices(batches.first)
-        covered = {p for matrix in kept for p in matrix.layer.parameters}
+        factored = [] if structure == "diagonal" else reader.factored_matrices(batches.first)
+        covered = {p for matrix in factored for p in matrix.layer.parameters}
         rest = _Squares({}, [p for p in recorder.names if p not in covered])
-        factors = {b: Estimator(b, choose_structures(b.layer, max_factor_dim)) for b in kept}
-        scale, count = reader.read(batches, "Factors", _Factors(factors), rest)
-        objective.unit = 1 / (scale * count) if objective.is_mean else 1.0
+        factors = {b: Estimator(b, choose_structures(b.layer, max_factor_dim)) for b in factored}
+        divisor, count = reader.read(batches, "Factors", rest, factors)
+        if not divisor:
+            raise ValueError("batches holds no example that the loss counts.")
+        scale = 1 / divisor if dataset_loss.is_mean else 1.0
+        dataset_loss.unit = 1 / (scale * count) if dataset_loss.is_mean else 1.0
         eigens = _decomposed(factors, ranks)
         spectra = {matrix: x.spectrum() for matrix, x in eigens.items() if structure == "kfac"}
         del factors
-        if structure == "ekfac" and kept:
+        if structure == "ekfac" and factored:
             scales = _Squares({matrix: x.basis() for matrix, x in eigens.items()}, [])
-            if (again := reader.read(batches, "Scales", scales)[1]) != count:
+            if (second := reader.read(batches, "Scales", scales, {})[1]) != count:
                 raise ValueError(
-                    f"batches gave {count:,} examples, and then {again:,}. EKFAC reads them twice, "
-                    'and needs the same ones. Pass a list, or use structure="kfac".'
+                    f"batches gave {count:,} examples, and then {second:,}. EKFAC reads them "
+                    'twice, and needs the same ones. Pass a list, or use structure="kfac".'
                 )
-            spectra = {
-                matrix: x.squares
-                for matrix, x in scales.estimators.items()
-                if x.squares is not None
-            }
+            spectra = {m: x.squares for m, x in scales.estimators.items() if x.squares is not None}
     names = recorder.names
     blocks = [DiagonalBlock.diagonal(names[p], x.mul_(scale)) for p, x in rest.diagonals.items()]
     for matrix, spectrum in spectra.items():
-        own, bases = (
-            [names[p] for p in matrix.layer.parameters],
-            [x.basis for x in eigens[matrix].eigens()],
-        )
-        blocks.append(DiagonalBlock.of(matrix.layer, own, bases, spectrum.mul_(scale)))
+        block_names = [names[p] for p in matrix.layer.parameters]
+        bases = [x.basis for x in eigens[matrix].eigens()]
+        blocks.append(DiagonalBlock.of(matrix.layer, block_names, bases, spectrum.mul_(scale)))
     if broken := next((b for b in blocks if not b.spectrum.sum().isfinite()), None):
         raise _not_finite(broken.names[0])
-    operator = Operator({name: p.shape for p, name in names.items()}, blocks, vars(objective))
+    operator = Operator({name: p.shape for p, name in names.items()}, blocks, vars(dataset_loss))
     operator.model = unwrap(model)
     return operator
 
 
 class _Factors(KroneckerFactors):
-    """Sums into the estimators given."""
+    """This sums Kronecker factors into the given estimators."""
 
     def __init__(self, estimators: Estimators) -> None:
         super().__init__()
-        self.estimators = estimators
+        self._matrices = list(estimators)
+        self._estimators = {matrix.layer.parameters[0]: x for matrix, x in estimators.items()}
 
     def _bind(self, recorder: Recorder) -> None:
-        self._matrices = list(self.estimators)
-        self._estimators = {matrix.layer.parameters[0]: x for matrix, x in self.estimators.items()}
+        """Keep the given matrices, in place of all the recorder's."""
 
     def _bytes(self, batch: Batch) -> int:
         return 0
 
 
 class _Squares(GradientStatistic):
-    """`Σ g²`: of blocks in these bases, and of other parameters as they are."""
+    """This sums `g²`: for weight matrices in the given bases, and for other parameters as is."""
 
     def __init__(self, bases: Mapping[WeightMatrix, Kronecker], others: Iterable[Tensor]) -> None:
         self._bases = bases
@@ -152,59 +151,63 @@ class _Squares(GradientStatistic):
                 estimator.squares += left.multiply_rows(rows.mT).mT.square().sum(0)  # type: ignore[union-attr]
 
 
-class _Reader:
+class _DatasetReader:
+    """This sends the GGN's backward passes over a data set, and sums over the ranks."""
+
     def __init__(
         self,
         recorder: Recorder,
-        objective: DatasetLoss,
+        dataset_loss: DatasetLoss,
         samples: int | None,
         ranks: Ranks,
-        shows: bool,
+        progress: bool,
     ) -> None:
-        self._recorder, self._objective, self._samples = recorder, objective, samples
-        self._ranks, self._shows, self._like = ranks, shows, next(iter(recorder.names))
+        self._recorder, self._loss, self._samples = recorder, dataset_loss, samples
+        self._ranks, self._progress, self._like = ranks, progress, next(iter(recorder.names))
 
     def factored_matrices(self, batches: Iterable[Any]) -> list[WeightMatrix]:
-        """Those whose layers see every use, and each sample's own, as one batch shows."""
-        recorder, odd = self._recorder, set[Tensor]()
+        """Return the matrices whose layers see every use and every sample in these batches."""
+        recorder, unfactored = self._recorder, set[Tensor]()
         for logits in (x for x, _ in outputs(recorder.model, batches, None) if x.requires_grad):
-            odd.update(recorder.checked_graph([logits], allows_strays=True).strays)
+            unfactored.update(recorder.checked_graph([logits], allows_strays=True).strays)
             for call in recorder.send([logits], [torch.ones_like(logits)], retain_graph=False):
                 is_broadcast = call.samples == 1 and call.group is None
                 if call.samples != len(logits) and (
                     is_broadcast or isinstance(call.layer, Embedding)
                 ):
-                    odd.update(call.layer.parameters)
+                    unfactored.update(call.layer.parameters)
         matrices = recorder.complete_matrices
-        marks = self._like.new_tensor([not odd.isdisjoint(b.layer.parameters) for b in matrices])
+        marks = self._like.new_tensor(
+            [not unfactored.isdisjoint(m.layer.parameters) for m in matrices]
+        )
         self._ranks.all_reduce_sum([marks])
         return [matrix for matrix, mark in zip(matrices, marks.tolist(), strict=True) if not mark]
 
-    def read(self, batches: Iterable[Any], label: str, *sums: Any) -> tuple[float, int]:
-        """Fill these sums, over all ranks. Returns what scales them, and the count of examples."""
-        model, objective, totals = self._recorder.model, self._objective, [0.0, 0.0]
-        wanted = [x for x in sums if x.estimators or getattr(x, "diagonals", None)]
+    def read(
+        self, batches: Iterable[Any], label: str, squares: _Squares, factors: Estimators
+    ) -> tuple[float, int]:
+        """Fill the sums over all ranks. Return a mean's divisor and the number of examples."""
+        model, dataset_loss, totals = self._recorder.model, self._loss, [0.0, 0.0]
+        wanted: list[stats.Statistic] = [_Factors(factors)] if factors else []
+        if squares.estimators or squares.diagonals:
+            wanted.append(squares)
         with stats.collect(model, *wanted):
-            for logits, target in outputs(model, batches, label if self._shows else None):
-                target = objective.checked(logits, target)
-                if logits.requires_grad:  # it may have passed by all that trains
+            for logits, target in outputs(model, batches, label if self._progress else None):
+                target = dataset_loss.checked(logits, target)
+                if logits.requires_grad:  # a batch may reach no trainable parameter
                     stats.backward_ggn(
                         logits,
-                        objective.module("sum", logits),
+                        dataset_loss.module("sum", logits),
                         target=target,
-                        class_dim=objective.class_dim,
+                        class_dim=dataset_loss.class_dim,
                         samples=self._samples,
                     )
-                totals[0] += objective.divisor(logits, target)
+                totals[0] += dataset_loss.divisor(target)
                 totals[1] += len(logits)
         both = torch.tensor(totals, dtype=torch.float64, device=self._like.device)
-        diagonals = [x for own in sums for x in getattr(own, "diagonals", {}).values()]
-        estimators = [x for own in sums for x in own.estimators.values()]
-        sum_over_ranks(estimators, self._ranks, [both, *diagonals])
-        divisor, count = both.tolist()
-        if not divisor and label == "Factors":
-            raise ValueError("batches holds no example that the loss counts.")
-        return 1 / divisor if objective.is_mean and divisor else 1.0, int(count)
+        estimators = [*factors.values(), *squares.estimators.values()]
+        sum_over_ranks(estimators, self._ranks, [both, *squares.diagonals.values()])
+        return float(both[0]), int(both[1])
 
 
 def _decomposed(estimators: Estimators, ranks: Ranks) -> dict[WeightMatrix, Eigenbasis]:

@@ -21,33 +21,35 @@ class GGN(GGNInterface):  # type: ignore[misc]
 
     def diag(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
         loss, _ = self._collect(x, y, {(diagonal := stats.Diagonal()): self.params})
-        found = diagonal.result()
-        whole = self.factor * nn.utils.parameters_to_vector(found[k] for k in self._names)
+        by_name = diagonal.result()
+        whole = self.factor * nn.utils.parameters_to_vector(by_name[k] for k in self._names)
         return loss, whole if self.subnetwork_indices is None else whole[self.subnetwork_indices]
 
     def kron(self, x: Any, y: Tensor, N: int, **kwargs: Any) -> tuple[Tensor, Kron]:
-        """A has to add up over batches, so it is weighted by this one's share of the N."""
+        """Return the loss and factors. AA is weighted by the batch's share of N, so batches add."""
         factors = stats.KroneckerFactors(kwargs.get("kfac_approx", "expand"))
         layers = self._plain_layers()
         others = [p for p in self.params if p not in layers]
-        if odd := [name for name, p in self._names.items() if p not in layers and p.dim() != 1]:
+        if unsupported := [
+            name for name, p in self._names.items() if p not in layers and p.dim() != 1
+        ]:
             raise ValueError(
-                f"laplace-torch's Kronecker structure has no place for {odd[0]!r}. Freeze it, or "
-                'use hessian_structure="diag".'
+                f"laplace-torch's Kronecker structure has no place for {unsupported[0]!r}. "
+                'Freeze it, or use hessian_structure="diag".'
             )
         diagonal = stats.Diagonal()
         loss, rows = self._collect(x, y, {factors: list(layers), diagonal: others})
         rows = len(y) if kwargs.get("kfac_approx") == "reduce" else rows
         pairs, entries = factors.result() if layers else {}, diagonal.result() if others else {}
-        found = []
+        blocks = []
         for name, p in self._names.items():
             if p not in layers:
-                found.append([entries[name].diag_embed()])
+                blocks.append([entries[name].diag_embed()])
                 continue
             width = p[0].numel()
             aa, bb = pairs.get(layers[p]) or (p.new_zeros(n, n) for n in (width, len(p)))
-            found.append([bb] if p.dim() == 1 else [bb, aa[:width, :width] * (rows / N)])
-        return loss, Kron(found) * self.factor
+            blocks.append([bb] if p.dim() == 1 else [bb, aa[:width, :width] * (rows / N)])
+        return loss, Kron(blocks) * self.factor
 
     @property
     def _names(self) -> dict[str, Tensor]:
@@ -55,19 +57,19 @@ class GGN(GGNInterface):  # type: ignore[misc]
         return {name: p for name, p in self.model.named_parameters() if p in wanted}
 
     def _plain_layers(self) -> dict[Tensor, str]:
-        """The name of each parameter's layer, if it has one pair of dense factors to itself."""
+        """Return the name of each parameter's layer, if that has dense factors to itself."""
         kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
         owners: dict[Tensor, list[str | None]] = {p: [] for p in self.params}
         for name, module in self.model.named_modules():
             is_plain = type(module) in kinds and getattr(module, "groups", 1) == 1
             for p in module.parameters(recurse=False):
                 owners.get(p, []).append(name if is_plain else None)
-        return {p: own[0] for p, own in owners.items() if len(own) == 1 and own[0] is not None}
+        return {p: uses[0] for p, uses in owners.items() if len(uses) == 1 and uses[0] is not None}
 
     def _collect(
         self, x: Any, y: Tensor, wanted: dict[stats.Statistic, list[Tensor]]
     ) -> tuple[Tensor, int]:
-        """The loss, and how many of the output's positions it counts."""
+        """Fill the statistics. Return the loss, and how many output positions it counts."""
         if describe(self.lossfunc) is None:
             raise ValueError(f"kfacopt knows no Hessian for the likelihood {self.likelihood!r}.")
         samples = self.num_samples if self.stochastic else None

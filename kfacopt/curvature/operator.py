@@ -20,7 +20,7 @@ Vector = TypeVar("Vector", Tensor, Mapping[str, Tensor])
 
 
 class _Layout(Linear):
-    """How a layer's parameters make one matrix, without the layer."""
+    """A layout packs a layer's parameters into one weight matrix, without the layer."""
 
     def __init__(
         self, shapes: Sequence[Sequence[int] | None], groups: int, rows: int, transposed: bool
@@ -41,7 +41,7 @@ class _Layout(Linear):
 
 @dataclass(frozen=True)
 class DiagonalBlock:
-    """`(Q_B ⊗ Q_A) diag(spectrum) (Q_B ⊗ Q_A)ᵀ`, for the parameters of these names.
+    """A block is `(Q_B ⊗ Q_A) diag(spectrum) (Q_B ⊗ Q_A)ᵀ`, for the parameters of these names.
 
     It holds tensors and primitives alone.
     """
@@ -77,14 +77,14 @@ class DiagonalBlock:
         return cls([name], layout, [None, None], entries.reshape(1, -1, 1))
 
     def apply(self, function: Callable[[Tensor], Tensor], parts: Sequence[Tensor]) -> list[Tensor]:
-        """`function` of the block, times `[K, *shape]` for each parameter."""
+        """Return `function` of the block, times `[K, *shape]` for each parameter."""
         layer = _Layout(**self.layout)
         _, outputs, inputs = layer.shape
         scaled = self._rotated(layer.pack(parts), inverse=False) * function(self.spectrum)
         return layer.unpack(self._rotated(scaled, inverse=True)[..., :outputs, :inputs])
 
     def eigenvalues(self) -> Tensor:
-        """Without the zeros that padding has added."""
+        """Return the eigenvalues, without the zeros that padding has added."""
         values, size = self.spectrum.flatten(), math.prod(_Layout(**self.layout).shape)
         return values if len(values) == size else values.topk(size).values
 
@@ -96,14 +96,14 @@ class DiagonalBlock:
 
 
 class Operator:
-    """G, as `curvature.fit` returns it. `torch.save` takes it, and `weights_only=True` loads it.
+    """This is the matrix G from `curvature.fit`. It can be saved, and loads with `weights_only`.
 
     A vector is `[P]` or `[P, K]`, in the order of the model's parameters; or a dict by name, of
     tensors in each parameter's shape, or with one more axis of K at the end. A result has its form.
     """
 
     model: nn.Module | None = None
-    """The one that it was fitted to. It is not saved."""
+    """This is the model that G was fitted to. It is not saved."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Operator:
 
     @property
     def names(self) -> list[str]:
-        """Those of its parameters, in order."""
+        """Return the names of its parameters, in order."""
         return list(self._shapes)
 
     @property
@@ -128,14 +128,14 @@ class Operator:
         return self._apply(lambda spectrum: spectrum, v)
 
     def solve(self, v: Vector, damping: float) -> Vector:
-        """`(G + damping·I)⁻¹ v`."""
+        """Return `(G + damping·I)⁻¹ v`."""
         return self.power(v, -1, damping)
 
     def power(self, v: Vector, exponent: float, damping: float = 0.0) -> Vector:
-        """`(G + damping·I)^exponent v`."""
+        """Return `(G + damping·I)^exponent v`."""
         check_number("damping", damping)
         if exponent < 0 and not damping:
-            self._check_regular()
+            self._check_invertible()
 
         def raised(spectrum: Tensor) -> Tensor:
             damped = spectrum + damping
@@ -147,16 +147,16 @@ class Operator:
         return self._total(torch.sum)
 
     def logdet(self, damping: float = 0.0) -> Tensor:
-        """`log det(G + damping·I)`."""
+        """Return `log det(G + damping·I)`."""
         check_number("damping", damping)
         if not damping:
-            self._check_regular()
+            self._check_invertible()
         return self._total(lambda values: (values + damping).log().sum())
 
     def sample(
         self, count: int, damping: float, generator: torch.Generator | None = None
     ) -> Tensor:
-        """`[count, P]`, drawn from `N(0, (G + damping·I)⁻¹)`."""
+        """Return `[count, P]` draws from `N(0, (G + damping·I)⁻¹)`."""
         check_count("count", count)
         like = self._blocks[0].spectrum
         device = like.device if generator is None else generator.device
@@ -166,7 +166,7 @@ class Operator:
         return self.power(noise.to(like.device).T, -0.5, damping).T
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and primitives alone."""
+        """Return the state, which holds only tensors and primitives."""
         return {
             "format_version": FORMAT_VERSION,
             "shapes": {name: list(shape) for name, shape in self._shapes.items()},
@@ -195,35 +195,34 @@ class Operator:
             raise ValueError("The operator is damaged: its blocks do not cover its parameters.")
 
     def _apply(self, function: Callable[[Tensor], Tensor], v: Any) -> Any:
-        columns, found = self._columns(v), dict[str, Tensor]()
-        records = torch.is_grad_enabled()
+        columns, results = self._columns(v), dict[str, Tensor]()
+        grad_enabled = torch.is_grad_enabled()
         for block in self._blocks:
             parts = [columns[name].to(block.spectrum) for name in block.names]
-            with full_precision([block.spectrum.device]), torch.set_grad_enabled(records):
-                found.update(zip(block.names, block.apply(function, parts), strict=True))
+            with full_precision([block.spectrum.device]), torch.set_grad_enabled(grad_enabled):
+                results.update(zip(block.names, block.apply(function, parts), strict=True))
         if isinstance(v, Mapping):
-            return {key: found[key].movedim(0, -1).reshape(x.shape) for key, x in v.items()}
+            return {key: results[key].movedim(0, -1).reshape(x.shape) for key, x in v.items()}
         rows = [
-            found[name].reshape(len(found[name]), x.numel()).to(v.device)
+            results[name].reshape(len(results[name]), x.numel()).to(v.device)
             for name, x in self._shapes.items()
         ]
         return torch.cat(rows, dim=1).T.reshape(v.shape)
 
     def _columns(self, v: object) -> dict[str, Tensor]:
-        """`[K, *shape]` by name."""
+        """Return the vector as `[K, *shape]` tensors by name. Raise if it has another form."""
         shapes, (size, _) = self._shapes, self.shape
         if isinstance(v, Tensor) and v.dim() in (1, 2) and len(v) == size:
-            parts = (v[None] if v.dim() == 1 else v.T).split(
-                [x.numel() for x in shapes.values()], 1
-            )
-            return {
-                key: x.reshape(len(x), *shapes[key]) for key, x in zip(shapes, parts, strict=True)
-            }
+            sizes = [shape.numel() for shape in shapes.values()]
+            parts = zip(shapes, (v[None] if v.dim() == 1 else v.T).split(sizes, 1), strict=True)
+            return {key: x.reshape(len(x), *shapes[key]) for key, x in parts}
         if not isinstance(v, Mapping):
             given = f"shape {list(v.shape)}" if isinstance(v, Tensor) else f"a {type(v).__name__}"
             raise ValueError(f"v must be [{size}], [{size}, K] or a dict by name, not {given}.")
-        if odd := v.keys() ^ shapes.keys():
-            raise ValueError(f"v must have just the operator's names, and differs in {min(odd)!r}.")
+        if wrong := v.keys() ^ shapes.keys():
+            raise ValueError(
+                f"v must have just the operator's names, and differs in {min(wrong)!r}."
+            )
         last = next(x.shape[len(shapes[key]) :][:1] for key, x in v.items())
         for key, x in v.items():
             if x.shape != shapes[key] + last:
@@ -236,7 +235,7 @@ class Operator:
         terms = [of_eigenvalues(block.eigenvalues()) for block in self._blocks]
         return torch.stack([term.to(terms[0]) for term in terms]).sum()
 
-    def _check_regular(self) -> None:
+    def _check_invertible(self) -> None:
         for block in self._blocks:
             values = block.eigenvalues()
             if values.min() <= 16 * torch.finfo(values.dtype).eps * values.max():

@@ -28,7 +28,7 @@ def influence(
     max_bytes: float = MAX_BYTES,
     progress: bool = True,
 ) -> Tensor:
-    """`[queries, examples]` of `∇ℓ_qᵀ (G + damping·I)⁻¹ ∇ℓ_n`, for the examples' losses ℓ.
+    """Return `∇ℓ_qᵀ (G + damping·I)⁻¹ ∇ℓ_n` for the examples' losses ℓ, `[queries, examples]`.
 
     Each ℓ is that example's term of the loss that G was fitted to, so that their sum or mean is
     that loss. A positive score says that without the example, the query's loss would be higher.
@@ -43,25 +43,25 @@ def influence(
     check_number("max_bytes", max_bytes, positive=True)
     if (model := G.model if model is None else unwrap(model)) is None:
         raise ValueError("A loaded operator does not hold its model. Pass model=.")
-    named, objective = dict(model.named_parameters()), DatasetLoss(**G._loss)
+    named, dataset_loss = dict(model.named_parameters()), DatasetLoss(**G._loss)
     for name, shape in G._shapes.items():
         if name not in named or named[name].shape != shape or not named[name].requires_grad:
             raise ValueError(f"The model has no trainable {name!r} of shape {list(shape)}.")
     parameters = {name: named[name] for name in G.names}
-    most = max_bytes / sum(p.numel() * entry_bytes(p) for p in parameters.values())
+    max_rows = max_bytes / sum(p.numel() * entry_bytes(p) for p in parameters.values())
 
     def read(
         batches: Iterable[Any], label: str | None, of_batch: Callable[[Batch], Any]
     ) -> Iterator[tuple[Any, Tensor]]:
-        """What the function gives for each batch, with its losses."""
+        """Yield `of_batch` of each batch, with its losses."""
         assert model is not None
         for logits, target in outputs(model, batches, label if progress else None):
-            reader.of_batch, reader.results = of_batch, []
-            if not (losses := objective.each(logits, target)).isfinite().all():
+            callback.of_batch, callback.results = of_batch, []
+            if not (losses := dataset_loss.sample_losses(logits, target)).isfinite().all():
                 raise ValueError("An example's loss is not finite. Check the inputs and weights.")
             if losses.requires_grad:
                 stats.backward_loss(losses.sum())
-            (result,) = reader.results or [of_batch(Batch([], len(losses)))]  # it reached none
+            (result,) = callback.results or [of_batch(Batch([], len(losses)))]  # no layer reached
             yield result, losses.detach()
 
     def solved(batch: Batch) -> dict[str, Tensor]:
@@ -79,8 +79,8 @@ def influence(
                 total += batch.gradients[p].products(queries[name]).to(total)
         return total
 
-    def in_rows(queries: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Their scores, and the examples' losses, which tell their order."""
+    def score_all(queries: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Return these queries' scores, and the examples' losses, which reveal their order."""
         first = next(iter(queries.values()))
         none = zeros(first, len(first), 0), zeros(first, 0)
         columns, losses = zip(
@@ -88,10 +88,10 @@ def influence(
         )
         return torch.cat(columns, dim=1), torch.cat([x.to(first) for x in losses])
 
-    reader, found, order = _Reader(), [], None
-    with stats.collect(model, reader, only=G.names, layer_types=layer_types), evaluating(model):
+    callback, score_rows, order = _Callback(), [], None
+    with stats.collect(model, callback, only=G.names, layer_types=layer_types), evaluating(model):
         solutions = (x for x, _ in read(query_batches, None, solved))
-        for scores, losses in map(in_rows, _in_parts(solutions, most)):
+        for scores, losses in map(score_all, _in_parts(solutions, max_rows)):
             order = losses if order is None else order
             if losses.shape != order.shape or not losses.allclose(order, rtol=1e-3, atol=1e-6):
                 raise ValueError(
@@ -99,13 +99,15 @@ def influence(
                     "times, but it gave other examples, or in another order. Pass a list or a "
                     "DataLoader with shuffle=False, raise max_bytes, or use fewer queries."
                 )
-            found.append(scores)
-    if not found:
+            score_rows.append(scores)
+    if not score_rows:
         raise ValueError("query_batches holds no example.")
-    return torch.cat(found)
+    return torch.cat(score_rows)
 
 
-class _Reader(GradientStatistic):
+class _Callback(GradientStatistic):
+    """This statistic calls a function on each batch, and keeps the results."""
+
     of_batch: Callable[[Batch], Any]
     results: list[Any]
 
@@ -113,14 +115,14 @@ class _Reader(GradientStatistic):
         self.results.append(self.of_batch(batch))
 
 
-def _in_parts(batches: Iterable[dict[str, Tensor]], most: float) -> Iterator[dict[str, Tensor]]:
-    """Joined until they have `most` rows."""
+def _in_parts(batches: Iterable[dict[str, Tensor]], max_rows: float) -> Iterator[dict[str, Tensor]]:
+    """Yield the batches, concatenated until they have at least `max_rows` rows."""
     held: dict[str, list[Tensor]] = {}
     for batch in batches:
         for key, rows in batch.items():
             held.setdefault(key, []).append(rows)
         del batch
-        if sum(map(len, next(iter(held.values())))) >= most:
+        if sum(map(len, next(iter(held.values())))) >= max_rows:
             yield {key: torch.cat(held.pop(key)) for key in list(held)}
     if held:
         yield {key: torch.cat(held.pop(key)) for key in list(held)}

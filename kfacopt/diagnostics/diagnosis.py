@@ -13,7 +13,7 @@ from kfacopt.devices import full_precision
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
 from kfacopt.diagnostics.report import Report
-from kfacopt.diagnostics.statistics import MAX_SIDE, MetricNorms, Moments, Rows
+from kfacopt.diagnostics.statistics import MAX_SIDE, GradientRows, MetricNorms, Moments
 from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.hessian import Loss
 from kfacopt.estimation.losses import known_loss
@@ -22,7 +22,7 @@ from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import LayerTypes, Selection
 from kfacopt.messages import check_count, check_number
 from kfacopt.stats.collection import Collection, collection_of
-from kfacopt.stats.mean import batch_weight
+from kfacopt.stats.mean import mean_divisor
 from kfacopt.stats.statistic import MAX_BYTES
 
 MATRICES = "ggn", "jacobian", "fisher"
@@ -63,13 +63,13 @@ def diagnose(
         check_number("lr", lr, positive=True)
     check_count("batch_size", batch_size, optional=True)
     check_count("samples", samples, optional=True)
-    described, pairs = known_loss(loss, class_dim), [(x, y) for x, y in batches if len(y)]
+    known, pairs = known_loss(loss, class_dim), [(x, y) for x, y in batches if len(y)]
     if (count := sum(len(y) for _, y in pairs)) < 2:
         raise ValueError("batches must hold at least two samples.")
     batch_size = batch_size or len(pairs[0][1])
 
     with stats.collect(model, only=only, layer_types=layer_types), buffers_kept([model]):
-        study = _Study(collection_of(model), described, count, max_bytes)
+        study = _Study(collection_of(model), known, count, max_bytes)
         with torch.enable_grad():
             study.run(pairs, samples)
     with full_precision(study.devices):
@@ -77,7 +77,7 @@ def diagnose(
 
 
 class _Study:
-    """Every vector is sent so that `Σ g gᵀ` is N times the matrix of the mean loss."""
+    """A study runs the passes, scaled so that `Σ g gᵀ` is N times the matrix of the mean loss."""
 
     def __init__(self, collection: Collection, loss: Loss, count: int, max_bytes: float) -> None:
         self._collection, self._loss, self._count = collection, loss, count
@@ -94,23 +94,21 @@ class _Study:
             for matrix in matrices
             if not any(map(matrix.flips, matrix.layers)) and max(matrix.layer.shape[1:]) <= MAX_SIDE
         ]
-        self._rows = {matrix: Rows(self._layers, max_bytes) for matrix in MATRICES}
+        self._rows = {matrix: GradientRows(self._layers, max_bytes) for matrix in MATRICES}
         self._moments = {matrix: Moments(self._factored, max_bytes) for matrix in MATRICES}
         self._total_loss = 0.0
         self._passes: int | None = None
 
     def run(self, pairs: Sequence[tuple[Any, Tensor]], samples: int | None) -> None:
-        """The metrics need all the moments, and so a second round, with the same dropout masks."""
-        weighted = [
-            (x, y, weight) for (x, y), weight in zip(pairs, self._weights(pairs), strict=True)
-        ]
-        for index, (x, y, weight) in enumerate(weighted):
+        """Read the batches twice, with the same dropout masks, as the metrics need all moments."""
+        weighted = list(zip(pairs, self._weights(pairs), strict=True))
+        for index, ((x, y), weight) in enumerate(weighted):
             with own_stream(index, self.devices):
                 self._send_all(self._forward(x, y), y, weight, samples)
         reached = self._moments["fisher"].rows
         self._factored = [layer for layer in self._factored if reached.get(layer.name)]
         self._norms = MetricNorms(self._factored, self._moments["ggn"], self._moments["fisher"])
-        for index, (x, y, weight) in enumerate(weighted):
+        for index, ((x, y), weight) in enumerate(weighted):
             with (
                 own_stream(index, self.devices),
                 stats.collect(self._collection.model, self._norms),
@@ -118,19 +116,13 @@ class _Study:
                 self._send_loss(self._forward(x, y), y, weight)
 
     def _weights(self, pairs: Sequence[tuple[Any, Tensor]]) -> list[float]:
-        """What turns each batch's loss into its share of N times the loss of all of them."""
+        """Return the factors that make the batches' losses add up to N times the overall loss."""
         if self._loss.module.reduction != "mean":
             return [1.0] * len(pairs)
-        if self._has_labels(pairs[0][1]):
-            divisors = [batch_weight(self._loss.module, None, y) for _, y in pairs]
-        else:
-            divisors = [y.numel() for _, y in pairs]
+        divisors = [mean_divisor(self._loss.module, y) for _, y in pairs]
         if not any(divisors):
             raise ValueError("batches holds no sample that the loss counts.")
         return [self._count * divisor / sum(divisors) for divisor in divisors]
-
-    def _has_labels(self, y: Tensor) -> bool:
-        return isinstance(self._loss, CrossEntropy) and not y.is_floating_point()
 
     def _send_all(self, logits: Tensor, y: Tensor, weight: float, samples: int | None) -> None:
         rows = self._count * (outputs := math.prod(logits.shape[1:]))
@@ -178,58 +170,60 @@ class _Study:
         return total.item()
 
     def report(self, lr: float | None, batch_size: int) -> Report:
-        found: dict[str | None, Measures] = {name: {} for name in (*self._layers, None)}
+        by_layer: dict[str | None, Measures] = {name: {} for name in (*self._layers, None)}
         roots: dict[str, dict[str | None, Tensor]] = {}
         for matrix, rows in self._rows.items():
             parts = [rows.pop(name).to(self.devices[0]) for name in self._layers]
             whole = torch.cat(parts, dim=1).div_(math.sqrt(self._count))
             views = (*whole.split([part.shape[1] for part in parts], dim=1), whole)
-            roots[matrix] = dict(zip(found, views, strict=True))
+            roots[matrix] = dict(zip(by_layer, views, strict=True))
             for name, root in roots[matrix].items():
-                found[name] |= {f"{matrix}/{k}": x for k, x in measures.of_matrix(root).items()}
+                by_layer[name] |= {f"{matrix}/{k}": x for k, x in measures.of_matrix(root).items()}
         steps = {
-            name: measures.stable_step(float(own["ggn/trace"]), float(own["ggn/top"]), batch_size)
-            for name, own in found.items()
+            name: measures.stable_step(
+                float(values["ggn/trace"]), float(values["ggn/top"]), batch_size
+            )
+            for name, values in by_layer.items()
         }
         lr = lr or steps[None] / 2
-        for name, own in found.items():
+        for name, values in by_layer.items():
             g = roots["fisher"][name] * math.sqrt(self._count)
-            own |= measures.of_gradients(
-                g, roots["ggn"][name], float(own["ggn/top"]), lr, batch_size
+            values |= measures.of_gradients(
+                g, roots["ggn"][name], float(values["ggn/top"]), lr, batch_size
             )
-            own["step/stable"] = steps[name]
+            values["step/stable"] = steps[name]
         for layer in self._factored:
-            found[layer.name] |= self._kronecker_measures(layer)
+            by_layer[layer.name] |= self._kronecker_measures(layer)
         on_host = {
-            name: {key: x.cpu() if isinstance(x, Tensor) else x for key, x in own.items()}
-            for name, own in found.items()
+            name: {key: x.cpu() if isinstance(x, Tensor) else x for key, x in values.items()}
+            for name, values in by_layer.items()
         }
         total = on_host.pop(None) | {"loss": self._total_loss / self._count}
-        layers = {name: own for name, own in on_host.items() if name is not None}
+        layers = {name: values for name, values in on_host.items() if name is not None}
         return Report(layers, total, lr, batch_size, self._count, self._passes)
 
     def _kronecker_measures(self, layer: Layer) -> Measures:
         means = {matrix: moments.means(layer) for matrix, moments in self._moments.items()}
-        per_sample = {m: own.rows[layer.name] / self._count for m, own in self._moments.items()}
-        found: Measures = {}
-        for matrix, own in means.items():
+        per_sample = {m: x.rows[layer.name] / self._count for m, x in self._moments.items()}
+        values: Measures = {}
+        for matrix, mean in means.items():
             exact = layer.pack([self._rows[matrix].diagonal(p) for p in layer.parameters])
-            bb, aa = (own[key].diagonal(dim1=1, dim2=2) for key in ("bb", "aa"))
+            bb, aa = (mean[key].diagonal(dim1=1, dim2=2) for key in ("bb", "aa"))
             product = bb.unsqueeze(2) * aa.unsqueeze(1) * per_sample[matrix] * self._count
             error, size = (float(x.double().norm()) for x in (product - exact, exact))
-            found[f"{matrix}/kronecker_error"] = measures.ratio(error, size)
+            values[f"{matrix}/kronecker_error"] = measures.ratio(error, size)
         for key, norms in self._norms.of(layer).items():
-            found[f"squared_norms/{key}"] = norms.double() * per_sample[key.partition("_")[0]]
+            values[f"squared_norms/{key}"] = norms.double() * per_sample[key.partition("_")[0]]
         fisher = means["fisher"]
         inputs = slice(None, -1 if layer.bias is not None and layer.weight is not None else None)
         for name, key, features in ("activations", "a", inputs), ("backprops", "b", slice(None)):
-            found[f"{name}/mean"] = float(fisher[key][:, features].mean())
-            found[f"{name}/sparsity"] = float(fisher[f"{key}_zeros"][:, features].mean())
+            values[f"{name}/mean"] = float(fisher[key][:, features].mean())
+            values[f"{name}/sparsity"] = float(fisher[f"{key}_zeros"][:, features].mean())
         rank = round(sum(self._moments[matrix].rows[layer.name] for matrix in ("ggn", "fisher")))
-        found["mismatch"] = measures.lyapunov_mismatch(means["ggn"]["bb"], fisher["bb"], rank)
-        return found
+        values["mismatch"] = measures.lyapunov_mismatch(means["ggn"]["bb"], fisher["bb"], rank)
+        return values
 
 
 def _with_gradient_scaled(x: Tensor, factor: float | Tensor) -> Tensor:
-    """The same values, with `factor` times the derivative."""
+    """Return the same values, with `factor` times the derivative."""
     return x.detach() + factor * (x - x.detach()).nan_to_num()  # masked logits are infinite

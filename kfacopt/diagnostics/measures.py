@@ -1,4 +1,4 @@
-"""What follows from rows of gradients G, `[N, d]`, and of a root R of the curvature, `H = RᵀR`."""
+"""Computes a report's figures from gradients G, `[N, d]`, and a root R of the curvature H = RᵀR."""
 
 import math
 
@@ -11,7 +11,7 @@ QUANTILES = 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1
 
 
 def of_matrix(root: Tensor) -> Measures:
-    """The eigenvalues of `RᵀR`, which but for zeros are those of `R Rᵀ`, and their summaries."""
+    """Return the eigenvalues of `RᵀR` and their summaries. `R Rᵀ` has the same nonzero ones."""
     small = root.T @ root if root.shape[1] <= len(root) else root @ root.T
     spectrum = torch.linalg.eigvalsh(small).flip(0).clamp_min(0).double()
     trace, top = float(spectrum.sum()), float(spectrum[0])
@@ -25,20 +25,20 @@ def of_matrix(root: Tensor) -> Measures:
 
 
 def stable_step(trace: float, top: float, batch_size: float) -> float:
-    """The longest step at which SGD's second moments stay bounded, about, for Gaussian inputs."""
+    """Return about the longest step that keeps SGD's second moments bounded on Gaussian data."""
     return ratio(2, (trace + 2 * top) / batch_size + top * (batch_size - 1) / batch_size)
 
 
 def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int) -> Measures:
-    """A sample's "other" is the one before it. `top` is the largest eigenvalue of H."""
-    projected = (g @ _short(root).T).double()
+    """Return measures of gradients. "other" is the previous sample; `top` is H's top eigenvalue."""
+    projected = (g @ _compact_root(root).T).double()
     g = g.double()
     squares, curvatures = g.square().sum(1), projected.square().sum(1)
     dots, others = (g * g.roll(1, 0)).sum(1), curvatures.roll(1)
     mean_square = float(g.mean(0).square().sum())
     diversity = ratio(float(squares.mean()), mean_square)
     along = ratio(float(projected.mean(0).square().sum()), mean_square)
-    variance, fisher = float(g.var(0).sum()), _short(g) / math.sqrt(len(g))
+    variance, fisher = float(g.var(0).sum()), _compact_root(g) / math.sqrt(len(g))
     return {
         "gradient/norm": math.sqrt(mean_square),
         "gradient/norms": squares.sqrt(),
@@ -64,13 +64,13 @@ def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int
     }
 
 
-def _short(root: Tensor) -> Tensor:
-    """A root of the same `RᵀR` with no more rows than columns, so that work is linear in them."""
+def _compact_root(root: Tensor) -> Tensor:
+    """Return a root of `RᵀR` with no more rows than columns, so that work is linear in the rows."""
     return root if len(root) <= root.shape[1] else torch.linalg.qr(root, mode="r").R
 
 
 def _noise_scale(rows: Tensor) -> float:
-    """`tr Σ / ‖G‖²`, with both estimated without bias. Infinite if noise may be all there is.
+    """Return `tr Σ / ‖G‖²` from unbiased estimates. It is infinite if noise may be all there is.
 
     That is the simple noise scale of McCandlish et al. (2018).
     """
@@ -79,7 +79,7 @@ def _noise_scale(rows: Tensor) -> float:
 
 
 def lyapunov_mismatch(h: Tensor, sigma: Tensor, rank: int) -> float:
-    """`rank H / erank X`, where `H X + X H = 2Σ`, for block-diagonal matrices `[G, d, d]`.
+    """Return `rank H / erank X`, where `H X + X H = 2Σ`, for block-diagonal `[G, d, d]` inputs.
 
     X is the covariance at which SGD settles. The result is 1 where Σ is a multiple of H.
     `rank` bounds that of `H + Σ`, within whose range all of this lies.
@@ -99,10 +99,10 @@ def lyapunov_mismatch(h: Tensor, sigma: Tensor, rank: int) -> float:
 
 
 def ratio(x: float, y: float) -> float:
-    """As floating point divides: infinite over zero, and NaN for zero over zero."""
+    """Return `x / y` as IEEE 754 does: infinite over zero, and NaN for zero over zero."""
     return x / y if y else x * math.inf
 
 
 def _or_zero(x: Tensor) -> Tensor:
-    """A sample with no gradient has no direction, and gains nothing."""
+    """Replace NaN by zero: a sample with no gradient has no direction, and gains nothing."""
     return x.nan_to_num(nan=0, posinf=math.inf)

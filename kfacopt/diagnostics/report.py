@@ -25,11 +25,14 @@ _COLUMNS = {
     "K-FAC error": "ggn/kronecker_error",
     "mismatch": "mismatch",
 }
+_LABELS = {"ggn": "GGN", "jacobian": "JᵀJ", "fisher": "empirical Fisher"}
+_FLOOR = 1e-6
+"""Eigenvalues below this share of the largest are rounding error in float32."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """Print it for the main figures. docs/diagnostics.md defines every key.
+    """A report holds a diagnosis. Print it for the main figures; docs/diagnostics.md has all keys.
 
     Attributes:
         layers: Each layer's numbers and tensors, under keys such as `"ggn/trace"`.
@@ -46,24 +49,26 @@ class Report:
     passes: int | None
 
     def stable_step(self, batch_size: float, layer: str | None = None) -> float:
-        """About the longest step that plain SGD can take on the mean loss, for Gaussian inputs."""
+        """Return about the longest stable step of SGD on the mean loss, for Gaussian inputs."""
         check_number("batch_size", batch_size, positive=True)
-        own = self.total if layer is None else self.layers[layer]
-        return measures.stable_step(float(own["ggn/trace"]), float(own["ggn/top"]), batch_size)
+        figures = self.total if layer is None else self.layers[layer]
+        return measures.stable_step(
+            float(figures["ggn/trace"]), float(figures["ggn/top"]), batch_size
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything, as plain numbers and lists."""
+        """Return everything as plain numbers and lists."""
 
-        def plain(own: Measures) -> dict[str, Any]:
-            return {key: x.tolist() if isinstance(x, Tensor) else x for key, x in own.items()}
+        def plain(figures: Measures) -> dict[str, Any]:
+            return {key: x.tolist() if isinstance(x, Tensor) else x for key, x in figures.items()}
 
-        layers = {name: plain(own) for name, own in self.layers.items()}
+        layers = {name: plain(figures) for name, figures in self.layers.items()}
         return vars(self) | {"layers": layers, "total": plain(self.total)}
 
     def log(self, writer: Any, step: int | None = None) -> None:
         """Write what is finite to a TensorBoard `SummaryWriter`, as scalars and histograms."""
-        for name, own in self._named():
-            for key, x in own.items():
+        for name, figures in self._named():
+            for key, x in figures.items():
                 tag = f"{key.replace('/', '_')}/{name.replace(' ', '_')}"
                 if isinstance(x, Tensor) and x.isfinite().any():
                     writer.add_histogram(tag, x[x.isfinite()], step)
@@ -71,9 +76,9 @@ class Report:
                     writer.add_scalar(tag, x, step)
 
     def plot(self, *layers: str) -> Any:
-        """A matplotlib figure of spectra and gradient norms: the whole model's, and these layers'.
+        """Return a figure of spectra and gradient norms, for the whole model and these layers.
 
-        By default it shows the three layers with the shortest stable step.
+        It needs matplotlib. By default it shows the three layers with the shortest stable step.
         """
         stiffest = sorted(self.layers, key=lambda name: float(self.layers[name]["step/stable"]))
         chosen = {name: self.layers[name] for name in layers or stiffest[:3]}
@@ -81,8 +86,8 @@ class Report:
 
     def __repr__(self) -> str:
         table = [["layer", *_COLUMNS]] + [
-            [name, *(f"{own[key]:.3g}" if key in own else "" for key in _COLUMNS.values())]
-            for name, own in self._named()
+            [name, *(f"{figures[key]:.3g}" if key in figures else "" for key in _COLUMNS.values())]
+            for name, figures in self._named()
         ]
         total = self.total
         lines = aligned(table, "<" + ">" * len(_COLUMNS))
@@ -98,29 +103,24 @@ class Report:
         return "\n".join(lines)
 
     def _named(self) -> Iterator[tuple[str, Measures]]:
-        yield from ((name or "root", own) for name, own in self.layers.items())
+        yield from ((name or "root", figures) for name, figures in self.layers.items())
         yield _WHOLE, self.total
 
 
-_LABELS = {"ggn": "GGN", "jacobian": "JᵀJ", "fisher": "empirical Fisher"}
-_FLOOR = 1e-6
-"""Eigenvalues below this share of the largest are rounding error in float32."""
-
-
 def _figure(layers: Mapping[str, Measures]) -> Any:
-    """A column for each layer: its spectra above, and its per-sample gradient norms below."""
+    """Return a figure with a column for each layer: spectra above, gradient norms below."""
     from matplotlib.figure import Figure  # from the plots extra
 
     figure = Figure(figsize=(3.2 * len(layers), 5.6), layout="constrained")
     columns = figure.subplots(2, len(layers), squeeze=False).T
-    for (above, below), (name, own) in zip(columns, layers.items(), strict=True):
+    for (above, below), (name, figures) in zip(columns, layers.items(), strict=True):
         for matrix, label in _LABELS.items():
-            spectrum = torch.as_tensor(own[f"{matrix}/spectrum"])
+            spectrum = torch.as_tensor(figures[f"{matrix}/spectrum"])
             values = spectrum[spectrum > _FLOOR * spectrum[0]].tolist()
             above.plot(range(1, len(values) + 1), values, label=label)
         scale = "log" if any(len(line.get_ydata()) for line in above.lines) else "linear"
         above.set(title=name, xlabel="index", xscale=scale, yscale=scale)
-        norms = torch.as_tensor(own["gradient/norms"])
+        norms = torch.as_tensor(figures["gradient/norms"])
         below.hist(norms[norms > 0].log10().tolist(), bins=30, color="0.4")
         below.set(xlabel="log₁₀ of a sample's gradient norm")
     columns[0, 0].set_ylabel("eigenvalue")

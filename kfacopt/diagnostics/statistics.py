@@ -21,10 +21,12 @@ from kfacopt.stats.statistic import GradientStatistic, entry_bytes
 
 WIDTH = 4093
 """The longest row. It is a prime, so that folding a weight does not stack its columns."""
+MAX_SIDE = 4097
+"""The longest side of a layer whose factors are formed."""
 
 
-class Rows(GradientStatistic):
-    """`[M, d]` for each layer, with a row for each sample and pass. `Σ g gᵀ` is `RᵀR`.
+class GradientRows(GradientStatistic):
+    """This collects R, `[M, d]` for each layer, with a row per sample and pass: `Σ g gᵀ = RᵀR`.
 
     A parameter of more than `WIDTH` entries is sketched: multiplied by fixed random signs, folded
     to that width, and given back its exact norm. A cosine then has an error of about 1/64.
@@ -41,7 +43,7 @@ class Rows(GradientStatistic):
         return torch.cat([torch.cat(self._parts.pop(p)) for p in self._layers[layer]], dim=1)
 
     def diagonal(self, parameter: Tensor) -> Tensor:
-        """`Σ g²`, exact, in the parameter's shape."""
+        """Return `Σ g²`, exact, in the parameter's shape."""
         return self._squares[parameter].view(parameter.shape)
 
     def _bytes(self, batch: Batch) -> int:
@@ -73,12 +75,8 @@ def _sketch(rows: Tensor, signs: Tensor) -> Tensor:
     return F.normalize(folded, eps=torch.finfo(rows.dtype).tiny) * norms
 
 
-MAX_SIDE = 4097
-"""The longest side of a layer whose factors are formed."""
-
-
 class Moments(GradientStatistic):
-    """Sums over rows, where a row is one position of one sample in one pass."""
+    """This sums moments of A and B over rows: one for each position, sample and pass."""
 
     def __init__(self, layers: Sequence[Layer], max_bytes: float) -> None:
         super().__init__(max_bytes=max_bytes)
@@ -90,7 +88,7 @@ class Moments(GradientStatistic):
         """The positions that the loss leaves out of the present batch."""
 
     def means(self, layer: Layer) -> dict[str, Tensor]:
-        """By group: `E[a]`, `E[b]`, `E[a aᵀ]`, `E[b bᵀ]`, `E[b aᵀ]`, and each feature's zeros."""
+        """Return `E[a]`, `E[b]`, `E[a aᵀ]`, `E[b bᵀ]`, `E[b aᵀ]` and shares of zeros, by group."""
         rows = self.rows[layer.name]
         bb, aa = (factor.squeeze(1) for factor in self._estimators[layer].factors(1 / rows))
         return {"aa": aa, "bb": bb} | {key: x / rows for key, x in self._sums[layer.name].items()}
@@ -125,7 +123,7 @@ class Moments(GradientStatistic):
 
 
 class MetricNorms(GradientStatistic):
-    """`vec(g)ᵀ M vec(g)` for each sample, where M stands in for `E[(b ⊗ a)(b ⊗ a)ᵀ]` over rows.
+    """This collects each sample's `vec(g)ᵀ M vec(g)`, where M approximates `E[(b ⊗ a)(b ⊗ a)ᵀ]`.
 
     The "kfac" metric is `BB ⊗ AA`. The "isserlis" one is exact for jointly Gaussian a and b.
     """
@@ -152,13 +150,13 @@ def _calls(batch: Batch, layer: Layer) -> Sequence[Call]:
 
 
 def _pairs(batch: Batch, layer: Layer) -> Iterator[tuple[Tensor, Tensor]]:
-    """Dense B and A of a few samples at a time, with all calls of the layer joined."""
+    """Yield dense B and A of a few samples at a time, with all calls of the layer joined."""
     for joined in chunks(_calls(batch, layer)):
         yield join([c.b() for c in joined]), join([dense(c.a()) for c in joined])
 
 
 def _fewest_positions(pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """A pair with the same `Bᵀ A`, and no more positions than B has features."""
+    """Return a pair with the same `Bᵀ A`, and no more positions than B has features."""
     b, a = pair
     if b.shape[2] <= b.shape[3]:
         return pair
@@ -175,7 +173,7 @@ def _kfac(b: Tensor, a: Tensor, means: Mapping[str, Tensor]) -> Tensor:
 
 
 def _isserlis(b: Tensor, a: Tensor, means: Mapping[str, Tensor]) -> Tensor:
-    """What the other two pairings of a and b add, less the means that they count twice."""
+    """Return what the other two pairings of a and b add, less the means that they count twice."""
     x = _times(b, means["ba"]) @ a.mT
     along_b, along_a = (_times(r, means[key].unsqueeze(2)) for r, key in ((b, "b"), (a, "a")))
     pairings = x.diagonal(dim1=2, dim2=3).sum(2).square() + (x * x.mT).sum((2, 3))

@@ -1,4 +1,4 @@
-"""What one backward pass brought to the layers, for one batch of samples."""
+"""Holds the layers' calls in one backward pass, and the per-sample gradients they give."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,13 @@ from kfacopt.layers.rows import dense, take
 from kfacopt.samples.factored import Factored
 from kfacopt.samples.replay import Replayed
 
+Gradients = Sequence[Tensor | None]
+"""These are one sample's gradients, with an entry for each parameter."""
+
 
 @dataclass(eq=False)
 class Batch:
-    """Row n of every call is sample n."""
+    """A batch holds the layers' calls in one backward pass. Row n of each is sample n."""
 
     calls: Sequence[Call]
     samples: int
@@ -27,29 +30,29 @@ class Batch:
     of_jacobian: bool = False
     """Whether pass c is the unit vector of output c."""
     output_shape: Sequence[int] | None = None
-    """If the vector was a loss's own gradient, whose zeros show what the loss ignores."""
+    """This is set if a loss's gradient was sent, whose zeros show what the loss ignores."""
     ignored: Tensor | None = None
     """Otherwise, which of the output's positions the loss ignores, if that is known."""
     masked: Tensor | None = None
     """Which of the inputs' positions are masked."""
     formed: Sequence[tuple[Tensor, Factored]] = ()
-    """The terms of further calls, which were let go of as they came."""
+    """These are the gradient terms of further calls, which were freed as they arrived."""
     has_rows: bool = True
     """Whether row n of every call is sample n. If not, `gradients` was found in another way."""
 
     def rows(self, parameter: Tensor) -> Tensor:
-        """The parameter's gradients, `[N, *shape]`."""
+        """Return the parameter's per-sample gradients, `[N, *shape]`."""
         if (gradients := self.gradients.get(parameter)) is None:
             return zeros(parameter, self.samples, *parameter.shape)
         return gradients.rows().view(self.samples, *parameter.shape)
 
     def matrices(self, layer: Layer) -> Tensor:
-        """The layer's gradients, `[N, G, O, I]`."""
+        """Return the layer's per-sample gradients, `[N, G, O, I]`."""
         return layer.pack(list(map(self.rows, layer.parameters)))
 
     @cached_property
     def by_matrix(self) -> dict[Tensor, list[Call]]:
-        """The calls of known layers, under their first parameter."""
+        """Return the calls of known layers, keyed by the layer's first parameter."""
         calls: dict[Tensor, list[Call]] = {}
         for call in self.calls:
             if not isinstance(call.layer, Replayed):
@@ -58,7 +61,7 @@ class Batch:
 
     @cached_property
     def gradients(self) -> dict[Tensor, Factored]:
-        """The per-sample gradients of each parameter that was reached."""
+        """Return the per-sample gradients of each parameter that was reached."""
         return self.gradients_without(())
 
     def gradients_without(self, left_out: Collection[Call]) -> dict[Tensor, Factored]:
@@ -66,11 +69,11 @@ class Batch:
         kept = (term for call in self.calls if call not in left_out for term in terms_of(call))
         for parameter, term in (*self.formed, *kept):
             terms.setdefault(parameter, []).append(term)
-        return {parameter: Factored.sum(own) for parameter, own in terms.items()}
+        return {parameter: Factored.sum(parts) for parameter, parts in terms.items()}
 
 
 class Gathering:
-    """Takes calls as they come. Those of any matrix but the `whole` ones are let go of at once."""
+    """A gathering collects calls, and frees at once those whose weight is not in `whole`."""
 
     def __init__(self, whole: Collection[Tensor]) -> None:
         self._whole = whole
@@ -89,7 +92,7 @@ class Gathering:
 
 
 def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
-    """What the call adds to each of its parameters' per-sample gradients."""
+    """Yield what the call adds to each of its parameters' per-sample gradients."""
     layer = call.layer
     if not (call.samples and call.positions):
         return
@@ -100,28 +103,22 @@ def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
         return
     if layer.weight is not None:
         a, b = call.activations, call.backprops
-        yield (
-            layer.weight,
-            Factored([(a, b) if layer.transposed else (b, a)], working_dtype(layer.weight)),
-        )
+        pair = (a, b) if layer.transposed else (b, a)
+        yield layer.weight, Factored([pair], working_dtype(layer.weight))
     if layer.bias is not None:
         rows = dense(take(call.backprops, slice(None), None, working_dtype(layer.bias)))
         yield layer.bias, Factored.explicit(rows.sum(2))
 
 
-Gradients = Sequence[Tensor | None]
-"""One sample's, for each parameter."""
-
-
 def stacked(rows: Sequence[Gradients], parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """`[N, *shape]` for each parameter that any of the samples reached."""
-    found = {}
-    for parameter, own in zip(parameters, zip(*rows, strict=True), strict=True):
-        if any(x is not None for x in own):
-            dense = [torch.zeros_like(parameter) if x is None else x.to_dense() for x in own]
-            whole = torch.stack(dense) if len(dense) > 1 else dense[0].unsqueeze(0)
-            found[parameter] = whole.to(working_dtype(parameter))
-    return found
+    """Return `[N, *shape]` gradients for each parameter that any of the samples reached."""
+    result = {}
+    for parameter, column in zip(parameters, zip(*rows, strict=True), strict=True):
+        if any(x is not None for x in column):
+            dense = [torch.zeros_like(parameter) if x is None else x.to_dense() for x in column]
+            joined = torch.stack(dense) if len(dense) > 1 else dense[0].unsqueeze(0)
+            result[parameter] = joined.to(working_dtype(parameter))
+    return result
 
 
 def explicit(gradients: dict[Tensor, Tensor]) -> list[tuple[Tensor, Factored]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -31,13 +31,13 @@ class Factored:
 
     @classmethod
     def explicit(cls, gradients: Tensor) -> "Factored":
-        """From the gradients themselves, `[N, ...]`."""
+        """Wrap gradients that are already formed, `[N, ...]`."""
         rows = gradients.unsqueeze(-1).flatten(1)[:, None, None]
         return cls([(rows.new_ones(len(rows), 1, 1, 1), rows)], gradients.dtype, is_explicit=True)
 
     @classmethod
     def sum(cls, terms: Sequence["Factored"]) -> "Factored":
-        """The gradients of a parameter with several uses."""
+        """Return the gradients of a parameter with several uses."""
         if len(terms) == 1:
             return terms[0]
         if len({term.shape for term in terms}) == 1:
@@ -64,12 +64,12 @@ class Factored:
 
     @cached_property
     def _factor_size(self) -> int:
-        """How many numbers one sample's factors hold, once they are dense."""
-        return sum(_numbers(rows) for pair in self.pairs for rows in pair)
+        """Return how many numbers one sample's factors hold, once they are dense."""
+        return sum(_sample_numel(rows) for pair in self.pairs for rows in pair)
 
     @cached_property
     def _gram_cost(self) -> int:
-        """Of one sample's norm from products between its positions, in multiply-adds."""
+        """Return the multiply-adds that one sample's norm takes by Gram matrices."""
         entries = self.shape[0] * self._positions**2
         return self._positions * self._factor_size + 2 * contractions.ENTRY_COST * entries
 
@@ -84,38 +84,33 @@ class Factored:
         return replace(self, pairs=pairs)
 
     def compact(self) -> "Factored":
-        """The same gradients, formed if that saves time and takes no more memory.
+        """Return the same gradients, formed if that saves time and takes no more memory.
 
         It is for a caller that wants both norms and a sum. Forming then replaces the sum's product.
         """
-        stored = sum(_numbers(rows, stored=True) for pair in self.pairs for rows in pair)
+        stored = sum(_sample_numel(rows, stored=True) for pair in self.pairs for rows in pair)
         is_quicker = 2 * contractions.ENTRY_COST * self.size < self._gram_cost
         worthwhile = self._positions > 1 and is_quicker and self.size <= stored
         return Factored.explicit(self.rows()) if worthwhile else self
 
     def parts(self, extra: int = 0, least: int = 1) -> Iterator[tuple[slice, list[Pair]]]:
-        """Dense factors of a few samples, each of which needs `extra` more numbers to work on."""
+        """Yield dense factors of a few samples, leaving room for `extra` numbers for each."""
         on_cpu = _device(self.pairs[0][0]).type == "cpu"
         budget = _PART_ELEMENTS if on_cpu else _ACCELERATOR_PART_ELEMENTS
         # A part that adds to a whole matrix should be no smaller than that matrix.
         length = max(least, max(budget, self.size) // max(1, self._factor_size + extra))
         for start in range(0, max(1, self.samples), length):
             part = slice(start, start + length)
-            yield (
-                part,
-                [
-                    (take(x, part, None, self.dtype), take(y, part, None, self.dtype))
-                    for x, y in self.pairs
-                ],
-            )
+            dense = partial(take, samples=part, positions=None, dtype=self.dtype)
+            yield part, [(dense(x), dense(y)) for x, y in self.pairs]
 
     def row_parts(self) -> Iterator[tuple[slice, Tensor]]:
-        """A few samples' gradients at a time, `[n, P]`."""
+        """Yield a few samples' gradients at a time, `[n, P]`."""
         for part, pairs in self.parts(self.size):
             yield part, contractions.sample_gradients(pairs).flatten(1)
 
     def rows(self) -> Tensor:
-        """All the gradients, `[N, P]`."""
+        """Return all the gradients, `[N, P]`."""
         device = _device(self.pairs[0][0])
         out = torch.empty(self.samples, self.size, dtype=self.dtype, device=device)
         for part, pairs in self.parts():
@@ -123,14 +118,14 @@ class Factored:
         return out
 
     def squared_norms(self) -> Tensor:
-        """`‖g[n]‖²`, `[N]`."""
+        """Return `‖g[n]‖²`, `[N]`."""
         if not self._prefers_gram:
             return torch.cat([rows.norm(dim=1).square() for _, rows in self.row_parts()])
         parts = self.parts(2 * self.shape[0] * self._positions**2)
         return torch.cat([contractions.inner_products(p, p) for _, p in parts]).clamp_min_(0)
 
     def squared_norm_bounds(self) -> Tensor:
-        """`squared_norms`, plus the most that rounding is likely to have hidden or to add later.
+        """Return `squared_norms`, plus the most that rounding is likely to hide or add later.
 
         Where positions cancel, the error of a sum follows its terms' sizes, not its own. A sum of
         k terms is allowed `√k` roundings of their total.
@@ -138,7 +133,9 @@ class Factored:
         squared, (_, rows, columns) = self.squared_norms(), self.shape
         if self.is_explicit:
             return squared
-        lengths = [(_lengths(x, self.dtype), _lengths(y, self.dtype)) for x, y in self.pairs]
+        lengths = [
+            (_norm_bounds(x, self.dtype), _norm_bounds(y, self.dtype)) for x, y in self.pairs
+        ]
         # A factor's square may have underflowed, though its product with the other does not.
         floor = torch.finfo(self.dtype).tiny * self._factor_size
         squared = squared + sum(floor * x**2 + floor * y**2 for x, y in lengths) * len(lengths)
@@ -151,7 +148,7 @@ class Factored:
         return (squared.sqrt() + 2 * eps * self._positions**0.5 * terms).square()
 
     def squared_sum(self, into: Tensor | None = None) -> Tensor:
-        """`Σₙ g[n]²`, `[P]`, added to `into` if that is given."""
+        """Return `Σₙ g[n]²`, `[P]`, added to `into` if that is given."""
         for _, pairs in self.parts(0 if self._prefers_gram else self.size):
             square = contractions.squared_gradient_sum(pairs).flatten()
             into = square if into is None else into.add_(square)
@@ -159,7 +156,7 @@ class Factored:
         return into
 
     def products(self, vectors: Tensor) -> Tensor:
-        """`[Q, N]`: the inner product of each of `[Q, P]` vectors with each gradient."""
+        """Return the inner product of each of `[Q, P]` vectors with each gradient, `[Q, N]`."""
         count, (groups, rows, columns) = len(vectors), self.shape
         looks_up = all(any(isinstance(x, OneHot) for x in pair) for pair in self.pairs)
         if looks_up:
@@ -181,14 +178,14 @@ class Factored:
         return torch.cat([sum(others, first) for first, *others in terms], dim=1)
 
     def weighted_sum(self, weights: Tensor, into: Tensor | None = None) -> Tensor:
-        """`Σₙ weights[n] g[n]`, `[P]`, added to `into` if that is given."""
+        """Return `Σₙ weights[n] g[n]`, `[P]`, added to `into` if that is given."""
         device = _device(self.pairs[0][0])
         fresh = into is None
         total = torch.empty(self.size, dtype=self.dtype, device=device) if into is None else into
         weights = weights.to(total).view(-1, 1, 1)
         for part, pairs in self.parts():
             for left, right in pairs:
-                if _numbers(left) <= _numbers(right):
+                if _sample_numel(left) <= _sample_numel(right):
                     left = scaled(left, weights[part])
                 else:
                     right = scaled(right, weights[part])
@@ -203,17 +200,17 @@ def _device(rows: LazyRows) -> torch.device:
     return (rows.ids if isinstance(rows, OneHot) else rows.source).device
 
 
-def _numbers(rows: LazyRows, stored: bool = False) -> int:
-    """How many numbers one sample's rows take when dense, or as they are stored."""
+def _sample_numel(rows: LazyRows, stored: bool = False) -> int:
+    """Return how many numbers one sample's rows take when dense, or as they are stored."""
     if isinstance(rows, OneHot):
         return rows.shape[2]
     return math.prod((rows.source if stored and isinstance(rows, Patches) else rows).shape[1:])
 
 
-def _lengths(rows: LazyRows, dtype: torch.dtype) -> Tensor:
-    """At least the Frobenius norm of each sample's rows, `[N]`."""
+def _norm_bounds(rows: LazyRows, dtype: torch.dtype) -> Tensor:
+    """Return an upper bound on the Frobenius norm of each sample's rows, `[N]`."""
     if isinstance(rows, Patches):
-        return _lengths(rows.source, dtype) * math.sqrt(math.prod(rows.kernel))
+        return _norm_bounds(rows.source, dtype) * math.sqrt(math.prod(rows.kernel))
     values = (rows.values if isinstance(rows, OneHot) else rows).to(dtype)
     lengths: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.dim())))
     return lengths

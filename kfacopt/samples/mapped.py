@@ -73,14 +73,14 @@ def mapped_gradients(
 
     meter = _Meter(limit // count if count > 1 else math.inf)
 
-    def one(own: Sequence[Tensor], place: Tensor, *row: Tensor) -> Tensor:
-        by_parameter = dict(zip(copies, own, strict=True))
+    def example_loss(example_copies: Sequence[Tensor], place: Tensor, *row: Tensor) -> Tensor:
+        by_parameter = dict(zip(copies, example_copies, strict=True))
         with _PerExample(by_parameter, place, layers, anchor, receive, meter):
             return loss_of(*row)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        mapped = torch.vmap(one, randomness="different")
+        mapped = torch.vmap(example_loss, randomness="different")
         losses = mapped(list(copies.values()), torch.arange(count), *tensors)
     if host_random_states() != host_states:
         raise RuntimeError("Python's or NumPy's random numbers would be the same for all examples.")
@@ -96,7 +96,7 @@ def mapped_gradients(
 
 @dataclass
 class _Meter:
-    """Counts the numbers that one example makes, and stops the run at a limit."""
+    """A meter counts the numbers that one example makes, and stops the run at a limit."""
 
     limit: float
     elements: int = 1
@@ -108,7 +108,7 @@ class _Meter:
 
 
 class _Stacked(torch.autograd.Function):
-    """Runs a function on all examples' tensors, `[N, ...]`, as though there were no `vmap`."""
+    """This runs a function on all examples' tensors, `[N, ...]`, as if there were no `vmap`."""
 
     @staticmethod
     def forward(function: Callable[..., Tensor], place: Tensor, *tensors: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class _Stacked(torch.autograd.Function):
 
 
 class _PerExample(TorchFunctionMode):
-    """No operation within it gets a trainable parameter itself. Each rule may decline, by None."""
+    """This mode keeps trainable parameters from operations. A rule declines by returning None."""
 
     def __init__(
         self,
@@ -144,7 +144,7 @@ class _PerExample(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._has_drawn, self._meter = False, meter
-        self._copies = {id(parameter): own for parameter, own in copies.items()}
+        self._copies = {id(parameter): copy for parameter, copy in copies.items()}
         self._place, self._layers, self._anchor, self._receive = place, layers, anchor, receive
 
     def __torch_function__(
@@ -165,26 +165,29 @@ class _PerExample(TorchFunctionMode):
         rule = None if attribute else _RULES.get(func)
         if rule is None or (result := rule(self, *args, **kwargs)) is None:
             if torch.is_grad_enabled():
-                args, kwargs = self._own(args), {key: self._own(x) for key, x in kwargs.items()}
+                args, kwargs = (
+                    self._with_copies(args),
+                    {key: self._with_copies(x) for key, x in kwargs.items()},
+                )
             result = func(*args, **kwargs)
         for x in result if isinstance(result, tuple) else [result]:
             self._meter.add(x.numel() if is_mapped(x) else 0)
         return result
 
-    def _own(self, x: Any) -> Any:
+    def _with_copies(self, x: Any) -> Any:
         """Put the example's own copy in place of each trainable parameter."""
         if type(x) in (list, tuple):
-            return type(x)(map(self._own, x))
+            return type(x)(map(self._with_copies, x))
         if id(x) in self._copies:
             self._meter.add(_GRADIENT_COPIES * x.numel())
         return self._copies.get(id(x), x)
 
     def _stacked(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        result: Tensor = _Stacked.apply(function, self._place, *map(self._own, tensors))
+        result: Tensor = _Stacked.apply(function, self._place, *map(self._with_copies, tensors))
         return result
 
     def _layer(self, kind: type[Layer], weight: Any, bias: Any = None) -> Any:
-        """For one use, if the weight is trained. It has the bias only if that is a column."""
+        """Return a layer for one use of a trained weight, with the bias if that is a column."""
         if id(weight) not in self._copies or not torch.is_grad_enabled():
             return None
         known = self._layers.get(weight)
@@ -192,7 +195,7 @@ class _PerExample(TorchFunctionMode):
         return kind("", None, weight, bias if is_column else None)
 
     def _product(self, layer: Layer, function: Callable[..., Tensor], x: Tensor) -> Tensor:
-        """`function(x, weight, bias)`, for an x of any number of leading axes."""
+        """Return `function(x, weight, bias)`, tapped. x may have any number of leading axes."""
 
         def run(x: Tensor) -> Tensor:
             y = function(x, *(p.detach() for p in layer.parameters))
@@ -202,22 +205,21 @@ class _PerExample(TorchFunctionMode):
         def report(tap: Any, grad: Tensor) -> None:
             (x,), grad = tap.saved_tensors, grad.detach()
             has_images = layer.sliding and x.dim() > layer.parameters[0].dim()
-            for own, b in (
-                zip(x.unbind(1), grad.unbind(1), strict=True) if has_images else [(x, grad)]
-            ):
-                self._receive(Call(layer, [own], b))
+            pairs = zip(x.unbind(1), grad.unbind(1), strict=True) if has_images else [(x, grad)]
+            for inputs, b in pairs:
+                self._receive(Call(layer, [inputs], b))
 
         return self._stacked(run, x)
 
-    def _plus(self, y: Tensor, layer: Layer, bias: Tensor | None, axes: int = 0) -> Tensor:
+    def _add_bias(self, y: Tensor, layer: Layer, bias: Tensor | None, axes: int = 0) -> Tensor:
         if bias is None or layer.bias is not None:
             return y
-        return y + self._own(bias)[(..., *[None] * axes)].to(y.dtype)
+        return y + self._with_copies(bias)[(..., *[None] * axes)].to(y.dtype)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if weight.dim() != 2 or (layer := self._layer(Linear, weight, bias)) is None:
             return None
-        return self._plus(self._product(layer, F.linear, input), layer, bias)
+        return self._add_bias(self._product(layer, F.linear, input), layer, bias)
 
     def _addmm(self, *args: Tensor, **others: Any) -> Tensor | None:
         if others or len(args) != 3:
@@ -226,7 +228,7 @@ class _PerExample(TorchFunctionMode):
         if (layer := self._layer(TransposedLinear, weight, bias)) is None:
             return None
         y = self._product(layer, lambda x, w, b=None: F.linear(x, w.T, b), x)
-        return self._plus(y, layer, bias)
+        return self._add_bias(y, layer, bias)
 
     def _convolution(self, *args: Any, function: Callable[..., Tensor], **kwargs: Any) -> Any:
         names = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
@@ -242,7 +244,7 @@ class _PerExample(TorchFunctionMode):
             y = function(x.flatten(0, -axes - 2), *parameters, **options)
             return y.unflatten(0, x.shape[: -axes - 1])
 
-        return self._plus(self._product(layer, convolve, x), layer, bias, axes)
+        return self._add_bias(self._product(layer, convolve, x), layer, bias, axes)
 
     def _embedding(self, ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
         if options["scale_grad_by_freq"]:
@@ -253,11 +255,9 @@ class _PerExample(TorchFunctionMode):
             y = F.embedding(
                 ids, weight, max_norm=options["max_norm"], norm_type=options["norm_type"]
             )
-            return (
-                y
-                if padding is None
-                else y.where((ids != padding % len(weight))[..., None], y.detach())
-            )
+            if padding is None:
+                return y
+            return y.where((ids != padding % len(weight))[..., None], y.detach())
         layer.padding_idx = None if padding is None else padding % len(weight)
         return self._product(layer, partial(F.embedding, **options), ids)
 
@@ -266,7 +266,7 @@ class _PerExample(TorchFunctionMode):
             raise RuntimeError("vmap would not keep each example's ids apart.")
 
     def _attention(self, *args: Any, **options: Any) -> Tensor | None:
-        """torch's fused kernels have no rule for `vmap`, but take a batch of any size."""
+        """Run attention on the stacked examples, as its fused kernels have no `vmap` rule."""
         names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
         options |= dict(zip(names, args, strict=False))
         q, k, v, mask = (options.pop(name, None) for name in names[:4])
@@ -283,8 +283,8 @@ class _PerExample(TorchFunctionMode):
 
         return self._stacked(attend, q, k, v, *masks)
 
-    def _truth(self, condition: Tensor) -> bool:
-        """`vmap` allows no branch on a value, though all examples may take the same one."""
+    def _branch(self, condition: Tensor) -> bool:
+        """Return the branch that all examples take, since `vmap` allows no branch on a value."""
         if self._has_drawn and is_mapped(condition):
             raise RuntimeError("To draw again for examples that diverge would change the odds.")
         taken = []
@@ -316,7 +316,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.embedding: _PerExample._embedding,
     F.embedding_bag: _PerExample._embedding_bag,
     F.scaled_dot_product_attention: _PerExample._attention,
-    Tensor.__bool__: _PerExample._truth,
+    Tensor.__bool__: _PerExample._branch,
 }
 
 

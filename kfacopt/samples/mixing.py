@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -22,34 +22,30 @@ from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Recorder, send
 from kfacopt.samples.replay import Replayed, ReplayError
 
-BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-
-
-_ADVICE = "Keep the samples apart and on the first axis of every layer's input."
-
-
-_PICKS = "Index", "Gather", "Scatter", "Take", "Put", "Embedding", "Roll"
-
-
 Outputs = Sequence[tuple[Tensor, int]]
-"""Tensors, each with the axis that its samples lie along, in one row or several each."""
+"""Each output is paired with its sample axis, along which a sample has one row or several."""
 
+BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_INDEXING_OPERATIONS = "Index", "Gather", "Scatter", "Take", "Put", "Embedding", "Roll"
+_ADVICE = "Keep the samples apart and on the first axis of every layer's input."
 _AMBIGUOUS = (
     "The samples could lie along the output's first axis or its second, and no trained layer shows "
     "which. Return logits with the samples first, and call any frozen time-first part separately."
 )
 
-# Probing takes several passes, so the batch size at which each model's graphs passed is kept,
-# for those that would pass whatever their values.
+# Probing takes several passes, so the batch size at which a graph passed is remembered, unless
+# other values could make that graph mix.
 _passed: weakref.WeakKeyDictionary[nn.Module, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
-class Reading(NamedTuple):
+class SampleLayout(NamedTuple):
+    """A layout says how many samples a forward had, and how to get their gradients."""
+
     samples: int
     problem: str | None
-    """Why rows of the layers are not those samples, if so."""
+    """This says why the layers' rows are not those samples. It is None if they are."""
     outputs: Outputs = ()
-    """If the samples do not mix all the same, where the outputs hold them."""
+    """These are set if the rows cannot be used, but a backward pass for each sample can."""
 
 
 def outputs_in(output: object) -> list[Tensor]:
@@ -65,14 +61,14 @@ def examine(
     inputs: object,
     outputs: Sequence[Tensor],
     returns_loss: bool,
-) -> Reading:
+) -> SampleLayout:
     """Return how a forward that has just ended holds its samples.
 
     Args:
         returns_loss: Whether the outputs are only those of the model's last part.
     """
     first, kinds = outputs[0], (nn.MultiheadAttention, nn.RNNBase)
-    leading = next((x for x in tensors_in(inputs) if x.dim()), first)
+    first_input = next((x for x in tensors_in(inputs) if x.dim()), first)
     is_time_first = any(
         isinstance(x, kinds) and not x.batch_first for x in recorder.model.modules()
     )
@@ -81,40 +77,47 @@ def examine(
     # No gradient crosses a frozen layer, so a time may pass for a sample.
     is_square = returns_loss and first.dim() > 2 and len(first) == first.shape[1] > 1
     if (len(axes) > 1 or is_square) and _is_ambiguous(recorder, graph, first):
-        return Reading(len(first), _AMBIGUOUS)
+        return SampleLayout(len(first), _AMBIGUOUS)
     failures = []
-    for samples, reading in _readings(outputs, axes, len(leading)):
-        problem = problem_behind(recorder, graph, reading, samples)
-        if problem is None and returns_loss and samples not in leading.shape[: 1 + is_time_first]:
-            return Reading(len(leading), None)
+    for samples, layout in _candidate_layouts(outputs, axes, len(first_input)):
+        problem = problem_behind(recorder, graph, layout, samples)
+        if (
+            problem is None
+            and returns_loss
+            and samples not in first_input.shape[: 1 + is_time_first]
+        ):
+            return SampleLayout(len(first_input), None)
         if problem is None and not (graph.strays or _fails_replay(recorder, graph, first)):
-            return Reading(samples, None)
-        failures.append(Reading(samples, problem, reading))
+            return SampleLayout(samples, None)
+        failures.append(SampleLayout(samples, problem, layout))
     if recorder.wants_gradients and not batch_norm_problem(recorder.model):
-        for failure in failures:
+        # If the outputs allow several counts of samples, a layer has to confirm the one taken.
+        is_only_count = len({failure.samples for failure in failures}) == 1
+        for failure in sorted(failures, key=lambda failure: failure.problem is not None):
             if failure.samples == 1:
                 return failure._replace(outputs=[(y, 0) for y in outputs])
-            if keeps_apart(recorder, failure.outputs, failure.samples):
+            if _keeps_apart(recorder, failure.outputs, failure.samples, default=is_only_count):
                 return failure
     return failures[0]._replace(outputs=())
 
 
 def _is_ambiguous(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
     """Return whether the rows along each of the output's first two axes stay apart."""
-    passed, key = _record(recorder.model, graph, output.shape[:2])
+    passed, key = _cache_entry(recorder.model, graph, output.shape[:2])
     if key in passed or not graph.taps:
         return False
-    if all(keeps_apart(recorder, [(output, a)], output.shape[a]) for a in (0, 1)):
+    if all(_keeps_apart(recorder, [(output, a)], output.shape[a]) for a in (0, 1)):
         return True
     passed[key] = 1
     return False
 
 
 def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
+    """Return whether an unknown module cannot be run again on one sample at a time."""
     layers = (layer for layer, _ in graph.taps.values())
     if not (recorder.wants_gradients and any(isinstance(layer, Replayed) for layer in layers)):
         return False
-    passed, key = _record(recorder.model, graph, "replay")
+    passed, key = _cache_entry(recorder.model, graph, "replay")
     if key not in passed:
         calls = recorder.send([output], [torch.ones_like(output)])
         try:
@@ -127,30 +130,30 @@ def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
 
 
 def problem_behind(recorder: Recorder, graph: Graph, outputs: Outputs, samples: int) -> str | None:
-    """Why rows of the layers are not the outputs' samples, if so."""
+    """Return why the layers' rows are not the outputs' samples, or None if they are."""
     if problem := batch_norm_problem(recorder.model):
         return problem
     if not (samples and graph.taps):
         return None
-    reading = tuple((axis, y.shape[axis] // samples) for y, axis in outputs)
-    passed, key = _record(recorder.model, graph, reading)
+    layout = tuple((axis, y.shape[axis] // samples) for y, axis in outputs)
+    passed, key = _cache_entry(recorder.model, graph, layout)
     if samples >= 2 * passed.get(key, 0):
-        problem, silent = probe(recorder, outputs, samples)
-        is_open = problem or silent or may_begin_to_mix(recorder, outputs, samples)
-        passed[key] = 0 if is_open else samples
+        problem, has_unreached = _probe(recorder, outputs, samples)
+        must_repeat = problem or has_unreached or _may_begin_to_mix(recorder, outputs, samples)
+        passed[key] = 0 if must_repeat else samples
     return problem
 
 
-def _record(model: nn.Module, graph: Graph, check: Hashable) -> tuple[dict[int, int], int]:
+def _cache_entry(model: nn.Module, graph: Graph, check: Hashable) -> tuple[dict[int, int], int]:
     modes = (module.training for module in model.modules())
     names = (layer.name for layer, _ in graph.taps.values())
     return _passed.setdefault(model, {}), hash((*graph.operations, *names, *modes, check))
 
 
-def _readings(
-    outputs: Sequence[Tensor], axes: Sequence[int], inputs: int
+def _candidate_layouts(
+    outputs: Sequence[Tensor], axes: Sequence[int], input_length: int
 ) -> Iterator[tuple[int, Outputs]]:
-    """Each way in which the outputs may hold samples, and how many. The usual one is first."""
+    """Yield each possible count of samples with the outputs' axes, the usual one first."""
     first, *others = outputs
     for axis in axes:
         samples = first.shape[axis]
@@ -158,17 +161,16 @@ def _readings(
             alike = [(y, other) for y in others if y.shape[other:][:1] == (samples,)]
             if alike or other == axis:
                 yield samples, [(first, axis), *alike]
-    if 0 < inputs < len(first) and len(first) % inputs == 0:  # flattened, or squeezed
-        yield inputs, [(first, 0)]
-
-
-class Verdict(NamedTuple):
-    problem: str | None
-    has_silent_layers: bool = False
-    """Whether any got no gradient at all, as below one that starts at zero."""
+    if (
+        first.dim() > 2 and len(first) != first.shape[1] == input_length
+    ):  # stacked heads, or for CTC
+        yield input_length, [(y, 1) for y in outputs if y.shape[1:2] == (input_length,)]
+    if 0 < input_length < len(first) and len(first) % input_length == 0:  # flattened, or squeezed
+        yield input_length, [(first, 0)]
 
 
 def batch_norm_problem(model: nn.Module) -> str | None:
+    """Return a message if any BatchNorm uses the batch's statistics."""
     for name, module in model.named_modules():
         if isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None):
             return (
@@ -178,62 +180,63 @@ def batch_norm_problem(model: nn.Module) -> str | None:
     return None
 
 
-def row_count_problem(calls: Iterable[Call], samples: int) -> str | None:
-    wrong = (call for call in calls if call.samples != samples)
-    return next((_wrong_length(call.layer.name, call.samples, samples) for call in wrong), None)
+def row_count_problem(lengths: Iterable[tuple[str, int]], samples: int) -> str | None:
+    """Return a message if any named layer's first axis is not `samples` long."""
+    for name, length in lengths:
+        if length != samples:
+            return (
+                f"The first axis of {name or 'the model'!r} has length {length}, but there are "
+                f"{samples} samples. {_ADVICE}"
+            )
+    return None
 
 
-def _wrong_length(name: str, length: int, samples: int) -> str:
-    return (
-        f"The first axis of {name or 'the model'!r} has length {length}, but there are {samples} "
-        f"samples. {_ADVICE}"
-    )
+def _probe(recorder: Recorder, outputs: Outputs, samples: int) -> tuple[str | None, bool]:
+    """Send back half of the samples' outputs at a time. No gradient may cross to the other half.
 
-
-def probe(recorder: Recorder, outputs: Outputs, samples: int) -> Verdict:
-    """Send back half of the samples' outputs at a time. No gradient may cross to the other half."""
-    alive: dict[str, bool] = {}
+    Return the problem, if any, and whether some layer got no gradient at all, as happens below a
+    weight that starts at zero.
+    """
+    has_gradient: dict[str, bool] = {}
     for chosen, vectors in _halves(outputs, samples):
-        reached = _send(recorder, outputs, vectors, lambda call: _reached(_source(call)))
-        for name, rows in reached:
-            if len(rows) != samples:
-                return Verdict(_wrong_length(name, len(rows), samples))
+        reached = _send(recorder, outputs, vectors, lambda call: _nonzero_rows(_backprops(call)))
+        if problem := row_count_problem(((name, len(rows)) for name, rows in reached), samples):
+            return problem, False
         for name, rows in reached:
             if (rows & ~chosen).any():
-                return Verdict(
+                return (
                     f"At {name or 'the model'!r}, one sample's gradient reaches another's row: its "
                     "first axis is not the sample, though it is as long, or something after it "
                     f"mixes the samples. {_ADVICE}"
-                )
-            alive[name] = alive.get(name, False) or bool(rows.any())
-    return Verdict(None, not all(alive.values()))
+                ), False
+            has_gradient[name] = has_gradient.get(name, False) or bool(rows.any())
+    return None, not all(has_gradient.values())
 
 
-def keeps_apart(recorder: Recorder, outputs: Outputs, samples: int) -> bool:
-    """Return False if the samples are seen to mix, whichever axis the layers hold them on.
+def _keeps_apart(recorder: Recorder, outputs: Outputs, samples: int, default: bool = True) -> bool:
+    """Return whether the samples stay apart, whichever axis the layers hold them on.
 
-    The witness is the earliest call that has an axis for them.
+    The earliest call that has an axis of that length decides. With no such call, return `default`.
     """
 
     def by_axis(call: Call) -> Tensor:
         grad = call.grad
         # A table of positions may be as long as the batch by chance.
-        leading = (
-            0 if isinstance(call.layer, Embedding) and grad.dim() == 2 else max(1, grad.dim() - 1)
-        )
+        is_table = isinstance(call.layer, Embedding) and grad.dim() == 2
+        leading = 0 if is_table else max(1, grad.dim() - 1)
         axes = [axis for axis in (0, 1)[:leading] if grad.shape[axis] == samples]
-        rows = [_reached(grad.movedim(axis, 0)) for axis in axes]
+        rows = [_nonzero_rows(grad.movedim(axis, 0)) for axis in axes]
         return torch.stack(rows) if rows else grad.new_zeros(0, samples, dtype=torch.bool)
 
-    crosses = torch.tensor(False, device="cpu")
+    crossings = []
     for chosen, vectors in _halves(outputs, samples):
-        witnesses = [rows for _, rows in _send(recorder, outputs, vectors, by_axis) if len(rows)]
-        crosses = crosses | (witnesses[-1] & ~chosen).any(1) if witnesses else crosses
-    return not crosses.all()
+        if calls := [rows for _, rows in _send(recorder, outputs, vectors, by_axis) if len(rows)]:
+            crossings.append((calls[-1] & ~chosen).any(1))
+    return not reduce(torch.logical_or, crossings).all() if crossings else default
 
 
-def may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> bool:
-    """Return whether other values in a graph that passed `probe` could mix the samples.
+def _may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> bool:
+    """Return whether other values in a graph that passed `_probe` could mix the samples.
 
     Half of the samples send back NaN, which unlike a number gets past a weight or mask of zero. It
     must reach every operation, none of which may pick rows by index, and no other sample's row.
@@ -242,10 +245,12 @@ def may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> bool
 
     def note(name: str, grads: Sequence[Tensor | None]) -> None:
         if given := [grad for grad in grads if grad is not None and grad.numel()]:
-            doubts.append(name.startswith(_PICKS) or not any(x.isnan().any() for x in given))
+            doubts.append(
+                name.startswith(_INDEXING_OPERATIONS) or not any(x.isnan().any() for x in given)
+            )
 
-    def tainted(call: Call) -> Tensor:
-        return _source(call).isnan().flatten(1).any(1)
+    def has_nan(call: Call) -> Tensor:
+        return _backprops(call).isnan().flatten(1).any(1)
 
     with ExitStack() as stack:
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
@@ -253,7 +258,7 @@ def may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> bool
             stack.enter_context(node.register_prehook(partial(note, node.name())))
         for chosen, noise in islice(_halves(outputs, samples), 2):
             vectors = [x.masked_fill_(x != 0, torch.nan) for x in noise]
-            reached = _send(recorder, outputs, vectors, tainted)
+            reached = _send(recorder, outputs, vectors, has_nan)
             doubts += [bool(rows[~chosen].any()) for _, rows in reached]
     return any(doubts)
 
@@ -290,12 +295,12 @@ def _noise_in_rows(y: Tensor, chosen: Tensor, axis: int, generator: torch.Genera
     return torch.outer(chosen.to(y), noise).view(shape).movedim(0, axis)
 
 
-def _source(call: Call) -> Tensor:
+def _backprops(call: Call) -> Tensor:
     rows = call.backprops
     return rows.source if isinstance(rows, Patches) else dense(rows)
 
 
-def _reached(rows: Tensor) -> Tensor:
+def _nonzero_rows(rows: Tensor) -> Tensor:
     """Return which rows along the first axis hold any gradient."""
     rows = rows.unsqueeze(-1)
     if not rows.numel():

@@ -15,7 +15,7 @@ from kfacopt.engine.listener import Forward, Listener
 from kfacopt.engine.uses import Graph, Uses
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes, WeightMatrix, checked_types, survey, unwrap
-from kfacopt.samples.replay import Replayed, own_parameters
+from kfacopt.samples.replay import Replayed, direct_parameters
 
 Reached = list[tuple[Forward, Call]]
 Receiver = Callable[[Forward, Call], None]
@@ -27,7 +27,7 @@ class Recorder(Listener):
     sends = True
     uses: Uses
     wants_gradients = False
-    """Whether it is for per-sample gradients alone, and so can do without the layers' rows."""
+    """True if only per-sample gradients are wanted, so the layers' rows need not be samples."""
     refusal = (
         "Per-sample gradients take backward passes of their own, which {} does not allow. Use "
         "plain checkpointing with use_reentrant=False."
@@ -50,17 +50,13 @@ class Recorder(Listener):
             for p in layer.parameters
         }
         for name, module in self.model.named_modules():
-            own = {
+            uncovered = {
                 k: p
-                for k, p in own_parameters(module)
+                for k, p in direct_parameters(module)
                 if p in wanted and (module, p) not in covered
             }
-            if (
-                own
-                and not name.endswith("parametrizations")
-                and ".parametrizations." not in f".{name}"
-            ):
-                layers.append(Replayed(name, module, own))
+            if uncovered and "parametrizations" not in name.split("."):
+                layers.append(Replayed(name, module, uncovered))
         self.layers = layers
         self.replayed: set[Tensor] = {
             p for layer in layers if isinstance(layer, Replayed) for p in layer.parameters
@@ -74,7 +70,7 @@ class Recorder(Listener):
 
     @property
     def complete_matrices(self) -> list[WeightMatrix]:
-        """The matrices whose layers account for every use of their parameters."""
+        """Return the matrices whose layers account for every use of their parameters."""
         return [
             matrix for matrix in self.matrices if self.replayed.isdisjoint(matrix.layer.parameters)
         ]
@@ -83,7 +79,7 @@ class Recorder(Listener):
         self.engine.close()
 
     def checked_graph(self, outputs: Iterable[Tensor], allows_strays: bool = False) -> Graph:
-        """What lies behind the outputs. Raises if part of a gradient would go unseen."""
+        """Return the graph behind the outputs. Raise if part of a gradient would go unseen."""
         graph = self.uses.behind(outputs)
         if "CheckpointFunctionBackward" in graph.operations:
             raise RuntimeError(self.refusal.format("reentrant checkpointing"))
@@ -102,7 +98,7 @@ class Recorder(Listener):
     def send(
         self, outputs: Sequence[Tensor], vectors: Sequence[Tensor], retain_graph: bool = True
     ) -> list[Call]:
-        """The calls that one pass reaches."""
+        """Run one backward pass, and return the calls that it reaches."""
         calls: list[Call] = []
         send({self: lambda _, call: calls.append(call)}, outputs, vectors, retain_graph)
         return calls
@@ -115,10 +111,10 @@ class Recorder(Listener):
                 self.reached_by_user(forward, call)
 
     def reached_by_user(self, forward: Forward, call: Call) -> None:
-        """The user's own backward pass has reached this call."""
+        """Handle a call that the user's backward pass has reached."""
 
     def further_ends(self, outputs: Sequence[Tensor]) -> list[GradientEdge]:
-        """Where a pass from these has to get to, besides the layers."""
+        """Return the edges that a pass from these outputs must reach, besides the layers."""
         return []
 
 
@@ -128,7 +124,7 @@ def send(
     vectors: Sequence[Tensor],
     retain_graph: bool,
 ) -> None:
-    """One pass, which adds to no `.grad`. Each recorder's calls go to its receiver as they come."""
+    """Run one backward pass that changes no `.grad`, and give each call to its receiver."""
     with ExitStack() as stack:
         ends: list[Any] = []
         for recorder, receive in receivers.items():

@@ -25,8 +25,8 @@ class ReplayError(RuntimeError):
     """A module does not give on one sample at a time what it gave on the batch."""
 
 
-def own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
-    """Those that the module uses itself, rather than by calling a child."""
+def direct_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield the parameters that the module uses itself, rather than by calling a child."""
     if prefix or not isinstance(module, _UNCALLED):
         yield from module.named_parameters(prefix, recurse=False)
         for name, child in module.named_children():
@@ -34,7 +34,7 @@ def own_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, n
             if name == "parametrizations":
                 yield from child.named_parameters(path)
             elif isinstance(child, _UNCALLED):
-                yield from own_parameters(child, path)
+                yield from direct_parameters(child, path)
 
 
 def _is_recurrent(module: nn.Module) -> bool:
@@ -43,7 +43,7 @@ def _is_recurrent(module: nn.Module) -> bool:
 
 @contextmanager
 def _plain_kernels(module: nn.Module) -> Iterator[None]:
-    """The fused kernels of recurrent layers do not work under torch.func."""
+    """Turn off the fused kernels of recurrent layers, which do not work under torch.func."""
     fused: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
     with ExitStack() as stack:
         for backend in fused if _is_recurrent(module) else ():
@@ -53,7 +53,7 @@ def _plain_kernels(module: nn.Module) -> Iterator[None]:
 
 
 class Replayed(Layer):
-    """Parameters that are no known layer's matrix. They have no A; `sample_gradients` stands in.
+    """This layer holds parameters of no known layer. It has `sample_gradients` in place of A.
 
     Each output of each call gets a copy that remembers how the call was made.
     """
@@ -96,17 +96,17 @@ class Replayed(Layer):
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def _axis(self, index: int) -> int:
-        """Where the samples lie in the tensor at this place among the inputs, or the outputs."""
+        """Return the sample axis of the input or output at this index."""
         return int(
             isinstance(self.module, nn.RNNBase) and (index > 0 or not self.module.batch_first)
         )
 
     def to_save(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
-        """Copies, as the model may overwrite what this module's own backward does not need."""
+        """Return copies, as the model may overwrite what this module's backward does not need."""
         return tuple(tensor.detach().clone() for tensor in (y, *inputs))
 
     def sample_gradients(self, captured: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
-        """`[N, *shape]` for each parameter. The outputs must come out as they did in the batch."""
+        """Return `[N, *shape]` for each parameter. Raise if the outputs differ on replay."""
         y, *inputs = captured
         y, grad = (tensor.movedim(self.sample_axis, 0) for tensor in (y, grad))
         axes: list[int | None] = [
@@ -120,11 +120,11 @@ class Replayed(Layer):
         for guess in guesses:
             try:
                 with _plain_kernels(self.module):
-                    gradients, again = self._each_sample(inputs, guess, grad)
+                    gradients, replayed = self._each_sample(inputs, guess, grad)
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 cause = f"that fails ({str(error).partition('. ')[0]})"
                 continue
-            if again.shape == y.shape and self._agrees(again, y):
+            if replayed.shape == y.shape and self._agrees(replayed, y):
                 return list(gradients.values())
             cause = "that gives other outputs, so it is random or it mixes samples"
         # cuDNN refuses a recurrent layer's backward in eval mode.
@@ -147,16 +147,10 @@ class Replayed(Layer):
             if "randomness" in str(error):
                 raise RuntimeError("it draws random numbers") from error
             # Some operations, and any branch on a value, cannot be batched.
-            rows = [
-                one(
-                    b,
-                    *(
-                        x if a is None else x.select(a, n)
-                        for x, a in zip(inputs, axes, strict=True)
-                    ),
-                )
-                for n, b in enumerate(grad)
-            ]
+            rows = []
+            for n, b in enumerate(grad):
+                pairs = zip(inputs, axes, strict=True)
+                rows.append(one(b, *(x if a is None else x.select(a, n) for x, a in pairs)))
             gradients = {key: torch.stack([row[key] for row, _ in rows]) for key in self._named}
             outputs = torch.stack([y for _, y in rows])
         if not all(torch.equal(buffers[name], b) for name, b in self.module.named_buffers()):
@@ -183,8 +177,8 @@ class Replayed(Layer):
         y, pull_back, *_ = torch.func.vjp(run, {key: p.detach() for key, p in self._named.items()})
         return pull_back(grad)[0], y
 
-    def _agrees(self, again: Tensor, y: Tensor) -> bool:
+    def _agrees(self, replayed: Tensor, y: Tensor) -> bool:
         _, low, autocasts = self._autocast
         tolerance = torch.finfo(low if autocasts else y.dtype).eps ** (1 / 3)
-        again, y = (x.to(working_dtype(y)).unsqueeze(-1).flatten(1) for x in (again, y))
-        return not ((again - y).norm(dim=1) > tolerance * y.norm(dim=1)).any()
+        replayed, y = (x.to(working_dtype(y)).unsqueeze(-1).flatten(1) for x in (replayed, y))
+        return not ((replayed - y).norm(dim=1) > tolerance * y.norm(dim=1)).any()

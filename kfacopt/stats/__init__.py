@@ -1,7 +1,7 @@
 """Per-sample gradients and curvature matrices of any model, from its ordinary backward pass.
 
-A statistic describes exactly what was sent backward, summed over every pass and batch in the
-`collect` block. Per-sample results are concatenated over the batches.
+A statistic describes exactly what was sent backward, summed over every pass and batch within
+`collect`. Per-sample results are concatenated over the batches.
 """
 
 from kfacopt.stats.backward import backward_ggn, backward_jacobian, backward_loss

@@ -18,7 +18,7 @@ from kfacopt.stats.passes import marked_outputs
 
 def backward_loss(loss: Tensor, *, retain_graph: bool = False) -> None:
     """Feed the statistics as `loss.backward()` does, but compute no `.grad`, which is faster."""
-    collections = _open()
+    collections = _require_collections()
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise ValueError("loss must be a single number, computed with gradients enabled.")
     for collection in collections:
@@ -51,12 +51,12 @@ def backward_ggn(
             is exact, and takes a pass for each of a sample's outputs, up to 1,024.
         retain_graph: Whether the forward is needed again.
     """
-    _check(output, samples)
-    described = known_loss(loss, class_dim)
-    described.settle_axis(output, target)
+    _check_arguments(output, samples)
+    known = known_loss(loss, class_dim)
+    known.settle_axis(output, target)
     with full_precision([output.device]):
-        root = described.root(output.detach(), target)
-    _send(output, root, samples, retain_graph, described.ignored(target))
+        root = known.root(output.detach(), target)
+    _send_passes(output, root, samples, retain_graph, known.ignored(target))
 
 
 def backward_jacobian(
@@ -66,11 +66,11 @@ def backward_jacobian(
 
     The arguments are those of `backward_ggn`.
     """
-    _check(output, samples)
-    _send(output, None, samples, retain_graph)
+    _check_arguments(output, samples)
+    _send_passes(output, None, samples, retain_graph)
 
 
-def _open() -> Sequence[Collection]:
+def _require_collections() -> Sequence[Collection]:
     if not (collections := open_collections.get()):
         raise RuntimeError(
             "Call this, and the forward before it, inside stats.collect(model, ...)."
@@ -79,17 +79,24 @@ def _open() -> Sequence[Collection]:
 
 
 def _one_pass(output: Tensor, vector: Tensor, retain_graph: bool) -> dict[Collection, Reached]:
-    everyones: dict[Collection, Reached] = {collection: [] for collection in _open()}
+    by_collection: dict[Collection, Reached] = {
+        collection: [] for collection in _require_collections()
+    }
 
     def receiver(reached: Reached) -> Receiver:
         return lambda forward, call: reached.append((forward, call))
 
-    send({key: receiver(own) for key, own in everyones.items()}, [output], [vector], retain_graph)
-    return everyones
+    send(
+        {key: receiver(reached) for key, reached in by_collection.items()},
+        [output],
+        [vector],
+        retain_graph,
+    )
+    return by_collection
 
 
-def _check(output: Tensor, samples: int | None) -> None:
-    _open()
+def _check_arguments(output: Tensor, samples: int | None) -> None:
+    _require_collections()
     if not (isinstance(output, Tensor) and output.dim() and output.requires_grad):
         raise ValueError(
             "output must be the model's logits: a tensor with the samples along its first axis, "
@@ -100,15 +107,15 @@ def _check(output: Tensor, samples: int | None) -> None:
         check_exact_passes(output, "The exact matrix", "Pass samples= to estimate it.")
 
 
-def _send(
+def _send_passes(
     output: Tensor,
     root: Callable[[Tensor], Tensor] | None,
     samples: int | None,
     retain_graph: bool,
     ignored: Tensor | None = None,
 ) -> None:
-    collections, exact = open_collections.get(), samples is None
-    shared = {one: _shared_samples(one, output, exact) for one in collections}
+    collections, exact = _require_collections(), samples is None
+    shared = {collection: _shared_samples(collection, output, exact) for collection in collections}
     passes = samples or math.prod(output.shape[1:])
     # Where rows need not be samples none were probed. Signs cancel any cross terms on average.
     signed = exact and not any(collection.needs_samples for collection in collections)
@@ -117,12 +124,8 @@ def _send(
         vector = (vector if root is None else root(vector)).to(output.dtype)
         retains = retain_graph or index + 1 < passes
         for collection, reached in _one_pass(output, vector, retains).items():
-            if (
-                exact
-                and shared[collection]
-                and reached
-                and all(call.samples % len(output) for _, call in reached)
-            ):
+            must_match = exact and shared[collection] and reached
+            if must_match and all(call.samples % len(output) for _, call in reached):
                 raise RuntimeError(
                     f"output has {len(output)} rows, and the layers have {reached[0][1].samples} "
                     "samples. Pass it unflattened, with class_dim= if need be, or pass samples=."
@@ -135,9 +138,9 @@ def _send(
 
 
 def _shared_samples(collection: Collection, output: Tensor, exact: bool) -> int | None:
-    """The number of the output's rows, if each is one sample in every forward behind it."""
+    """Return the number of the output's rows, if each is one sample in every forward behind it."""
     graph = collection.checked_graph([output])
-    if any(True for _ in marked_outputs(collection.mark, output)):
+    if any(marked_outputs(collection.mark, output)):
         return None  # it takes a pass for each sample, which checks the rest
     if exact:
         # One pass serves all samples only if each row of the output is a sample of its own.

@@ -1,4 +1,4 @@
-"""The `collect` block: which backward passes go to which statistics."""
+"""Routes the backward passes within `collect` to the statistics."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
 from kfacopt.samples import mixing
 from kfacopt.samples.batch import Batch
 from kfacopt.samples.recorder import Reached, Recorder
-from kfacopt.stats.passes import SamplePasses, marked_outputs, nodes_before, parameter_among
+from kfacopt.stats.passes import SamplePasses, bypasses, marked_outputs
 from kfacopt.stats.statistic import GradientStatistic, Statistic
 
 open_collections: ContextVar[tuple["Collection", ...]] = ContextVar("open_collections", default=())
@@ -39,10 +39,10 @@ def collect(
     only: Selection | None = None,
     layer_types: LayerTypes | None = None,
 ) -> Iterator[None]:
-    """Feed the statistics with every backward pass of the forwards that run in this block.
+    """Feed the statistics with every backward pass of the forwards that run within `collect`.
 
-    A block inside another on the same model sees the outer block's forwards too, so one forward
-    can serve several matrices.
+    A `collect` nested in another on the same model sees the outer one's forwards too, so one
+    forward can serve several curvature matrices.
 
     Args:
         model: The model. It is left as it was.
@@ -77,25 +77,25 @@ def collect(
 
 
 def collection_of(model: nn.Module) -> "Collection":
-    """That of the block which is open on this model."""
-    return next(one for one in open_collections.get() if one.model is unwrap(model))
+    """Return the collection that is open on this model."""
+    return next(other for other in open_collections.get() if other.model is unwrap(model))
 
 
 @dataclass
-class _Note:
-    """What is known of a forward that has ended."""
+class _ForwardRecord:
+    """This records what is known about a forward that has ended."""
 
     order: int
     samples: int | None = None
     problem: str | None = None
     passes: SamplePasses | None = None
-    """What finds the samples' gradients, if the layers' rows cannot."""
+    """These compute the per-sample gradients if the layers' rows are not the samples."""
     stands_alone: bool = False
     """Whether it is a call of the whole model, and no other forward feeds it."""
 
 
 class Collection(Recorder):
-    """The hooks of one model's outermost block."""
+    """A collection holds the hooks of one model's outermost `collect`."""
 
     holds_calls = True
 
@@ -104,12 +104,14 @@ class Collection(Recorder):
     ) -> None:
         super().__init__(model, parameters, layer_types)
         self.statistics: list[Statistic] = []
-        self._notes: weakref.WeakKeyDictionary[Forward, _Note] = weakref.WeakKeyDictionary()
+        self._records: weakref.WeakKeyDictionary[Forward, _ForwardRecord] = (
+            weakref.WeakKeyDictionary()
+        )
         self._order = count()
         self._backward_id: int | None = None
         self._reached: Reached = []
         self._strays: list[Tensor] = []
-        self._alone: dict[Forward, None] = {}
+        self._with_passes: dict[Forward, None] = {}
         self.mark = object()
         self.uses.arrivals = dict.fromkeys(self.replayed)
         for handle in self.uses.watch_backward(self._met_stray):
@@ -123,19 +125,19 @@ class Collection(Recorder):
     def forward_ended(
         self, forward: Forward, inputs: object, output: object, result: object
     ) -> dict[object, Tensor]:
-        note = self._notes[forward] = _Note(next(self._order))
+        record = self._records[forward] = _ForwardRecord(next(self._order))
         if not (outputs := mixing.outputs_in(result)):
             return {}
         forward.shape, graph = outputs[0].shape, self.uses.behind(outputs)
         is_fed = any(source is not forward for _, source in graph.taps.values())
-        note.stands_alone = forward.module is self.model and not is_fed
-        reading = mixing.examine(
+        record.stands_alone = forward.module is self.model and not is_fed
+        layout = mixing.examine(
             self, graph, forward, inputs, outputs, returns_loss=result is not output
         )
-        note.samples, note.problem = reading.samples, reading.problem
-        if reading.outputs and note.stands_alone:
-            note.passes = SamplePasses(self, reading.samples, Hook(self._reached_alone, forward))
-            note.passes.follow(reading.outputs, self.mark)
+        record.samples, record.problem = layout.samples, layout.problem
+        if layout.outputs and record.stands_alone:
+            record.passes = SamplePasses(self, layout.samples, Hook(self._output_reached, forward))
+            record.passes.follow(layout.outputs, self.mark)
             self.uses.arrivals |= dict.fromkeys(self.names)
         return {}
 
@@ -145,30 +147,28 @@ class Collection(Recorder):
         return self.needs_samples and all(kinds)
 
     def checked_graph(self, outputs: Iterable[Tensor], allows_strays: bool = False) -> Graph:
-        """A pass for each sample finds any use that lies behind its forward's outputs."""
-        outputs, ends = list(outputs), set()
-        for y in outputs:
-            ends |= {edge[:2] for edge in marked_outputs(self.mark, y)}
-        own = (node for y in outputs if ends for node in nodes_before(y, ends))
-        allows_strays |= bool(ends) and parameter_among(own, self.names) is None
+        """Also allow stray uses behind the outputs of a forward that has a pass per sample."""
+        outputs = list(outputs)
+        if ends := {edge[:2] for y in outputs for edge in marked_outputs(self.mark, y)}:
+            allows_strays |= not any(bypasses(y, ends, self.names) for y in outputs)
         graph = super().checked_graph(outputs, allows_strays)
-        if not allows_strays and any(self._goes_alone(x) for _, x in graph.taps.values()):
+        if not allows_strays and any(self._has_passes(x) for _, x in graph.taps.values()):
             raise RuntimeError(f"Per-sample statistics would be wrong. {_BYPASSED}")
         return graph
 
     def further_ends(self, outputs: Sequence[Tensor]) -> list[GradientEdge]:
-        """Just past the outputs that set off passes for each sample. No layer may lie behind."""
-        marked = outputs if any(note.passes for note in self._notes.values()) else ()
+        """Return the edges just past outputs with a pass per sample, as no layer may follow."""
+        marked = outputs if any(record.passes for record in self._records.values()) else ()
         nodes = {edge.node for y in marked for edge in marked_outputs(self.mark, y)}
         return [GradientEdge(x, n) for node in nodes for x, n in node.next_functions if x]
 
-    def _goes_alone(self, forward: Forward) -> bool:
-        return forward in self._notes and self._notes[forward].passes is not None
+    def _has_passes(self, forward: Forward) -> bool:
+        return forward in self._records and self._records[forward].passes is not None
 
-    def _reached_alone(self, forward: Forward) -> None:
+    def _output_reached(self, forward: Forward) -> None:
         if not self.engine.backward.is_sending:
             self._join_backward()
-        self._alone[forward] = None
+        self._with_passes[forward] = None
 
     def reached_by_user(self, forward: Forward, call: Call) -> None:
         self._join_backward()
@@ -188,8 +188,8 @@ class Collection(Recorder):
     def _end_backward(self) -> None:
         reached, self._reached = self._reached, []
         arrivals, self.uses.arrivals = self.uses.arrivals, dict.fromkeys(self.uses.arrivals)
-        # Those of passes for each sample are found by their sum, below.
-        if self._strays and self.statistics and not self._alone:
+        # With a pass per sample, `_check_replays` detects stray uses from the gradients' sum.
+        if self._strays and self.statistics and not self._with_passes:
             raise self.stray_error(self._strays[0])
         batches = self.batches(reached)
         if any(isinstance(statistic, GradientStatistic) for statistic in self.statistics):
@@ -199,7 +199,7 @@ class Collection(Recorder):
     def _check_replays(
         self, batches: Sequence[Batch], arrivals: dict[Tensor, Tensor | None]
     ) -> None:
-        """A replay misses what reaches the loss from the middle of a module, and falls short."""
+        """Raise if replays miss gradient, as when the loss reads a value from mid-module."""
         tensors = *arrivals, *(call.grad for batch in batches for call in batch.calls)
         eps = max((torch.finfo(x.dtype).eps for x in tensors), default=0)
         with full_precision(parameter.device for parameter in arrivals):
@@ -220,31 +220,34 @@ class Collection(Recorder):
         return any(statistic._needs_samples for statistic in self.statistics)
 
     def batches(self, reached: Reached, samples: int | None = None) -> list[Batch]:
-        """Separate calls of the whole model are batches of their own. Others share their samples.
+        """Return a batch for each separate call of the whole model. Other calls share one.
 
         With `samples`, the caller has made sure that all calls are about that many same samples.
         """
-        calls: dict[Forward, list[Call]] = {forward: [] for forward in self._alone}
-        self._alone = {}
+        calls: dict[Forward, list[Call]] = {forward: [] for forward in self._with_passes}
+        self._with_passes = {}
         for forward, call in reached:
             calls.setdefault(forward, []).append(call)
-        notes = {forward: self._notes.get(forward) or _Note(-1) for forward in calls}
-        forwards = sorted(calls, key=lambda forward: notes[forward].order)
-        apart = samples is None and all(note.stands_alone for note in notes.values())
+        records = {forward: self._records.get(forward) or _ForwardRecord(-1) for forward in calls}
+        forwards = sorted(calls, key=lambda forward: records[forward].order)
+        apart = samples is None and all(record.stands_alone for record in records.values())
         batches = []
         for group in [[forward] for forward in forwards] if apart or not forwards else [forwards]:
-            own = [call for forward in group for call in calls[forward]]
-            if (passes := notes[group[0]].passes) is not None and len(group) == 1:
-                batches.append(passes.batch(own, group[0]))
+            group_calls = [call for forward in group for call in calls[forward]]
+            if (passes := records[group[0]].passes) is not None and len(group) == 1:
+                batches.append(passes.batch(group_calls, group[0]))
                 continue
-            sizes = samples, notes[group[-1]].samples, own[0].samples
+            sizes = samples, records[group[-1]].samples, group_calls[0].samples
             size = next(size for size in sizes if size is not None)
             if self.needs_samples:
-                problems = [notes[forward].problem for forward in group if samples is None]
-                problems += [_BYPASSED for forward in group if notes[forward].passes]
-                if problem := next(filter(None, problems), mixing.row_count_problem(own, size)):
+                problems = [records[forward].problem for forward in group if samples is None]
+                problems += [_BYPASSED for forward in group if records[forward].passes]
+                lengths = ((call.layer.name, call.samples) for call in group_calls)
+                if problem := next(filter(None, problems), mixing.row_count_problem(lengths, size)):
                     raise RuntimeError(f"Per-sample statistics would be wrong. {problem}")
-            batches.append(Batch(own, size, masked=group[0].masked, output_shape=group[-1].shape))
+            batches.append(
+                Batch(group_calls, size, masked=group[0].masked, output_shape=group[-1].shape)
+            )
         return batches
 
     def deliver(self, batches: Sequence[Batch]) -> None:
@@ -253,7 +256,7 @@ class Collection(Recorder):
                 for statistic in self.statistics:
                     statistic._check(batch)
                 if any(isinstance(s, GradientStatistic) for s in self.statistics):
-                    _ = batch.gradients  # a module may refuse, and none may have changed by then
+                    _ = batch.gradients  # a replay may raise, so do it before any sum changes
             for batch in batches:
                 for statistic in self.statistics:
                     statistic._absorb(batch)

@@ -14,7 +14,6 @@ from kfacopt.estimation.factor import VOCABULARY_SIZE, choose_structures
 from kfacopt.estimation.hessian import curvature_vectors
 from kfacopt.estimation.losses import known_loss
 from kfacopt.layers.call import chunks
-from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.messages import check_choice, listed
 from kfacopt.samples.batch import Batch
@@ -23,7 +22,7 @@ from kfacopt.stats.statistic import MAX_BYTES, Statistic, entry_bytes
 
 
 class KroneckerFactors(Statistic):
-    """AA, the mean of `a aᵀ` over rows, and BB, the sum of `b bᵀ` over rows and passes.
+    """This collects AA, the mean of `a aᵀ` over rows, and BB, `Σ b bᵀ` over rows and passes.
 
     `kron(BB, AA)` approximates the block of `[weight | bias]`. Only known layers have factors,
     and padding is left out of AA.
@@ -47,7 +46,7 @@ class KroneckerFactors(Statistic):
         self._padding: dict[int, Tensor | None] = {}
 
     def result(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """`(AA, BB)` under the name of each layer that was reached.
+        """Return `(AA, BB)` under the name of each layer that was reached.
 
         Those of a grouped or per-channel layer have a leading group axis. An embedding's AA is its
         diagonal, and so is a side above 8,192 if whole ones would exceed `max_bytes`. Tied weights
@@ -59,8 +58,8 @@ class KroneckerFactors(Statistic):
             if estimator := self._estimators.get(matrix.layer.parameters[0]):
                 bb, aa = estimator.factors()
                 result[matrix.layer.name] = (
-                    _matrix(aa, _looks_up(matrix) or aa.shape[1] > 1),
-                    _matrix(bb, bb.shape[1] > 1),
+                    _squeezed(aa, isinstance(matrix.layer, Embedding) or aa.shape[1] > 1),
+                    _squeezed(bb, bb.shape[1] > 1),
                 )
         return result
 
@@ -74,10 +73,11 @@ class KroneckerFactors(Statistic):
         covered = {p for matrix in self._matrices for p in matrix.layer.parameters}
         if left_out := [name for p, name in self._names.items() if p not in covered]:
             _warn(f"has no factors for {listed(left_out)}, which are in no known layer")
-        sides = (
-            (b.layer.name, b.layer.shape[1 : 2 if _looks_up(b) else 3]) for b in self._matrices
-        )
-        long = [name for name, sizes in sides if max(sizes) > self._width]
+        long = [
+            layer.name
+            for layer in (matrix.layer for matrix in self._matrices)
+            if max(layer.shape[1 : 2 if isinstance(layer, Embedding) else 3]) > self._width
+        ]
         if long and self._size() <= self._max_bytes:
             _warn(f"keeps only the diagonal of the long side of {listed(long)}, for its max_bytes")
 
@@ -104,24 +104,20 @@ class KroneckerFactors(Statistic):
                 self._estimators[key].add_output_grads(joined)
 
     def _find_padding(self, batch: Batch) -> None:
-        """A row is padding only if none of the passes over its batch has reached it."""
-        calls = [call for own in batch.by_matrix.values() for call in own]
+        """Mark as padding the rows that none of the passes over this batch has reached."""
+        calls = [call for group in batch.by_matrix.values() for call in group]
         ignored = batch.ignored
         if calls and batch.output_shape is not None:
             ignored = ignored_positions(calls[0], batch.output_shape)
         earlier = self._padding if batch.index else {}
         for index, call in enumerate(calls):
-            own, before = padding_of(call, ignored, batch.masked), earlier.get(index)
-            is_same = own is not None and before is not None and before.shape == own.shape
-            call.padding = own & before if is_same else own  # type: ignore[operator]
+            padding, before = padding_of(call, ignored, batch.masked), earlier.get(index)
+            is_same = padding is not None and before is not None and before.shape == padding.shape
+            call.padding = padding & before if is_same else padding  # type: ignore[operator]
         self._padding = {index: call.padding for index, call in enumerate(calls)}
 
 
-def _looks_up(matrix: WeightMatrix) -> bool:
-    return isinstance(matrix.layer, Embedding)
-
-
-def _matrix(factor: Tensor, is_diagonal: bool) -> Tensor:
+def _squeezed(factor: Tensor, is_diagonal: bool) -> Tensor:
     return (factor.flatten(1) if is_diagonal else factor.squeeze(1)).squeeze(0)
 
 
@@ -133,7 +129,7 @@ def _warn(problem: str) -> None:
 def kfra(
     model: nn.Sequential, inputs: Tensor, loss: str | nn.Module, *, target: Tensor | None = None
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    """`(AA, BB)` for each Linear of an MLP, scaled as by `KroneckerFactors` under `backward_ggn`.
+    """Return `(AA, BB)` for each Linear of an MLP, scaled as `KroneckerFactors` of the GGN are.
 
     This is the recursive approximation of Botev, Ritter and Barber (2017).
     BB starts as the loss's Hessian summed over the batch, and passes back through each module as
@@ -142,13 +138,13 @@ def kfra(
     """
     if not isinstance(model, nn.Sequential):
         raise TypeError(f"kfra needs an nn.Sequential, not a {type(model).__name__}.")
-    described, x = known_loss(loss, 1), inputs.detach()
+    known, x = known_loss(loss, 1), inputs.detach()
     steps: list[tuple[str, nn.Module, Tensor]] = []
     for name, module in model.named_modules(remove_duplicate=False):
         kind = next((k for k in (nn.Sequential, nn.Linear) if isinstance(module, k)), None)
         is_altered = kind is not None and type(module).forward is not kind.forward
         if is_altered or (kind is None and module.training and list(module.buffers())):
-            raise _refusal(name or "the model", module)
+            raise _unsupported(name or "the model", module)
         if kind is nn.Sequential:
             continue
         if isinstance(module, nn.Linear):
@@ -164,11 +160,11 @@ def kfra(
         elif next(module.parameters(), None) is None:
             x = module(x.clone())
         else:
-            raise _refusal(name, module)
+            raise _unsupported(name, module)
 
     factors = {}
     with full_precision([x.device]):
-        root, x = described.root(x, target), x.to(working_dtype(x))
+        root, x = known.root(x, target), x.to(working_dtype(x))
         columns = torch.cat([root(unit) for unit in curvature_vectors(x, None, None, signed=False)])
         bb = columns.T @ columns
         for name, module, saved in reversed(steps):
@@ -183,20 +179,20 @@ def kfra(
 
 
 def _with_slopes(name: str, module: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The module's output and each entry's derivative, once its Jacobian proves diagonal."""
+    """Return the module's output and each entry's derivative. Raise unless it is elementwise."""
     with torch.enable_grad():
         y = module(x.requires_grad_().clone())
     if y.shape != x.shape or next(module.children(), None) is not None:
-        raise _refusal(name, module)
+        raise _unsupported(name, module)
     ramp = torch.arange(y.numel()).to(y).view(y.shape).sin()
     (slopes,) = torch.autograd.grad(y, x, torch.ones_like(y), retain_graph=True)
     (ramped,) = torch.autograd.grad(y, x, ramp)
     if (ramped - slopes * ramp).norm() > torch.finfo(y.dtype).eps ** 0.5 * ramped.norm():
-        raise _refusal(name, module)
+        raise _unsupported(name, module)
     return y.detach(), slopes
 
 
-def _refusal(name: str, module: nn.Module) -> ValueError:
+def _unsupported(name: str, module: nn.Module) -> ValueError:
     return ValueError(
         f"kfra needs each module to be an nn.Linear or to act on each entry alone, and {name!r} "
         f"({type(module).__name__}) is neither. KroneckerFactors takes any model."

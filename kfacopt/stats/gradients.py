@@ -12,9 +12,12 @@ from kfacopt.samples.batch import Batch
 from kfacopt.samples.factored import Factored
 from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
 
+_Vectors = tuple[Tensor, ...]
+"""These are `[N, ·]` tensors, whose rows' Kronecker products are the gradients."""
+
 
 class SampleGradients(GradientStatistic):
-    """Each sample's share of `.grad`. Under a mean loss it includes the 1/N.
+    """This collects each sample's share of `.grad`. Under a mean loss it includes the 1/N.
 
     Args:
         rows: If given, only these samples are formed, in this order. They count on from one batch
@@ -36,7 +39,7 @@ class SampleGradients(GradientStatistic):
         self._parts: dict[Tensor, list[Tensor]] = {}
 
     def result(self) -> dict[str, Tensor]:
-        """`[N, *shape]` under each parameter's name."""
+        """Return `[N, *shape]` under each parameter's name."""
         named, order = list(self._named()), None
         if self._rows is not None:
             if self._rows.max() >= self._samples:
@@ -53,7 +56,7 @@ class SampleGradients(GradientStatistic):
         return result
 
     def flat(self) -> Tensor:
-        """`[N, P]`, with the parameters in the model's order."""
+        """Return `[N, P]`, with the parameters in the model's order."""
         return torch.cat([rows.unsqueeze(-1).flatten(1) for rows in self.result().values()], dim=1)
 
     def _bytes(self, batch: Batch) -> int:
@@ -77,14 +80,14 @@ class SampleGradients(GradientStatistic):
 
 
 class Jacobian(GradientStatistic):
-    """The derivative of each sample's outputs, under `backward_jacobian` without `samples=`."""
+    """This collects each sample's Jacobian, under `backward_jacobian` without `samples=`."""
 
     def __init__(self, *, max_bytes: float = MAX_BYTES) -> None:
         super().__init__(max_bytes=max_bytes)
         self._parts: list[Tensor] = []
 
     def result(self) -> Tensor:
-        """`[N, C, P]`: samples, flattened outputs, and parameters in the model's order."""
+        """Return `[N, C, P]`: samples, flattened outputs, and parameters in model order."""
         self._named()
         self._parts[:] = [torch.cat(self._parts)] if len(self._parts) > 1 else self._parts
         return self._parts[0]
@@ -112,7 +115,7 @@ class Jacobian(GradientStatistic):
 
 
 class SampleNorms(GradientStatistic):
-    """The L2 norm, not squared, of each sample's share of `.grad`.
+    """This collects the L2 norm, not squared, of each sample's share of `.grad`.
 
     A layer's gradients are formed only where that is cheaper than `Σ (A Aᵀ ⊙ B Bᵀ)`, and then a
     few at a time.
@@ -124,12 +127,12 @@ class SampleNorms(GradientStatistic):
         self._squares: dict[Tensor, list[Tensor]] = {}
 
     def result(self) -> Tensor:
-        """`[N]`, over all the parameters."""
+        """Return the norms over all the parameters, `[N]`."""
         first, *others = (torch.cat(self._squares[parameter]) for _, parameter in self._named())
         return sum((other.to(first.device) for other in others), first).sqrt()
 
     def by_parameter(self) -> dict[str, Tensor]:
-        """`[N]` under each parameter's name."""
+        """Return `[N]` norms under each parameter's name."""
         return {name: torch.cat(self._squares[p]).sqrt() for name, p in self._named()}
 
     def _absorb(self, batch: Batch) -> None:
@@ -139,12 +142,8 @@ class SampleNorms(GradientStatistic):
             self._squares.setdefault(parameter, []).append(squares)
 
 
-_Vectors = tuple[Tensor, ...]
-"""`[N, ·]` tensors, whose rows' Kronecker products are the gradients."""
-
-
 class DotProducts(GradientStatistic):
-    """`g[m] · g[n]` for all pairs of samples, in the same batch or not.
+    """This collects `g[m] · g[n]` for all pairs of samples, in the same batch or not.
 
     It keeps every gradient; as `b` and `a` where a weight is used once in a sample.
     """
@@ -156,18 +155,18 @@ class DotProducts(GradientStatistic):
         self._batches: list[tuple[int, dict[Tensor, _Vectors]]] = []
 
     def result(self) -> Tensor:
-        """`[N, N]`, over all the parameters."""
+        """Return the dot products over all the parameters, `[N, N]`."""
         (_, first), *_ = self._named()
         sizes = [size for size, _ in self._batches]
         total = zeros(first, sum(sizes), sum(sizes))
-        for band, (_, mine) in zip(total.split(sizes), self._batches, strict=True):
-            for tile, (_, theirs) in zip(band.split(sizes, dim=1), self._batches, strict=True):
-                for parameter in (p for p in mine if p in theirs):
-                    tile += _dots(mine[parameter], theirs[parameter]).to(tile)
+        for band, (_, left) in zip(total.split(sizes), self._batches, strict=True):
+            for tile, (_, right) in zip(band.split(sizes, dim=1), self._batches, strict=True):
+                for parameter in (p for p in left if p in right):
+                    tile += _dots(left[parameter], right[parameter]).to(tile)
         return total
 
     def _bytes(self, batch: Batch) -> int:
-        held = sum(x.nbytes for _, own in self._batches for xs in own.values() for x in xs)
+        held = sum(x.nbytes for _, kept in self._batches for xs in kept.values() for x in xs)
         samples = batch.samples + sum(size for size, _ in self._batches)
         new = sum(
             batch.samples * (sum(g.shape) if _is_rank_one(g) else g.size) * entry_bytes(p)
@@ -190,11 +189,11 @@ def _vectors(gradients: Factored) -> _Vectors:
     return tuple(dense(rows).flatten(1).clone() for rows in sides)
 
 
-def _dots(mine: _Vectors, theirs: _Vectors) -> Tensor:
-    if [x.shape[1] for x in mine] != [y.shape[1] for y in theirs]:
-        mine, theirs = (
-            own if len(own) == 1 else (torch.einsum("ni,nj->nij", *own).flatten(1),)
-            for own in (mine, theirs)
+def _dots(left: _Vectors, right: _Vectors) -> Tensor:
+    if [x.shape[1] for x in left] != [y.shape[1] for y in right]:
+        left, right = (
+            side if len(side) == 1 else (torch.einsum("ni,nj->nij", *side).flatten(1),)
+            for side in (left, right)
         )
-    first, *others = (x @ y.T for x, y in zip(mine, theirs, strict=True))
+    first, *others = (x @ y.T for x, y in zip(left, right, strict=True))
     return math.prod(others, start=first)

@@ -33,7 +33,7 @@ def hessian_diagonal(
     samples: int | None = None,
     only: Selection | None = None,
 ) -> dict[str, Tensor]:
-    """`diag ∇² loss(model(inputs))` under each parameter's name. No `.grad` changes.
+    """Return `diag ∇² loss(model(inputs))` under each parameter's name. No `.grad` changes.
 
     Args:
         loss: Takes the model's output to a scalar.
@@ -57,16 +57,16 @@ def hessian_diagonal(
             value = loss(call_model(model, inputs))
             with on_copies([value.grad_fn]):
                 if samples is None:
-                    found = _exact(recorder, value)
+                    diagonals = _exact(recorder, value)
                 else:
-                    found = _estimate(list(recorder.names), value, samples)
+                    diagonals = _estimate(list(recorder.names), value, samples)
     finally:
         recorder.close()
-    return {name: found[parameter] for parameter, name in recorder.names.items()}
+    return {name: diagonals[parameter] for parameter, name in recorder.names.items()}
 
 
 def _gradient(value: Tensor, source: Any) -> Tensor | None:
-    """The gradient, if it has a derivative of its own."""
+    """Return the gradient, or None if it has no derivative."""
     (grad,) = torch.autograd.grad(value, [source], create_graph=True, allow_unused=True)
     return grad.to_dense() if grad is not None and grad.requires_grad else None
 
@@ -94,19 +94,18 @@ def _exact(recorder: Recorder, value: Tensor) -> dict[Tensor, Tensor]:
     shortcuts = _shortcuts(recorder, value)
     covered = {p for call in shortcuts.values() for p in call.layer.parameters}
     others = [p for p in recorder.names if p not in covered]
-    products = sum(c.grad.numel() // c.samples for c in shortcuts.values()) + sum(
-        p.numel() for p in others
-    )
+    products = sum(call.grad.numel() // call.samples for call in shortcuts.values())
+    products += sum(p.numel() for p in others)
     if products > MAX_PRODUCTS:
         raise ValueError(
             f"The exact diagonal takes {products:,} Hessian-vector products, and the limit is "
             f"{MAX_PRODUCTS:,}. Pass samples= to estimate it, or choose parameters with only=."
         )
-    found = {p: _entry_by_entry(value, p) for p in others}
+    diagonals = {p: _entry_by_entry(value, p) for p in others}
     for edge, call in shortcuts.items():
         matrix = _output_by_output(value, edge, call)
-        found |= zip(call.layer.parameters, call.layer.unpack(matrix), strict=True)
-    return found
+        diagonals |= zip(call.layer.parameters, call.layer.unpack(matrix), strict=True)
+    return diagonals
 
 
 def _entry_by_entry(value: Tensor, parameter: Tensor) -> Tensor:
@@ -120,7 +119,7 @@ def _entry_by_entry(value: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _shortcuts(recorder: Recorder, value: Tensor) -> dict[GradientEdge, Call]:
-    """The layers that it pays, and is right, to go through by their outputs."""
+    """Return the calls whose diagonal is cheaper, and still exact, by way of their outputs."""
     graph = recorder.uses.behind([value])
     uses = Counter(
         [*graph.strays, *(p for layer, _ in graph.taps.values() for p in layer.parameters)]
@@ -142,39 +141,36 @@ def _shortcuts(recorder: Recorder, value: Tensor) -> dict[GradientEdge, Call]:
     return {GradientEdge(tap, 0): call for tap, call in reached if qualifies(call, tap)}
 
 
-def _places(layer: Layer, grad: Tensor) -> Tensor:
-    """Where each entry of B lies in the flattened output."""
-    places = torch.arange(grad.numel(), device=grad.device).view(grad.shape)
-    return dense(take(layer.backprops(places), slice(None), None, torch.long))
+def _output_indices(layer: Layer, grad: Tensor) -> Tensor:
+    """Return the index of each entry of B in the flattened output."""
+    indices = torch.arange(grad.numel(), device=grad.device).view(grad.shape)
+    return dense(take(layer.backprops(indices), slice(None), None, torch.long))
 
 
 def _keeps_samples_apart(value: Tensor, edge: GradientEdge, layer: Layer) -> bool:
-    """Whether the Hessian in the layer's output links no two samples. It is symmetric."""
+    """Return whether the Hessian in the layer's output, which is symmetric, links no samples."""
     if (grad := _gradient(value, edge)) is None:
         return True
-    places = _places(layer, grad)
+    indices = _output_indices(layer, grad)
     wave = torch.arange(1, grad.numel() + 1).to(grad).sin()
-    for bit in range(max(0, len(places) - 1).bit_length()):
-        silent = places[(torch.arange(len(places)) >> bit) % 2 == 0].flatten()
-        if (
-            _times_hessian(grad, edge, wave.index_fill(0, silent, 0).view_as(grad))
-            .flatten()[silent]
-            .any()
-        ):
+    for bit in range(max(0, len(indices) - 1).bit_length()):
+        silent = indices[(torch.arange(len(indices)) >> bit) % 2 == 0].flatten()
+        product = _times_hessian(grad, edge, wave.index_fill(0, silent, 0).view_as(grad))
+        if product.flatten()[silent].any():
             return False
     return True
 
 
 def _output_by_output(value: Tensor, edge: GradientEdge, call: Call) -> Tensor:
-    """`Σₙ Σₜₛ a[t, i] H[(t, o), (s, o)] a[s, i]`, where H is the Hessian in the layer's output."""
+    """Return `Σₙ Σₜₛ a[t, i] H[(t, o), (s, o)] a[s, i]`, for the Hessian H in the output."""
     layer = call.layer
     diagonal = zeros(layer.parameters[0], *layer.shape)
     if (grad := _gradient(value, edge)) is None:
         return diagonal
     a = dense(Chunk(call, slice(None), None).a())
-    places = _places(layer, grad)
-    for g, t, o in torch.cartesian_prod(*map(torch.arange, places.shape[1:])).tolist():
-        unit = grad.new_zeros(grad.numel()).index_fill_(0, places[:, g, t, o], 1)
-        row = _times_hessian(grad, edge, unit.view_as(grad)).flatten()[places[:, g, :, o]]
+    indices = _output_indices(layer, grad)
+    for g, t, o in torch.cartesian_prod(*map(torch.arange, indices.shape[1:])).tolist():
+        unit = grad.new_zeros(grad.numel()).index_fill_(0, indices[:, g, t, o], 1)
+        row = _times_hessian(grad, edge, unit.view_as(grad)).flatten()[indices[:, g, :, o]]
         diagonal[g, o] += (a[:, g, t] * (row.to(a).unsqueeze(-1) * a[:, g]).sum(1)).sum(0)
     return diagonal

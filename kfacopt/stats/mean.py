@@ -12,6 +12,8 @@ from kfacopt.distributed.placement import ranks_sharing
 from kfacopt.distributed.ranks import ProcessGroup
 from kfacopt.layers.discovery import unwrap
 
+_CLASS_LOSSES = nn.CrossEntropyLoss, nn.NLLLoss
+
 
 def mean_gradient(
     model: nn.Module,
@@ -20,7 +22,7 @@ def mean_gradient(
     *,
     process_group: ProcessGroup | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The mean loss over all ranks' samples, and its gradient by name. No `.grad` changes.
+    """Return the mean loss over all ranks' samples, and its gradient by name, not in `.grad`.
 
     Args:
         batches: This rank's `(input, target)` pairs, on the model's device. Ranks may have
@@ -41,26 +43,31 @@ def mean_gradient(
     for inputs, target in batches:
         with torch.enable_grad():
             output = call_model(model, inputs)
-            if not (weight := batch_weight(loss, output, target)):
+            if isinstance(loss, _CLASS_LOSSES) and loss.reduction == "mean":
+                weight = mean_divisor(loss, target, class_dim=1)
+            else:
+                weight = len(next(x for x in tensors_in((target, output)) if x.dim()))
+            if not weight:
                 continue
             value = loss(output, target).mean()
         grads = torch.autograd.grad(value, list(named.values()), materialize_grads=True)
         scale = 1 if getattr(loss, "reduction", None) == "sum" else weight
-        for own, grad in zip(sums, grads, strict=True):
-            own.add_(grad, alpha=scale)
+        for grad_sum, grad in zip(sums, grads, strict=True):
+            grad_sum.add_(grad, alpha=scale)
         total += scale * value.detach().to(total)
         count += weight
     ranks.all_reduce_sum([total, count, *sums])
     if not count:
         raise ValueError("batches holds no sample that the loss counts.")
-    return total / count, {name: own / count.to(own) for name, own in zip(named, sums, strict=True)}
+    return total / count, {name: x / count.to(x) for name, x in zip(named, sums, strict=True)}
 
 
-def batch_weight(loss: object, output: object, target: Any) -> float:
-    """What this batch's mean divides by, up to a factor that all batches share."""
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.reduction == "mean":
-        if target.is_floating_point():
-            return float(target[:, 0].numel())
-        labels = target[target != loss.ignore_index]
-        return float(len(labels) if loss.weight is None else loss.weight[labels].sum())
-    return float(len(next(x for x in tensors_in((target, output)) if x.dim())))
+def mean_divisor(loss: nn.Module, target: Tensor, class_dim: int | None = None) -> float:
+    """Return what the loss divides by under `reduction="mean"`.
+
+    Without `class_dim`, probabilities count once for each class, a factor that all batches share.
+    """
+    if isinstance(loss, _CLASS_LOSSES) and not target.is_floating_point():
+        labels, weight = target[target != loss.ignore_index], loss.weight
+        return len(labels) if weight is None else float(weight.to(labels.device)[labels].sum())
+    return target.numel() // (1 if class_dim is None else target.shape[class_dim])

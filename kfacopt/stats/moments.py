@@ -11,7 +11,7 @@ from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
 
 
 class Diagonal(GradientStatistic):
-    """`Σ g²` over samples and passes: the diagonal of the GGN, JᵀJ or the empirical Fisher."""
+    """This sums `g²` over samples and passes: the diagonal of the GGN, JᵀJ or empirical Fisher."""
 
     def __init__(self) -> None:
         self._squares: dict[Tensor, Tensor] = {}
@@ -25,13 +25,13 @@ class Diagonal(GradientStatistic):
 
 
 class SecondMoment(Diagonal):
-    """`Σₙ g[n]²`, a sum and not a mean, as in BackPACK. Under a mean loss g includes the 1/N."""
+    """This collects the sum `Σₙ g[n]²`, as BackPACK does. Under a mean loss g includes the 1/N."""
 
     _one_pass = True
 
 
 class Variance(SecondMoment):
-    """The variance of `g[n]` over the samples, dividing by N, as in BackPACK.
+    """This collects the variance of `g[n]` over the samples, dividing by N, as BackPACK does.
 
     Its sums are in float64, since it is the difference of two that may be nearly equal.
     """
@@ -57,20 +57,15 @@ class Variance(SecondMoment):
         self._samples += batch.samples
 
 
-def _total(sums: dict[Tensor, Tensor], parameter: Tensor) -> Tensor:
-    found = sums.get(parameter)
-    return zeros(parameter, *parameter.shape) if found is None else found.view(parameter.shape)
-
-
 class Blocks(GradientStatistic):
-    """`Σ vec(g) vec(g)ᵀ` over samples and passes."""
+    """This sums `vec(g) vec(g)ᵀ` over samples and passes: a diagonal block for each parameter."""
 
     def __init__(self, *, max_bytes: float = MAX_BYTES) -> None:
         super().__init__(max_bytes=max_bytes)
         self._sums: dict[Tensor, Tensor] = {}
 
     def result(self) -> dict[str, Tensor]:
-        """`[P, P]` under each parameter's name, for its entries in row-major order."""
+        """Return `[P, P]` under each parameter's name, for its entries in row-major order."""
         return {name: self._sums[parameter].clone() for name, parameter in self._named()}
 
     def _bytes(self, batch: Batch) -> int:
@@ -86,3 +81,8 @@ class Blocks(GradientStatistic):
                 for index in torch.arange(batch.samples).split(max(size, 256)):
                     rows = gradients.of_samples(index).rows()
                     self._sums[parameter].addmm_(rows.T, rows)
+
+
+def _total(sums: dict[Tensor, Tensor], parameter: Tensor) -> Tensor:
+    total = sums.get(parameter)
+    return zeros(parameter, *parameter.shape) if total is None else total.view(parameter.shape)

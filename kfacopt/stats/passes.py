@@ -1,7 +1,7 @@
 """Per-sample gradients of a forward whose layers' rows are not its samples, by a pass for each."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +21,12 @@ from kfacopt.stats.statistic import MAX_BYTES, entry_bytes
 
 
 class SamplePasses:
-    """When a pass reaches an output, each sample's part of the gradient there is sent on alone.
+    """This sends each sample's part of the gradient at an output backward in a separate pass.
 
-    Those passes stop at any other output, as the pass that set them off comes to that in its turn.
+    Those passes stop at any other output, since the pass that started them will reach it too.
 
     Args:
-        on_reached: Called whenever that happens.
+        on_reached: Called whenever a backward pass reaches an output.
     """
 
     def __init__(self, recorder: Recorder, samples: int, on_reached: Callable[[], None]) -> None:
@@ -38,13 +38,16 @@ class SamplePasses:
     def follow(self, outputs: Outputs, mark: object) -> None:
         """Wait for a pass at each of these outputs, and mark them in the graph."""
         outputs = [(y, axis) for y, axis in outputs if y.grad_fn]
-        mark_outputs(mark, [y for y, _ in outputs])
+        # The marks live on the graph, so that nothing else keeps it alive.
+        for y, _ in outputs:
+            for node, number in {get_gradient_edge(y)[:2], edge_before_casts(y)[:2]}:
+                marks(node).setdefault(mark, set()).add(number)
         edges = {edge_before_casts(y)[:2]: axis for y, axis in outputs}
         for key, ((node, number), axis) in enumerate(edges.items()):
             node.register_prehook(Hook(self._at_output, key, number, axis))
 
     def batch(self, calls: Sequence[Call], forward: Forward) -> Batch:
-        """That of the latest pass. Its calls serve those statistics that need no samples."""
+        """Return the latest pass's batch. Its calls serve the statistics that need no samples."""
         rows, self._rows = self._rows, {}
         batch = Batch(calls, self._samples, masked=forward.masked, output_shape=forward.shape)
         batch.gradients, batch.has_rows = dict(explicit(rows)), False
@@ -57,10 +60,8 @@ class SamplePasses:
             return tuple(None if is_stopped and n == number else x for n, x in enumerate(grads))
         if recorder is None or grad is None or recorder.engine.backward.is_paused:
             return None
-        if not (
-            recorder.engine.backward.is_sending
-            or any(map(internals.will_accumulate, recorder.names))
-        ):
+        is_sending = recorder.engine.backward.is_sending
+        if not (is_sending or any(map(internals.will_accumulate, recorder.names))):
             return None
         if self._backward_id != internals.backward_id():
             self._backward_id, self._rows = internals.backward_id(), {}
@@ -74,9 +75,8 @@ class SamplePasses:
 
     def _send(self, recorder: Recorder, edge: GradientEdge, grad: Tensor, axis: int) -> None:
         parameters = list(recorder.names)
-        if (
-            needed := self._samples * sum(p.numel() * entry_bytes(p) for p in parameters)
-        ) > MAX_BYTES:
+        needed = self._samples * sum(p.numel() * entry_bytes(p) for p in parameters)
+        if needed > MAX_BYTES:
             raise MemoryError(
                 f"Some layer's rows are not the samples, so their gradients are formed, which "
                 f"would take {needed:,} bytes. Use fewer samples, or collect(..., only=)."
@@ -86,40 +86,27 @@ class SamplePasses:
             for n in range(self._samples):
                 vector = torch.zeros_like(grad)
                 vector.narrow(axis, n * length, length).copy_(grad.narrow(axis, n * length, length))
-                own = torch.autograd.grad([edge], parameters, [vector], True, allow_unused=True)
-                for p, x in zip(parameters, own, strict=True):
+                grads = torch.autograd.grad([edge], parameters, [vector], True, allow_unused=True)
+                for p, x in zip(parameters, grads, strict=True):
                     if x is not None:
                         if p not in self._rows:
                             self._rows[p] = zeros(p, self._samples, *p.shape)
                         self._rows[p][n] += x.to_dense()
 
 
-def mark_outputs(key: object, outputs: Sequence[Tensor]) -> None:
-    """Note on the graph itself, which nothing else should keep alive, that these are outputs."""
-    for y in outputs:
-        if y.grad_fn is not None:
-            for node, number in {get_gradient_edge(y)[:2], edge_before_casts(y)[:2]}:
-                marks(node).setdefault(key, set()).add(number)
-
-
 def marked_outputs(key: object, start: Tensor) -> Iterator[GradientEdge]:
-    """Yield all that lie behind `start`."""
+    """Yield the marked outputs that lie behind `start`."""
     for node in nodes_behind([start.grad_fn]):
         yield from (GradientEdge(node, number) for number in marks(node).get(key, ()))
 
 
-def nodes_before(start: Tensor, ends: Collection[tuple[Node, int]]) -> Iterator[Node]:
-    """Those that `start` reaches without passing one of these edges."""
+def bypasses(start: Tensor, ends: Container[object], parameters: Container[object]) -> bool:
+    """Return whether `start` reaches one of the parameters without passing one of these edges."""
     pending: list[tuple[Node | None, int]] = [get_gradient_edge(start)[:2]]
     seen = set()
     while pending:
         node, number = pending.pop()
         if node is not None and (node, number) not in ends and node not in seen:
             seen.add(node)
-            yield node
             pending += node.next_functions
-
-
-def parameter_among(nodes: Iterable[Node], parameters: Collection[Tensor]) -> Tensor | None:
-    leaves = (getattr(node, "variable", None) for node in nodes)
-    return next((leaf for leaf in leaves if leaf is not None and leaf in parameters), None)
+    return any(getattr(node, "variable", None) in parameters for node in seen)

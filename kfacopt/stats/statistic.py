@@ -1,4 +1,4 @@
-"""What all statistics share."""
+"""The base classes of all statistics."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -38,7 +38,7 @@ class Statistic:
         self._max_bytes = max_bytes
 
     def add(self, layer: Layer, a: Tensor, b: Tensor) -> None:
-        """Called for each known layer in each backward pass, without autograd.
+        """Take in one known layer's A and B. It is called in each pass, without autograd.
 
         Sample n's gradient of `[weight | bias]` is `b[n].mT @ a[n]`. `a` is `[N, G, T, I]` and `b`
         is `[N, G, T, O]`, with all calls of the layer joined along T. `layer.name` names it.
@@ -46,11 +46,11 @@ class Statistic:
         raise NotImplementedError(f"{type(self).__name__} must define add(layer, a, b).")
 
     def result(self) -> Any:
-        """What has been collected so far."""
+        """Return what has been collected so far."""
         raise NotImplementedError(f"{type(self).__name__} does not define result().")
 
     def _bind(self, recorder: Recorder) -> None:
-        """A block begins. A statistic may go on through several, on the same parameters."""
+        """Attach to a `collect`. A statistic may serve several, if the parameters are the same."""
         if self._passes and list(map(id, self._names)) != list(map(id, recorder.names)):
             raise ValueError(
                 f"This {type(self).__name__} holds results for other parameters. Make a new one."
@@ -72,8 +72,8 @@ class Statistic:
             )
 
     def _bytes(self, batch: Batch) -> int:
-        """The memory that it takes with this batch, where that can exceed the parameters' own."""
-        calls = (call for own in batch.by_matrix.values() for call in own)
+        """Return the memory needed with this batch, where that can exceed the parameters'."""
+        calls = (call for group in batch.by_matrix.values() for call in group)
         sizes = (
             call.samples * call.positions * call.layer.groups * sum(call.layer.shape[1:])
             * entry_bytes(call.layer.parameters[0])
@@ -82,11 +82,11 @@ class Statistic:
         return max(sizes, default=0)
 
     def _absorb(self, batch: Batch) -> None:
-        whole: dict[Layer, list[Chunk]] = {}
+        by_layer: dict[Layer, list[Chunk]] = {}
         for calls in batch.by_matrix.values():
             for call in calls:
-                whole.setdefault(call.layer, []).append(Chunk(call, slice(None), None))
-        for layer, chunks in whole.items():
+                by_layer.setdefault(call.layer, []).append(Chunk(call, slice(None), None))
+        for layer, chunks in by_layer.items():
             self.add(layer, join([dense(c.a()) for c in chunks]), join([c.b() for c in chunks]))
 
     def _named(self) -> Iterator[tuple[str, Tensor]]:
@@ -99,14 +99,14 @@ class Statistic:
 
 
 class GradientStatistic(Statistic):
-    """A function of `batch.gradients`, and so exact for every parameter."""
+    """This statistic reads only `batch.gradients`, and so is exact for every parameter."""
 
     def _bytes(self, batch: Batch) -> int:
         return 0
 
     @property
     def _row_bytes(self) -> int:
-        """The size of one sample's gradient."""
+        """Return the size of one sample's gradient."""
         return sum(p.numel() * entry_bytes(p) for p in self._names)
 
 

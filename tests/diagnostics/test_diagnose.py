@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from kfacopt.diagnostics import diagnose
+from kfacopt.diagnostics import diagnose, measures
 from tests import oracles, zoo
 from tests.helpers import hook_count, mlp
 
@@ -244,3 +244,9 @@ def test_refusals():
     with pytest.raises(RuntimeError, match="eval mode"):
         diagnose(model.append(nn.BatchNorm1d(3)), [(x, y)], "cross_entropy")
     assert hook_count(model) == 0
+
+
+def test_a_wide_layers_mismatch_comes_from_its_few_rows():
+    h, sigma = (x.mT @ x for x in torch.randn(2, 1, 5, 60))
+    whole, projected = (measures.lyapunov_mismatch(h, sigma, rank) for rank in (60, 10))
+    assert projected == pytest.approx(whole)

@@ -1,6 +1,6 @@
-"""Padding, a class axis in doubt, mixing that begins late, and layers that have no factors."""
+"""Models that mix samples are refused, and the samples are found on whichever axis they lie."""
 
-import copy
+import contextlib
 
 import pytest
 import torch
@@ -9,121 +9,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from kfacopt import stats
-from kfacopt.diagnostics import diagnose, measures
-from tests.helpers import assert_same_weights, mlp, token_loss, train
+from tests import oracles, zoo
+from tests.helpers import mlp
 from tests.stats.test_collect import collected
 from tests.zoo import Net
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-
-def causal():
-    return Net(
-        lambda m, x: m.head(m.f(m.tokens(x)).cumsum(1).tanh()),
-        tokens=nn.Embedding(5, 4),
-        f=nn.Linear(4, 4),
-        head=nn.Linear(4, 5),
-    )
-
-
-def padded_and_not():
-    """The first position is a prompt: the loss ignores it, but it counts."""
-    x, y = torch.randint(5, (2, 2, 3))
-    y[:, 0] = -100
-    return (x, y), (F.pad(x, (0, 9)), F.pad(y, (0, 9), value=-100))
-
-
-@pytest.mark.parametrize("matrix", ["fisher", "ggn"])
-def test_padding_changes_no_factor(matrix):
-    model, pair = causal(), padded_and_not()
-
-    def factors(x, y):
-        def run():
-            if matrix == "ggn":
-                return stats.backward_ggn(model(x), "cross_entropy", target=y)
-            return token_loss(model(x), y).backward()
-
-        return collected(model, run, stats.KroneckerFactors())
-
-    short, long = (factors(*batch) for batch in pair)
-    assert_close(long, short)
-    rows = F.pad(model.tokens(pair[0][0]).flatten(0, 1), (0, 1), value=1)
-    assert_close(long["f"][0], rows.T @ rows / 6)
-
-
-@pytest.mark.parametrize("curvature", ["empirical", "exact"])
-def test_padding_changes_no_step(kind, curvature):
-    models = [model := causal(), copy.deepcopy(model)]
-    for model, batch in zip(models, padded_and_not(), strict=True):
-        loss = "cross_entropy" if curvature == "exact" else None
-        train(model, kind(model, loss=loss, curvature=curvature), [batch] * 3)
-    assert_same_weights(*models)
-
-
-@pytest.mark.parametrize("cause", ["max pool", "zero head", "hinge"])
-def test_other_rows_without_a_gradient_are_no_padding(cause):
-    def forward(m, x):
-        return m.head(m.f(x).amax(1) if cause == "max pool" else m.f(x))
-
-    model = Net(forward, f=nn.Linear(2, 2), head=nn.Linear(2, 3))
-    x = torch.randn(16, 2) if cause == "hinge" else torch.randn(16, 5, 2)
-    if cause == "zero head":
-        nn.init.zeros_(model.head.weight)
-    with stats.collect(model, factors := stats.KroneckerFactors(), only=[model.f]):
-        y = model(x)
-        ((y[:, 0] - y[:, 0].median()).relu() if cause == "hinge" else y).sum().backward()
-    rows = F.pad(x.view(-1, 2), (0, 1), value=1)
-    assert_close(factors.result()["f"][0], rows.T @ rows / len(rows))
-
-
-class Pooling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.f, self.head = nn.Linear(3, 4), nn.Linear(4, 2)
-
-    def forward(self, x, attention_mask):
-        return self.head((self.f(x).tanh() * attention_mask.unsqueeze(2)).sum(1))
-
-
-def test_a_classifiers_masked_tokens_change_nothing(kind):
-    start, x, y = Pooling(), torch.randn(4, 7, 3), torch.randint(2, (4,))
-    mask = (torch.arange(7) < 3).expand(4, 7).long()
-
-    def results(length):
-        model = copy.deepcopy(start)
-
-        def run():
-            logits = model(x[:, :length], attention_mask=mask[:, :length])
-            F.cross_entropy(logits, y).backward()
-
-        factors = collected(model, run, stats.KroneckerFactors())
-        model.zero_grad()
-        optimizer = kind(model, loss="cross_entropy")
-        run()
-        optimizer.step()
-        return factors, model.state_dict()
-
-    assert_close(results(7), results(3))
-
-
-def test_the_class_axis_is_the_targets_or_there_is_a_warning():
-    model, x = mlp(2, 3), torch.randn(4, 7, 2)
-
-    def diagonal(x, **options):
-        return collected(
-            model,
-            lambda: stats.backward_ggn(model(x), "cross_entropy", **options),
-            stats.Diagonal(),
-        )
-
-    y = torch.randint(3, (4, 7))
-    assert_close(diagonal(x, target=y), diagonal(x, class_dim=-1))
-    reports = (diagnose(model, [(x, y)], "cross_entropy", class_dim=d) for d in (None, -1))
-    assert len({report.total["ggn/trace"] for report in reports}) == 1
-    with pytest.warns(RuntimeWarning, match="class_dim="):
-        diagonal(x)
-    with pytest.warns(RuntimeWarning, match="class_dim="):
-        diagnose(model, [(x[:, :3], y[:, :3])], "cross_entropy")
 
 
 def zero_weight():
@@ -157,24 +48,88 @@ def test_mixing_that_begins_later_is_refused(case):
         collected(model, lambda: model(x).sum().backward())
 
 
-def test_factors_name_what_they_leave_out():
-    model = Net(lambda m, x: m.head(m.rnn(x)[0]), rnn=nn.GRU(2, 3), head=nn.Linear(3, 2))
-    with pytest.warns(RuntimeWarning, match="no factors for 'rnn.weight_ih_l0'"):
-        found = collected(
-            model, lambda: model(torch.randn(4, 5, 2)).sum().backward(), stats.KroneckerFactors()
-        )
-    assert list(found) == ["head"]
+def test_mixing_below_a_zero_weight_is_refused_once_it_is_reached():
+    model, x = zoo.INEXACT["centred by hand"][0]()
+    nn.init.zeros_(model.g.weight)  # no gradient reaches the mixing yet
+    collected(model, lambda: model(x).sum().backward())
+    nn.init.normal_(model.g.weight)
+    with pytest.raises(RuntimeError, match="At 'f'"):
+        collected(model, lambda: model(x).sum().backward())
 
 
-def test_a_vocabularys_side_is_diagonal_where_it_would_not_fit():
-    model, x, vector = mlp(2, 3, 50_000), torch.randn(4, 2), torch.randn(4, 50_000)
-    with pytest.warns(RuntimeWarning, match="diagonal of the long side of '2'"):
-        found = collected(model, lambda: model(x).backward(vector), stats.KroneckerFactors())
-    assert_close(found["2"][1], vector.square().sum(0))
-    assert found["0"][1].shape == (3, 3)
+def test_a_sequence_first_output():
+    model, x = nn.TransformerEncoderLayer(4, 2, 6, dropout=0), torch.randn(3, 3, 4)
+    found = collected(model, lambda: model(x).sin().sum().backward())
+    assert_close(found, oracles.sample_gradients(model(x).sin().sum((0, 2)), model))
 
 
-def test_a_wide_layers_mismatch_comes_from_its_few_rows():
-    h, sigma = (x.mT @ x for x in torch.randn(2, 1, 5, 60))
-    whole, projected = (measures.lyapunov_mismatch(h, sigma, rank) for rank in (60, 10))
-    assert projected == pytest.approx(whole)
+@pytest.mark.parametrize("samples", [1, 2, 3])
+@pytest.mark.parametrize("shaped", [lambda y, state: (y, state), lambda y, _: y.flatten(0, 1)])
+def test_outputs_that_hold_their_samples_otherwise(shaped, samples):
+    model = zoo.Net(lambda m, x: shaped(*m.f(x)), f=nn.GRU(2, 3, 2, batch_first=True))
+    with stats.collect(model, grads := stats.SampleGradients()):
+        output = model(torch.randn(samples, 5, 2))
+        (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
+    assert len(grads.flat()) == samples
+    assert_close(grads.result()["f.bias_hh_l0"].sum(0), model.f.bias_hh_l0.grad)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_model_that_returns_only_its_loss(axis, length):
+    model = zoo.Net(lambda m, x: m.f(x.movedim(0, axis)).sin().sum(), f=nn.Linear(3, 2))
+    x, outcome = zoo.noise(length, 3), contextlib.nullcontext()
+    each = [torch.autograd.grad(model(one), list(model.parameters())) for one in x.split(1)]
+    expected = torch.stack([nn.utils.parameters_to_vector(grads).norm() for grads in each])
+    if axis or length == zoo.N:  # the second leaves open which axis holds the samples
+        outcome = pytest.raises(RuntimeError, match="would be wrong")
+    with outcome, stats.collect(model, norms := stats.SampleNorms()):
+        model(x).backward()
+        assert_close(norms.result(), expected)
+
+
+def test_exact_factors_under_batch_norm_are_refused():
+    model = zoo.stack(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    with (
+        stats.collect(model, stats.KroneckerFactors()),
+        pytest.raises(RuntimeError, match="samples="),
+    ):
+        stats.backward_ggn(model(zoo.noise(3)), "mse")
+
+
+@pytest.mark.parametrize("source", range(1, 32))
+def test_one_mixed_pair_in_32_samples_is_refused(source):
+    mixer = torch.eye(32)
+    mixer[0, source] = 0.5
+    model = Net(lambda m, x: mixer @ m.f(x), f=nn.Linear(3, 2))
+    with pytest.raises(RuntimeError, match="mixes the samples"):
+        collected(model, lambda: model(torch.randn(32, 3)).sum().backward())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: torch.stack([m.f(x), m.g(x)]),
+        lambda m, x: m.g(m.f(x).cumsum(1)).transpose(0, 1),
+        lambda m, x: F.linear(m.f(x), m.g.weight).transpose(0, 1),
+    ],
+    ids=["stacked heads", "time first, for CTC", "time first, with a functional head"],
+)
+def test_samples_on_the_outputs_second_axis(forward):
+    model, x = Net(forward, f=nn.Linear(3, 3), g=nn.Linear(3, 3)), zoo.noise(5, 3)
+    grads = collected(model, lambda: model(x).sin().sum().backward())
+    losses = model(x).sin().movedim(1, 0).flatten(1).sum(1)
+    assert_close(grads, oracles.sample_gradients(losses, model))
+
+
+def test_flattened_logits_of_a_functional_head_give_a_gradient_per_sample():
+    model = Net(lambda m, x: F.linear(m.f(x), m.f.weight).flatten(0, 1), f=nn.Embedding(7, 3))
+    x = zoo.ids(5)
+    grads = collected(model, lambda: model(x).sin().sum().backward())
+    assert_close(grads, oracles.sample_gradients(model(x).view(len(x), -1).sin().sum(1), model))
+
+
+def test_flattened_logits_do_not_hide_mixing():
+    model = Net(lambda m, x: ((h := m.f(x)) - h.mean(0)).flatten(0, 1), f=nn.Linear(3, 2))
+    with pytest.raises(RuntimeError, match="would be wrong"):
+        collected(model, lambda: model(zoo.noise(5, 3)).sin().sum().backward())

@@ -1,6 +1,5 @@
 """Which passes count, what is refused, and what is left behind."""
 
-import contextlib
 import copy
 import gc
 
@@ -11,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from kfacopt import KFAC, stats
+from kfacopt.diagnostics import diagnose
 from tests import oracles, zoo
 from tests.helpers import Tagger, assert_same_weights, mlp, tagger_batches, token_loss, train
 from tests.optim.test_resources import Log
@@ -59,12 +59,6 @@ def test_forwards_are_sorted_into_samples(case):
     assert_close(found, oracles.sample_gradients(zoo.losses_of(plain), model))
 
 
-def test_a_sequence_first_output():
-    model, x = nn.TransformerEncoderLayer(4, 2, 6, dropout=0), torch.randn(3, 3, 4)
-    found = collected(model, lambda: model(x).sin().sum().backward())
-    assert_close(found, oracles.sample_gradients(model(x).sin().sum((0, 2)), model))
-
-
 @pytest.mark.float32
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_penalty_in_the_loss_is_refused(autocast):
@@ -79,15 +73,6 @@ def test_a_penalty_in_the_loss_is_refused(autocast):
     assert_close(collected(model, lambda: run(False)), expected, rtol=0, atol=0.05)
     with pytest.raises(RuntimeError, match=r"'f\.weight' is used outside"):
         collected(model, lambda: run(True))
-
-
-def test_mixing_that_starts_later_is_found():
-    model, x = zoo.INEXACT["centred by hand"][0]()
-    nn.init.zeros_(model.g.weight)  # no gradient reaches the mixing yet
-    collected(model, lambda: model(x).sum().backward())
-    nn.init.normal_(model.g.weight)
-    with pytest.raises(RuntimeError, match="At 'f'"):
-        collected(model, lambda: model(x).sum().backward())
 
 
 def test_empty_batches_add_nothing():
@@ -174,7 +159,7 @@ def test_misuse_is_refused(message):
         collected(model, lambda: MISUSES[message](model, x))
 
 
-def test_the_forward_must_be_inside_the_block():
+def test_the_forward_must_be_within_collect():
     model = mlp(3, 3, 2)
     output = model(torch.randn(4, 3))
     with pytest.raises(RuntimeError, match=r"inside stats\.collect"):
@@ -221,40 +206,6 @@ def test_two_forwards_behind_one_output_share_their_samples():
     assert_close(diagonal.result()["weight"][0], (a - b).square().sum(0))
 
 
-@pytest.mark.parametrize("samples", [1, 2, 3])
-@pytest.mark.parametrize("shaped", [lambda y, state: (y, state), lambda y, _: y.flatten(0, 1)])
-def test_outputs_that_hold_their_samples_otherwise(shaped, samples):
-    model = zoo.Net(lambda m, x: shaped(*m.f(x)), f=nn.GRU(2, 3, 2, batch_first=True))
-    with stats.collect(model, grads := stats.SampleGradients()):
-        output = model(torch.randn(samples, 5, 2))
-        (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
-    assert len(grads.flat()) == samples
-    assert_close(grads.result()["f.bias_hh_l0"].sum(0), model.f.bias_hh_l0.grad)
-
-
-@pytest.mark.parametrize("length", [4, 5])
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_model_that_returns_only_its_loss(axis, length):
-    model = zoo.Net(lambda m, x: m.f(x.movedim(0, axis)).sin().sum(), f=nn.Linear(3, 2))
-    x, outcome = zoo.noise(length, 3), contextlib.nullcontext()
-    each = [torch.autograd.grad(model(one), list(model.parameters())) for one in x.split(1)]
-    expected = torch.stack([nn.utils.parameters_to_vector(grads).norm() for grads in each])
-    if axis or length == zoo.N:  # the second leaves open which axis holds the samples
-        outcome = pytest.raises(RuntimeError, match="would be wrong")
-    with outcome, stats.collect(model, norms := stats.SampleNorms()):
-        model(x).backward()
-        assert_close(norms.result(), expected)
-
-
-def test_exact_factors_under_batch_norm_are_refused():
-    model = zoo.stack(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    with (
-        stats.collect(model, stats.KroneckerFactors()),
-        pytest.raises(RuntimeError, match="samples="),
-    ):
-        stats.backward_ggn(model(zoo.noise(3)), "mse")
-
-
 @pytest.mark.float32
 def test_the_variance_of_nearly_equal_gradients():
     model, x = nn.Linear(3, 1), 100 + 0.01 * torch.randn(50, 3)
@@ -272,3 +223,24 @@ def test_kfra_refuses_a_forward_that_it_does_not_know():
 
     with pytest.raises(ValueError, match="Residual"):
         stats.kfra(nn.Sequential(Residual(nn.Linear(3, 3))), zoo.noise(3), "mse")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_class_axis_is_the_targets_or_there_is_a_warning():
+    model, x = mlp(2, 3), torch.randn(4, 7, 2)
+
+    def diagonal(x, **options):
+        return collected(
+            model,
+            lambda: stats.backward_ggn(model(x), "cross_entropy", **options),
+            stats.Diagonal(),
+        )
+
+    y = torch.randint(3, (4, 7))
+    assert_close(diagonal(x, target=y), diagonal(x, class_dim=-1))
+    reports = (diagnose(model, [(x, y)], "cross_entropy", class_dim=d) for d in (None, -1))
+    assert len({report.total["ggn/trace"] for report in reports}) == 1
+    with pytest.warns(RuntimeWarning, match="class_dim="):
+        diagonal(x)
+    with pytest.warns(RuntimeWarning, match="class_dim="):
+        diagnose(model, [(x[:, :3], y[:, :3])], "cross_entropy")
