@@ -40,13 +40,15 @@ class Defaults(NamedTuple):
     """Until they have settled, those two intervals stay within the steps taken over these."""
 
 
-def defaults_for(optimizer: str, update: str) -> Defaults:
+def defaults_for(optimizer: str, update: str, curvature: str) -> Defaults:
     if update == "natural":
         # A diagonal goes out of date much sooner than a basis does.
         decay, every = (0.6, 5) if optimizer == "DiagGGN" else (0.8, 19)
         return Defaults(1e-3, MAX_FACTOR_DIM, decay, every, eigen_every=38, ramps=(4, 2))
     defaults = Defaults(max_factor_dim=MAX_FACTOR_DIM if update == "normalized" else None)
-    return defaults._replace(damping=1e-3) if optimizer == "DiagGGN" else defaults
+    # Without `polar`, nothing else makes up for the empirical Fisher's weaker power.
+    needs_less = optimizer == "DiagGGN" or (update, curvature) == ("normalized", "empirical")
+    return defaults._replace(damping=1e-3) if needs_less else defaults
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Settings:
 
     @classmethod
     def with_defaults(cls, **given: Any) -> "Settings":
-        defaults = defaults_for(given["optimizer"], given["update"])
+        defaults = defaults_for(given["optimizer"], given["update"], given["curvature"])
         for name in "max_factor_dim", "factor_decay":
             given[name] = getattr(defaults, name) if given[name] is None else given[name]
         if given["max_patches"] == "auto":
@@ -93,7 +95,7 @@ class Settings:
 
     @cached_property
     def defaults(self) -> Defaults:
-        return defaults_for(self.optimizer, self.update)
+        return defaults_for(self.optimizer, self.update, self.curvature)
 
     @cached_property
     def rule(self) -> UpdateRule:
