@@ -33,6 +33,8 @@ def parts(device: str, is_tiny: bool) -> dict[str, tuple[list[str], int]]:
         "ignore::UserWarning",
         "-p",
         "no:cacheprovider",
+        "-p",
+        "benchmarks.costs.prompt_failures",
     ]
     return {
         "tests": ([*pytest, *TESTS, *["-k", "test_cuda or matmul"] * is_tiny], 130),

@@ -107,8 +107,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 def logits_in(output: object) -> Tensor | None:
     """Return the output's `logits`, or the output itself. A scalar is a loss, and gives None."""
-    if isinstance(output, Mapping):
-        output = output.get("logits")
+    if isinstance(output, Mapping):  # diffusers calls them the sample
+        output = output.get("logits", output.get("sample"))
     logits = getattr(output, "logits", output)
     return logits if isinstance(logits, Tensor) and logits.dim() else None
 

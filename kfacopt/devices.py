@@ -80,6 +80,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def in_float64(tensor: Tensor) -> Tensor:
+    """Return the tensor in float64: on the CPU if it is on MPS, which has none."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
 def zeros(like: Tensor, *shape: int) -> Tensor:
     """Return zeros on the device of `like`, in its working dtype."""
     return torch.zeros(shape, dtype=working_dtype(like), device=like.device)
@@ -128,6 +133,8 @@ class _Switch:
         backends = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
         precisions = [(b, b.fp32_precision) for b in backends if b and hasattr(b, "fp32_precision")]
         overall = "highest"
+        with suppress(RuntimeError):
+            overall = "high" if torch.backends.cuda.matmul.allow_tf32 else overall
         with suppress(RuntimeError):
             overall = torch.get_float32_matmul_precision()
         if not tf32 and overall == "highest" and all(x in ("none", "ieee") for _, x in precisions):

@@ -19,6 +19,8 @@ COMPILED_CHILD = "_orig_mod"
 """The child under which `torch.compile` keeps the module."""
 FORWARD_METHODS = "forward", "_conv_forward"
 """The methods by which a subclass can change what a built-in layer computes."""
+SCALER_STEP = "_maybe_opt_step"
+"""The method from which a GradScaler steps an optimizer."""
 FSDP1_MARKS = "_fsdp_flattened", "_is_flat_param"
 """The attributes that FSDP1 sets on the parameters that it flattens, and on its flat ones."""
 WEIGHT_NORM, SPECTRAL_NORM = "_WeightNorm", "_SpectralNorm"
@@ -146,6 +148,12 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
+
+
+def replica_or(module: Any) -> Any:
+    """Return DataParallel's replica of the module, if our caller runs as its `forward`."""
+    caller = sys._getframe(2).f_locals.get("self")
+    return caller if type(caller) is type(module) and "_is_replica" in vars(caller) else module
 
 
 def running_ddp() -> DistributedDataParallel | None:

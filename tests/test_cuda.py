@@ -124,8 +124,7 @@ def test_no_step_of_a_round_but_one_makes_a_sync():
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         syncs.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
-    assert syncs[0] == syncs[5] == 0
-    assert sum(syncs) == 1
+    assert syncs == [1, 0, 0, 0, 0, 0]
 
 
 def test_a_model_on_two_devices_with_two_forwards_in_a_backward():

@@ -267,11 +267,6 @@ def compiled_output():
     return torch.compile(model, backend="aot_eager", dynamic=False)(leaf(2, 2))
 
 
-def second_pass_through_compiled_code():
-    compiled_output().sum().backward()
-    compiled_output().sum().backward(retain_graph=True)
-
-
 def partial_pass_through_reentrant_checkpoint():
     x = leaf()
     torch.autograd.grad(checkpoint(torch.sin, x, use_reentrant=True), x)
@@ -307,7 +302,6 @@ VIEWS = {
 }
 ERRORS = {
     "use_reentrant=True": partial_pass_through_reentrant_checkpoint,
-    "donated buffers": second_pass_through_compiled_code,
 }
 
 
@@ -325,3 +319,16 @@ def test_text_that_the_engine_matches(case):
     else:
         with pytest.raises(RuntimeError, match=case):
             ERRORS[case]()
+
+
+def test_replica_or():
+    layer = nn.Linear(3, 2)
+    layer.forward = lambda: internals.replica_or(layer)
+    replica = layer._replicate_for_data_parallel()
+    assert (layer(), replica()) == (layer, replica)
+
+
+def test_scaler_step():
+    assert "optimizer.step(" in inspect.getsource(
+        getattr(torch.amp.GradScaler, internals.SCALER_STEP)
+    )

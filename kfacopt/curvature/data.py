@@ -119,8 +119,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             stack.callback(setattr, module, "training", module.training)
         model.eval()
         for module in model.modules():
-            if isinstance(module, nn.RNNBase) and not module.dropout:
-                module.train()  # cuDNN has no backward in eval mode
+            if isinstance(module, nn.RNNBase):  # cuDNN has no backward in eval mode
+                stack.callback(setattr, module, "dropout", module.dropout)
+                module.train().dropout = 0.0
         stack.enter_context(torch.enable_grad())
         yield
 

@@ -204,7 +204,9 @@ class _DatasetReader:
                     )
                 totals[0] += dataset_loss.divisor(target)
                 totals[1] += len(logits)
-        both = torch.tensor(totals, dtype=torch.float64, device=self._like.device)
+        both = self._like.new_tensor(
+            totals, dtype=torch.float32 if self._like.is_mps else torch.float64
+        )
         estimators = [*factors.values(), *squares.estimators.values()]
         sum_over_ranks(estimators, self._ranks, [both, *squares.diagonals.values()])
         return float(both[0]), int(both[1])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kfacopt import stats
 from kfacopt.containers import call_model, logits_in
-from kfacopt.devices import full_precision
+from kfacopt.devices import full_precision, in_float64
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
 from kfacopt.diagnostics.report import Report
@@ -210,10 +210,10 @@ class _Study:
             exact = layer.pack([self._rows[matrix].diagonal(p) for p in layer.parameters])
             bb, aa = (mean[key].diagonal(dim1=1, dim2=2) for key in ("bb", "aa"))
             product = bb.unsqueeze(2) * aa.unsqueeze(1) * per_sample[matrix] * self._count
-            error, size = (float(x.double().norm()) for x in (product - exact, exact))
+            error, size = (float(in_float64(x).norm()) for x in (product - exact, exact))
             values[f"{matrix}/kronecker_error"] = measures.ratio(error, size)
         for key, norms in self._norms.of(layer).items():
-            values[f"squared_norms/{key}"] = norms.double() * per_sample[key.partition("_")[0]]
+            values[f"squared_norms/{key}"] = in_float64(norms) * per_sample[key.partition("_")[0]]
         fisher = means["fisher"]
         inputs = slice(None, -1 if layer.bias is not None and layer.weight is not None else None)
         for name, key, features in ("activations", "a", inputs), ("backprops", "b", slice(None)):

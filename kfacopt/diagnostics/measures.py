@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from kfacopt.devices import in_float64
+
 Measures = dict[str, float | Tensor]
 
 QUANTILES = 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1
@@ -13,7 +15,7 @@ QUANTILES = 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1
 def of_matrix(root: Tensor) -> Measures:
     """Return the eigenvalues of `RᵀR` and their summaries. `R Rᵀ` has the same nonzero ones."""
     small = root.T @ root if root.shape[1] <= len(root) else root @ root.T
-    spectrum = torch.linalg.eigvalsh(small).flip(0).clamp_min(0).double()
+    spectrum = torch.linalg.eigvalsh(in_float64(small)).flip(0).clamp_min(0)
     trace, top = float(spectrum.sum()), float(spectrum[0])
     return {
         "trace": trace,
@@ -31,8 +33,8 @@ def stable_step(trace: float, top: float, batch_size: float) -> float:
 
 def of_gradients(g: Tensor, root: Tensor, top: float, lr: float, batch_size: int) -> Measures:
     """Return measures of gradients. "other" is the previous sample; `top` is H's top eigenvalue."""
-    projected = (g @ _compact_root(root).T).double()
-    g = g.double()
+    projected = in_float64(g @ _compact_root(root).T)
+    g = in_float64(g)
     squares, curvatures = g.square().sum(1), projected.square().sum(1)
     dots, others = (g * g.roll(1, 0)).sum(1), curvatures.roll(1)
     mean_square = float(g.mean(0).square().sum())
@@ -90,10 +92,10 @@ def lyapunov_mismatch(h: Tensor, sigma: Tensor, rank: int) -> float:
         noise = h.new_empty(h.shape[2], rank + 8).normal_(generator=generator)
         span = torch.linalg.qr(sum((x @ noise / x.norm()).nan_to_num_() for x in (h, sigma))).Q
         h, sigma = (span.mT @ x @ span for x in (h, sigma))
-    values, basis = torch.linalg.eigh(h.double())
+    values, basis = torch.linalg.eigh(in_float64(h))
     values = values * (values > cutoff * values.max())
     sums = values.unsqueeze(1) + values.unsqueeze(2)
-    x = torch.where(sums > 0, 2 * (basis.mT @ sigma.double() @ basis) / sums, 0)
+    x = torch.where(sums > 0, 2 * (basis.mT @ in_float64(sigma) @ basis) / sums, 0)
     spectrum = torch.linalg.eigvalsh(x)
     return ratio(int(values.count_nonzero()) * float(spectrum.abs().max()), float(spectrum.sum()))
 

@@ -98,7 +98,8 @@ def tensor_peers(models: Sequence[nn.Module]) -> list[int]:
     for p in sharded:
         splits = [not placement.is_replicate() for placement in p.placements]
         mesh, data_axes = p.device_mesh, 0 if p in outside else splits.index(True) + 1
-        if data_axes < mesh.ndim:
+        holds_whole_experts = p.dim() == 3 and p.placements[-1].is_shard(0)
+        if data_axes < mesh.ndim and not holds_whole_experts:
             peers.update(mesh.mesh[tuple(mesh.get_coordinate()[:data_axes])].flatten().tolist())
     return sorted(peers)
 

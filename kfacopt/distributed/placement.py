@@ -4,6 +4,7 @@ They are those of `process_group=`, or else those of DDP, or else those of the p
 With none of these in a job of several ranks, it is an error. Nothing waits to see who answers.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ _UNKNOWN = (
     "This job has {} ranks, and neither DDP, FSDP2 nor process_group= shows which of them share "
     'this model. Pass the DDP wrapper, or process_group="all" if every rank has the model, '
     '"alone" for this rank by itself, or a torch.distributed.ProcessGroup.'
+)
+_DATA_PARALLEL = (
+    "DataParallel runs copies of the model, whose curvature cannot be taken. Use "
+    "DistributedDataParallel for that."
 )
 
 
@@ -69,7 +74,7 @@ class Placement:
     def note_wrapper(self, module: nn.Module | None) -> None:
         """Take the ranks that DDP averages the gradients over, if this is its wrapper."""
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
-            raise ValueError("DataParallel runs copies of the model. Use DistributedDataParallel.")
+            warnings.warn(_DATA_PARALLEL, RuntimeWarning, stacklevel=2)
         if self._group is None and isinstance(module, DistributedDataParallel):
             # "all" can be copied and pickled, unlike the default group itself.
             group = module.process_group

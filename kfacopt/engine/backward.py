@@ -160,14 +160,9 @@ class Backward:
                 torch.autograd.grad([edge], [edge], [grad], retain_graph=True)
 
     def _send(self, edge: GradientEdge, like: Tensor, vector: Tensor) -> None:
-        try:
-            with self.sending([edge.node]) as anchors:
-                if anchors:
-                    torch.autograd.grad([edge], anchors, [vector.to(like)], True, allow_unused=True)
-        except RuntimeError as error:
-            if "donated buffers" not in str(error):  # a compiled part that allows only one pass
-                raise
-            self.met_compiled_code = True
+        with self.sending([edge.node]) as anchors:
+            if anchors:
+                torch.autograd.grad([edge], anchors, [vector.to(like)], True, allow_unused=True)
 
     def _refuse_if_sent(self, parameter: Tensor) -> None:
         if self.is_sending:

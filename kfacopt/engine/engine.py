@@ -18,10 +18,12 @@ from kfacopt.containers import is_more_than_a_loss, masked_positions, tensors_in
 from kfacopt.engine import compiled
 from kfacopt.engine.backward import Backward
 from kfacopt.engine.compiled import Handle, TracedLayer, TracedModule
-from kfacopt.engine.graph import new_nodes_behind
-from kfacopt.engine.hook import Finish, Hook, Wrapper
+from kfacopt.engine.derivatives import follow_derivatives
+from kfacopt.engine.graph import marks, new_nodes_behind, nodes_behind
+from kfacopt.engine.hook import Finish, Hook, Watcher, watching
 from kfacopt.engine.listener import Forward, Listener
 from kfacopt.engine.mode import ProductMode, Weights
+from kfacopt.engine.passes import noting_retained_gradients
 from kfacopt.engine.rules import RULES
 from kfacopt.engine.tap import Tap, keep_unreduced, may_be_shared
 from kfacopt.layers.base import Layer
@@ -36,6 +38,8 @@ class _Running:
     result: object = None
     """The last output of any module that was more than a loss."""
     has_shared_taps: bool = False
+    has_hidden_calls: bool = False
+    """Whether a module ran without gradients, as one does within a reentrant checkpoint."""
 
 
 class Engine:
@@ -65,10 +69,10 @@ class Engine:
         self._modes: dict[tuple[int, int | None], ProductMode] = {}
         self._walker, self._note = object(), Handle(Hook(self._note_compiled), False)
         self._latest = Forward()
-        self._unknown = Forward()
-        """This stands for the forward of calls that a reentrant checkpoint makes in backward."""
         self._last_compiled_layer: Layer | None = None
         self.cleanup.callback(compiled.release_eager, id(self))
+        if listener.sends:
+            self.cleanup.enter_context(noting_retained_gradients())
         if is_eager:
             compiled.hold_eager(id(self))
 
@@ -124,8 +128,8 @@ class Engine:
 
     def _wrap(self, module: nn.Module) -> None:
         traced = self._modules[module] = TracedModule(module, self._note)
-        wrapper = Wrapper(module, Hook(self._enter, module), traced.finish)
-        self.cleanup.callback(wrapper.remove, module)
+        watcher = Watcher(Hook(self._enter, module), traced.finish)
+        self.cleanup.enter_context(watching(module, watcher))
 
     def _watch_layer(self, layer: Layer) -> None:
         if layer.module not in self._modules:
@@ -163,6 +167,8 @@ class Engine:
             backward.sent.keep_buffers(module)
         # A checkpoint's second run has to save what its first did, even during a pause.
         is_paused = backward.is_paused and not backward.is_sending
+        if thread in self._running and not torch.is_grad_enabled():
+            self._running[thread].has_hidden_calls = True
         if is_paused or is_transformed() or not torch.is_grad_enabled():
             return None
         undo, is_outermost = ExitStack(), False
@@ -184,13 +190,10 @@ class Engine:
                 return output
             for layer in self._called.get(module, {}).values():
                 if (live := self._trained(layer)) is not None:
-                    attach = partial(self._attach, live=live)
+                    attach = partial(self._attach, None, live)
                     output = layer.tap_output(tuple(inputs), output, attach)
         if listener.flow is not None:
             listener.flow.follow(tensors_in(output))
-        if listener.sends:
-            stored = [x for x in vars(module).values() if isinstance(x, Tensor)]
-            self.backward.sent.keep_gradients(tensors_in((inputs, output, stored)))
         if running is not None and is_more_than_a_loss(output):
             running.result = output
         if running is not None and getattr(module, "batch_first", True) is False:
@@ -209,6 +212,8 @@ class Engine:
         ends = [x.grad_fn for x in tensors_in(output)]
         if running.has_shared_taps:
             keep_unreduced(ends)
+        for node in nodes_behind(ends) if running.has_hidden_calls else ():
+            marks(node).setdefault((self._walker, Forward), forward)
         if listener.holds_calls and not self.backward.may_overwrite:
             nodes = new_nodes_behind(ends, self._walker)
             self.backward.may_overwrite = any(map(internals.is_custom_function, nodes))
@@ -228,7 +233,9 @@ class Engine:
         weights = Weights(module, sought, [x for x in called if x is not None])
         with ExitStack() as stack:
             if (key := (threading.get_ident(), internals.backward_id())) not in self._modes:
-                self._modes[key] = stack.enter_context(ProductMode(RULES, self._attach))
+                self._modes[key] = stack.enter_context(
+                    ProductMode(RULES, partial(self._attach, None))
+                )
                 stack.callback(self._modes.pop, key)
             stack.enter_context(self._modes[key].seeking(weights))
             yield
@@ -250,8 +257,15 @@ class Engine:
                 self._listener.flow.stand_ins[key] = live
         return live
 
-    def _attach(self, layer: Layer, inputs: Sequence[Tensor], y: Tensor, live: Tensor) -> Tensor:
-        """Return y with a tap on it, for one use of the layer."""
+    def _attach(
+        self,
+        forward: Forward | None,
+        live: Tensor,
+        layer: Layer,
+        inputs: Sequence[Tensor],
+        y: Tensor,
+    ) -> Tensor:
+        """Return y with a tap on it, for one use of the layer in this or the running forward."""
         listener, backward, key = self._listener, self.backward, layer.parameters[0]
         if not (y.requires_grad and live.requires_grad):
             return y
@@ -263,15 +277,25 @@ class Engine:
         captured = layer.to_save(inputs, y)
         if listener.keeps_calls:
             captured = tuple(tensor.clone() for tensor in captured)
-        running = self._running.get(threading.get_ident()) or _Running(self._unknown)
+        running = self._running.get(threading.get_ident()) or _Running(
+            forward or self._forward_of_node()
+        )
         is_shared = bool(inputs) and may_be_shared(layer, inputs[0])
         running.has_shared_taps |= is_shared
-        recomputed = internals.backward_id() is not None
+        recomputed = internals.backward_id() is not None and not layer.in_derivative
         report = Hook(backward.report, layer, running.forward, recomputed)
         tapped: Tensor = Tap.apply(y, backward.anchor(key, y.device), report, is_shared, *captured)
         if listener.uses is not None and tapped.grad_fn is not None and not recomputed:
             listener.uses.mark(tapped.grad_fn, layer, running.forward, inputs)
+            if listener.taps_derivatives and inputs:
+                attach = Hook(self._attach, running.forward, live)
+                follow_derivatives(tapped.grad_fn, layer, inputs[0], attach)
         return tapped
+
+    def _forward_of_node(self) -> Forward:
+        """Return the forward that the running reentrant checkpoint was made in."""
+        notes = {} if internals.backward_id() is None else marks(internals.running_node())
+        return notes.get((self._walker, Forward), self._latest)
 
     # Reports from compiled graphs
 

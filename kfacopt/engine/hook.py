@@ -1,14 +1,15 @@
 """The two things that are put on a user's model: hooks, and wrappers of `forward`.
 
-Neither keeps its owner alive, and in a copy or a pickle of the model neither does anything.
+Neither keeps its owner alive, and neither does anything in a copy or a pickle of the model.
 """
 
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -43,21 +44,37 @@ class Hook:
         return Hook, ()
 
 
-class Wrapper:
-    """A wrapper replaces one module's `forward` until `remove`.
+class Watcher(NamedTuple):
+    """A watcher is one engine's part in the calls of one module."""
+
+    enter: Hook
+    """It is called before the module runs eagerly, and returns a `Finish` or None."""
+    traced: Finish
+    """This is the `Finish` that `torch.compile` traces."""
+
+
+@contextmanager
+def watching(module: nn.Module, watcher: Watcher) -> Iterator[None]:
+    """Wrap the module's `forward` for this watcher. Several watchers share one wrapper.
 
     Hooks would not do. `torch.compile` does not notice that a module has gained one, but it does
     notice a `forward` of the instance's own. And torch skips a hook after an interrupt.
-
-    Args:
-        enter: Called before the module runs eagerly. It returns a `Finish`, or None.
-        traced: The `Finish` that `torch.compile` traces.
     """
+    wrapper = _wrapper_of(vars(module).get("forward"))
+    wrapper = wrapper if wrapper and wrapper.module() is module else _Wrapper(module)
+    wrapper.watchers += (watcher,)
+    try:
+        yield
+    finally:
+        wrapper.watchers = tuple(other for other in wrapper.watchers if other is not watcher)
+        if not wrapper.watchers:
+            _unwrap(vars(module))
 
-    def __init__(self, module: nn.Module, enter: Hook, traced: Finish) -> None:
-        self.enter = enter
-        self.traced: Finish | None = traced
-        self.replaced = vars(module).get("forward")
+
+class _Wrapper:
+    def __init__(self, module: nn.Module) -> None:
+        self.watchers: tuple[Watcher, ...] = ()
+        self.module, self.replaced = weakref.ref(module), vars(module).get("forward")
         inner: Any = module.forward
         # It is a bound method, because accelerate and `deepcopy` bind its function to a module.
         if inspect.ismethod(inner):
@@ -68,40 +85,54 @@ class Wrapper:
         forward.__name__ = name  # pickle stores a method by its name
         forward.__wrapped__ = function if self.owner is module else type(module).forward
         internals.never_compile_alone(forward, like=inspect.unwrap(function))
-        internals.never_compile_alone(Hook.__call__)
-        vars(module)["forward"] = MethodType(forward, self.owner)
+        for helper in _run, Hook.__call__, internals.replica_or:
+            internals.never_compile_alone(helper)
         self.function, forward.wrapper = weakref.ref(forward), self
-
-    def remove(self, module: nn.Module) -> None:
-        """Put `forward` back. A wrapper beneath another does nothing until that has gone too."""
-        self.enter, self.traced, self.owner = Hook(), None, None
-        attributes = vars(module)
-        while (top := _wrapper_of(attributes.get("forward"))) and top.traced is None:
-            del attributes["forward"]
-            if top.replaced is not None:
-                attributes["forward"] = top.replaced
+        vars(module)["forward"] = MethodType(forward, self.owner)
+        vars(module)["__getstate__"] = MethodType(_state_to_copy, module)
 
 
-def _wrapped(wrapper: Wrapper, function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(wrapper: _Wrapper, function: Callable[..., Any]) -> Callable[..., Any]:
     def forward(owner: object, /, *args: Any, **kwargs: Any) -> Any:
-        if wrapper.traced is None or owner is not wrapper.owner:  # removed, or in a copy
-            return function(owner, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            return wrapper.traced(args, kwargs, function(owner, *args, **kwargs))
-        finish, output = wrapper.enter(), None
-        try:
-            output = function(owner, *args, **kwargs)
-        finally:
-            output = output if finish is None else finish(args, kwargs, output)
-        return output
+        if not torch.compiler.is_dynamo_compiling() and isinstance(owner, nn.Module):
+            owner = internals.replica_or(owner)  # which shares this method with the original
+        watchers = wrapper.watchers if owner is wrapper.owner else ()
+        return _run(watchers, function, owner, args, kwargs)
 
     return forward
 
 
-def _wrapper_of(method: Any) -> Wrapper | None:
+def _run(watchers: Sequence[Watcher], function: Any, owner: object, args: Any, kwargs: Any) -> Any:
+    if not watchers:
+        return function(owner, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return watchers[0].traced(args, kwargs, _run(watchers[1:], function, owner, args, kwargs))
+    finish, output = watchers[0].enter(), None
+    try:
+        output = _run(watchers[1:], function, owner, args, kwargs)
+    finally:
+        output = output if finish is None else finish(args, kwargs, output)
+    return output
+
+
+def _unwrap(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Put `forward` back. A wrapper that another library has wrapped stays, and does nothing."""
+    attributes.pop("__getstate__", None)
+    if wrapper := _wrapper_of(attributes.get("forward")):
+        del attributes["forward"]
+        if wrapper.replaced is not None:
+            attributes["forward"] = wrapper.replaced
+    return attributes
+
+
+def _state_to_copy(module: nn.Module) -> dict[str, Any]:
+    return _unwrap(dict(type(module).__getstate__(module)))
+
+
+def _wrapper_of(method: Any) -> _Wrapper | None:
     """Return the method's wrapper, if any. `functools.wraps` copies the mark, so it is checked."""
-    wrapper: Wrapper | None = getattr(method, "wrapper", None)
-    is_ours = isinstance(wrapper, Wrapper) and wrapper.function() is getattr(method, "__func__", 0)
+    wrapper: _Wrapper | None = getattr(method, "wrapper", None)
+    is_ours = isinstance(wrapper, _Wrapper) and wrapper.function() is getattr(method, "__func__", 0)
     return wrapper if is_ours else None
 
 

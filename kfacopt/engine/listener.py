@@ -51,6 +51,8 @@ class Listener(ABC):
     """Whether it reads the calls of the user's pass any later than they come."""
     keeps_calls = False
     """Whether it reads calls after the backward pass, when their inputs may have been reused."""
+    taps_derivatives = False
+    """Whether the uses of a weight in a graph made by `create_graph=True` are reported too."""
     uses: Uses | None = None
     """If set, the engine marks in it each use of a weight that it taps."""
     flow: Flow | None = None

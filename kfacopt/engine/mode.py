@@ -34,6 +34,8 @@ class Origin(NamedTuple):
     """Whether the tensor has that parameter's last two axes swapped."""
     experts: Tensor | int | None = None
     """Of a stack, the one matrix or the matrices that the tensor holds, if not all."""
+    first_expert: int = 0
+    """Under expert parallelism, the number of the first that this rank holds."""
 
 
 class Weights:
@@ -59,11 +61,21 @@ class Weights:
                 self.add(live, origin := Origin([*(known.layers if known else ()), layer], live))
                 if layer.module is module and getattr(computed, "shape", None) == live.shape:
                     self.add(computed, origin)
+                if layer.is_stack and hasattr(live, "to_local"):
+                    self._add_local_experts(live, origin)
         for live in called:
             self.add(live, Origin([], live))
 
     def add(self, tensor: Tensor, origin: Origin) -> None:
         self._known[id(tensor)] = tensor, origin
+
+    @torch.no_grad()
+    def _add_local_experts(self, stack: Any, origin: Origin) -> None:
+        offsets, sizes = internals.local_extent(stack)
+        if sizes[1:] == stack.shape[1:]:
+            base = internals.view_base(local := stack.to_local())
+            key = id(local if base is None else base)  # what the model's own `to_local()` views
+            self._known[key] = local, origin._replace(first_expert=offsets[0])
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         if id(tensor) in self._known:
@@ -173,8 +185,9 @@ class ProductMode(TorchFunctionMode):
             return y
         if use.is_stack:
             experts = origin.experts
-            experts = torch.arange(use.groups, device=x.device) if experts is None else experts
-            experts = torch.as_tensor(experts, device=x.device).flatten() % use.groups
+            experts = torch.arange(len(matrix), device=x.device) if experts is None else experts
+            experts = torch.as_tensor(experts, device=x.device).flatten() + origin.first_expert
+            experts = experts % use.groups
             if matrix.dim() == 3 and len(x) != len(experts):
                 return y
             use.experts = experts.repeat_interleave(x.shape[:-1].numel() // max(len(experts), 1))
@@ -185,7 +198,7 @@ class ProductMode(TorchFunctionMode):
         use, origin = self._linear(stack)
         if use is None or origin is None or origin.experts is not None:
             return y
-        use.experts = experts
+        use.experts = (experts + origin.first_expert).where(experts < len(stack), use.groups)
         return self.tap(use, x, y, stack)
 
     def later_product(self, x: Tensor, y: Tensor, matrix: Tensor) -> Tensor:
@@ -215,7 +228,7 @@ class ProductMode(TorchFunctionMode):
             return y
         if not (repeats or use.held or use.weight is None):
             use.held = use.capture(x.detach(), y)
-        return self._attach(use, [x], y, origin.live)
+        return self._attach(origin.live, use, [x], y)
 
 
 def _is_torch_function(function: object) -> bool:

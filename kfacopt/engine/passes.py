@@ -1,19 +1,45 @@
 """Follows the two kinds of backward pass: the user's, and those that we send."""
 
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import starmap
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from kfacopt import internals
-from kfacopt.containers import map_leaves
+from kfacopt.containers import map_leaves, parts_of
 from kfacopt.devices import traits
 from kfacopt.engine.graph import nodes_behind
+
+_retained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_noting: list[None] = []
+
+
+@contextmanager
+def noting_retained_gradients() -> Iterator[None]:
+    """Note each tensor that calls `retain_grad()`, as our passes would add to its `.grad` too.
+
+    A graph does not show which they are, so the method is replaced meanwhile.
+    """
+
+    def retain_grad(tensor: Tensor) -> None:
+        _retained[id(tensor)] = tensor
+        super(Tensor, tensor).retain_grad()
+
+    _noting.append(None)
+    Tensor.retain_grad = retain_grad  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        _noting.pop()
+        if not _noting:
+            del Tensor.retain_grad
 
 
 class SentPasses:
@@ -23,7 +49,6 @@ class SentPasses:
         self.senders: list[int | None] = []
         """The ids of the passes that are waiting for a pass that they sent."""
         self._buffers: dict[Tensor, Tensor] = {}
-        self._activations: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @property
     def running_id(self) -> int | None:
@@ -39,14 +64,10 @@ class SentPasses:
         for buffer in set(module.buffers(recurse=False)) - self._buffers.keys():
             self._buffers[buffer] = buffer.clone()
 
-    def keep_gradients(self, activations: Iterable[Tensor]) -> None:
-        """Track these tensors, as after `retain_grad()` our passes would add to their `.grad`."""
-        self._activations.update({id(x): x for x in activations})
-
     @contextmanager
     def sending(self, starts: Iterable[Node | None]) -> Iterator[None]:
         with ExitStack() as stack:
-            for reference in self._activations.valuerefs():
+            for reference in _retained.valuerefs():
                 if (x := reference()) is not None and x.retains_grad:
                     stack.callback(setattr, x, "grad", x.grad)
             stack.callback(self._restore_buffers)
@@ -166,4 +187,10 @@ def _copied(value: object, undo: ExitStack) -> Any:
             return clone
         return x
 
-    return map_leaves(copied, value)
+    def parts(x: Any) -> Mapping[Any, Any] | None:
+        """A callable object may hold state, as an FP8 quantizer does its largest gradient."""
+        is_code = isinstance(x, nn.Module | type | Node) or inspect.isroutine(x)
+        is_object = callable(x) and not is_code and hasattr(x, "__dict__")
+        return parts_of(SimpleNamespace(**vars(x)) if is_object else x)
+
+    return map_leaves(copied, value, parts)

@@ -7,7 +7,7 @@ other edge is a stray use, whose gradient is in no `BᵀA`.
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -133,13 +133,16 @@ class Uses:
 
     @staticmethod
     def _edges_into(node: Node, wanted: Collection[Tensor]) -> Iterator[tuple[int, Node, Tensor]]:
-        """Yield the edges into wanted parameters or their casts, which autocast shares."""
+        """Yield the edges into wanted parameters, or into what several uses of one may share.
+
+        Autocast shares a parameter's cast, and a derivative's graph shares its transpose.
+        """
         for index, (sink, _) in enumerate(node.next_functions):
-            if sink is not None:
-                is_cast = sink.name() == "ToCopyBackward0"
-                leaf = getattr(sink.next_functions[0][0] if is_cast else sink, "variable", None)
-                if leaf is not None and leaf in wanted:
-                    yield index, sink, leaf
+            source = sink
+            while source is not None and source.name() in ("ToCopyBackward0", "TBackward0"):
+                source = source.next_functions[0][0]
+            if sink is not None and (leaf := getattr(source, "variable", None)) in wanted:
+                yield index, sink, cast(Tensor, leaf)
 
     def _check_in_backward(self, sink: Node, parameter: Tensor) -> None:
         if sink not in self._sinks and self._checked not in marks(sink):

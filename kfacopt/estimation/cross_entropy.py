@@ -1,7 +1,6 @@
 """The Hessian of cross-entropy, `diag(p) − p pᵀ`, and the axis that its classes lie along."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -56,12 +55,9 @@ class CrossEntropy(Loss):
         if self.class_dim is None:
             axes = list(filter(fits, (1, -1))) if logits.dim() > 2 else []
             if len(axes) > 1:
-                warnings.warn(
+                raise ValueError(
                     f"In logits of shape {list(logits.shape)}, the classes could lie on axis 1 or "
-                    "on the last. Axis 1 is taken, as in torch. Pass class_dim=, which is -1 for a "
-                    "language model.",
-                    RuntimeWarning,
-                    stacklevel=3,
+                    "on the last. Pass class_dim=, which is -1 for a language model."
                 )
             self.class_dim = next(iter(axes), 1)
 

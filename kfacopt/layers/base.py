@@ -47,6 +47,9 @@ class Layer(ABC):
     held: Sequence[Tensor] = ()
     """What `capture` returned for this use, where autograd cannot be asked to save it."""
 
+    in_derivative = is_adjoint = False
+    """Of one use: whether a derivative's graph made it, and whether it maps outputs to inputs."""
+
     call_id: object = None
     """An object that all outputs of one call share, if this use covers a whole module."""
 
@@ -59,6 +62,8 @@ class Layer(ABC):
     @classmethod
     def of(cls, name: str, module: Any) -> list["Layer"]:
         """Return a layer for each of the module's matrices. Most modules have one."""
+        if not hasattr(module, "weight"):
+            raise TypeError(f"{name!r} has no .weight. Override {cls.__name__}.of to name it.")
         return [cls(name, module, module.weight, getattr(module, "bias", None))]
 
     @classmethod
@@ -97,10 +102,14 @@ class Layer(ABC):
 
     def to_save(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
         """Return what autograd is to save for the tap."""
+        if self.is_adjoint:
+            return (inputs[0].detach(),)
         return () if self.weight is None or self.held else self.capture(inputs[0].detach(), y)
 
     def parts(self, captured: Sequence[Tensor], grad: Tensor) -> Iterator[CallPart]:
         """Yield one use as the calls that `activations` and `backprops` are to read."""
+        if self.is_adjoint:
+            captured, grad = self.capture(grad, captured[0]), captured[0]
         yield captured, grad, None
 
     @abstractmethod

@@ -25,9 +25,9 @@ from kfacopt.optim.options import (
     SHARED,
     Group,
     Settings,
+    caller_named,
     check_switches,
     sync_momentum,
-    warn_if_built_by_trainer,
     with_one_momentum,
 )
 from kfacopt.optim.plan import Plan
@@ -37,7 +37,7 @@ from kfacopt.optim.summary import Summary, summarize
 from kfacopt.optim.sums import Sums
 from kfacopt.preconditioners.matrix import TrainedMatrix
 
-DEFAULT_LR, DEFAULT_MOMENTUM = 3e-3, 0.9
+DEFAULT_LR, DEFAULT_MOMENTUM, DEFAULT_DECAY = 3e-3, 0.9, 0.0
 
 
 class CurvatureOptimizer(Optimizer):
@@ -56,7 +56,7 @@ class CurvatureOptimizer(Optimizer):
         lr: float | Tensor = DEFAULT_LR,
         betas: tuple[float, float] | None = None,
         eps: float | None = None,
-        weight_decay: float = 0.0,
+        weight_decay: float = DEFAULT_DECAY,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
@@ -136,13 +136,19 @@ class CurvatureOptimizer(Optimizer):
                 field or a `"logits"` key.
             skip: Modules, parameters or their names, to be left to AdamW.
             layer_types: More module types, each with the `kfacopt.layers.Layer` that describes it.
-            grad_scaler: The loop's GradScaler. Only the natural update with the empirical Fisher
-                needs it.
+            grad_scaler: The loop's GradScaler, if that does not call `step` itself. Only the
+                natural update with the empirical Fisher needs it.
             process_group: The ranks that train this model: a group, `"all"` or `"alone"`. By
                 default those of DDP or FSDP2. A job of several ranks must have one of these.
             shard: Whether each layer's curvature and update belong to one rank. It never changes
                 the result. They always do where the parameters are sharded.
         """
+        # Trainer gives its rate only to optimizers that it knows, and its decay only in groups.
+        arguments: Any = getattr(caller_named("create_optimizer"), "args", None)
+        if hasattr(arguments, "learning_rate"):
+            lr = arguments.learning_rate if lr is DEFAULT_LR else lr
+            if isinstance(params, nn.Module) and weight_decay is DEFAULT_DECAY:
+                weight_decay = arguments.weight_decay
         if isinstance(params, nn.Module):
             model, params = params if model is None else model, params.parameters()
         if not isinstance(model, nn.Module | None):
@@ -180,8 +186,6 @@ class CurvatureOptimizer(Optimizer):
             | {"damping": settings.defaults.damping if damping in (None, "auto") else damping}
             | {"settings": asdict(settings), "format_version": migrate.FORMAT_VERSION},
         )
-        if lr is DEFAULT_LR:
-            warn_if_built_by_trainer(DEFAULT_LR)
         # The seed is read, not drawn, so that torch's random stream stays as it was.
         super().__init__(params, {**defaults, "seed": torch.initial_seed() % 2**63, "step": 0})
         held = (p for group in self.param_groups for p in group["params"])
@@ -286,7 +290,8 @@ class CurvatureOptimizer(Optimizer):
         """Return a printable table of how each layer is trained."""
         self._sync_to_read()
         has_roles = not self._planner.settings.is_natural
-        return summarize(self._planner.plan, self._collector.why_eager(), has_roles)
+        why_eager = self._collector.why_eager() if self._planner.is_compiled else None
+        return summarize(self._planner.plan, why_eager, has_roles)
 
     def close(self) -> None:
         """Remove the hooks for good, as dropping the optimizer does. The state stays."""
@@ -413,6 +418,6 @@ def _facts(param_groups: list[Group], plan: Plan) -> dict[str, Any]:
         facts[f"betas of group {index}"] = list(map(float, group.get("betas", ())))
     for index, parameter in enumerate(plan.trainable):
         matrix = plan.matrices.get(parameter)
-        kept = matrix and (matrix.preconditioner.describe(), matrix.owner)
+        kept = matrix and (matrix.preconditioner.describe(), matrix.owner, matrix.has_history)
         facts[f"parameter {index}"] = list(parameter.shape), kept
     return facts

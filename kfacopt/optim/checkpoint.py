@@ -10,12 +10,15 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import compress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kfacopt.devices import working_dtype
 from kfacopt.distributed.dtensors import is_another_ranks, is_sharded, local_part, local_shard
+from kfacopt.messages import listed
 from kfacopt.optim import migrate
 from kfacopt.optim.migrate import FORMAT_VERSION
 from kfacopt.optim.options import SHARED, Group, Settings, check_group, sync_momentum
@@ -25,6 +28,11 @@ from kfacopt.preconditioners.matrix import TrainedMatrix
 
 # These decide what the saved tensors mean. The other settings are taken from the checkpoint.
 _MUST_MATCH = ("optimizer", "curvature", "update", "sharing", "max_factor_dim")
+
+_ONE_PART = (
+    "The checkpoint is one rank's part of a run with shard=True, so the momentum and curvature of "
+    "{} start again. To keep them, save on every rank, or with torch.distributed.checkpoint."
+)
 
 
 def checked(saved: Any, our_groups: Sequence[Group]) -> tuple[dict[str, Any], Settings]:
@@ -129,6 +137,8 @@ def states_for(planner: Planner, saved: Mapping[str, Any]) -> dict[Tensor, State
         undo.callback(setattr, owners, "held", owners.held)
         owners.follow(states, ranks)
         owners.to_load(states, ranks)
+        missing = _held_elsewhere(planner, states)
+        states |= {parameter: {} for parameter in missing}
         with together(planner):
             matrices = planner.matrices(plan.survey, plan.trainable, states)
             owners.mark(matrices, ranks)
@@ -140,9 +150,30 @@ def states_for(planner: Planner, saved: Mapping[str, Any]) -> dict[Tensor, State
                 if state:
                     _check_state(state, p, by_parameter.get(p), name)
         undo.pop_all()
+    if missing:
+        names = listed(
+            [
+                plan.survey.names.get(p, f"parameter {n}")
+                for n, p in enumerate(states)
+                if p in missing
+            ]
+        )
+        warnings.warn(_ONE_PART.format(names), RuntimeWarning, stacklevel=3)
     return {
         p: {k: _copy(k, x, p) for k, x in state.items()} for p, state in states.items() if state
     }
+
+
+def _held_elsewhere(planner: Planner, states: Mapping[Tensor, State]) -> set[Tensor]:
+    """Return the parameters whose tensors stayed on a rank that did not save. All ranks agree."""
+    owners, ranks = planner.owners, planner.placement.ranks
+    lacks = [
+        bool(state)
+        and not (any(map(torch.is_tensor, state.values())) or owners.foreign(p, state, ranks))
+        for p, state in states.items()
+    ]
+    lacks = ranks.any(lacks, next(iter(states)).device) if owners.are_used else lacks
+    return set(compress(states, lacks))
 
 
 def together(planner: Planner) -> AbstractContextManager[None]:

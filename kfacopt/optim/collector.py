@@ -80,7 +80,7 @@ class Collector:
             self._planner.is_compiled |= engine.backward.met_compiled_code
         if engine is not None and sums is not None:
             sums.was_compiled = engine.backward.met_compiled_code
-            sums.is_incomplete = engine.is_incomplete or (sums.was_compiled and self._needs_eager())
+            sums.is_incomplete = engine.is_incomplete
         return None if sums is None or sums.is_outdated else sums
 
     def end_search(self) -> None:
@@ -104,12 +104,12 @@ class Collector:
             return "torch is too old to compile the taps"
         if self._search_failed:
             return "some parameters are in no module that has been seen, or given as model="
-        if any(layer.is_found for layer in watched_layers(planner.plan)):
+        if any(layer.by_operator for layer in watched_layers(planner.plan)):
             return "some weights are found by their operations"
-        if planner.settings.is_exact:
-            return "the curvature has to be exact"
-        if planner.is_compiled and self._needs_eager():
-            return "a compiled graph reports only KFAC's empirical Fisher, for plain layers"
+        if planner.settings.sends or planner.settings.joins_calls or planner.settings.is_natural:
+            return "a compiled graph reports only what the default KFAC needs"
+        if planner.placement.is_unknown:
+            return "a compiled graph hides the DDP wrapper"
         if planner.is_compiled and any(map(_may_show_role, planner.plan.treatments)):
             return "a compiled graph hides which matrices are heads"
         return None
@@ -119,11 +119,6 @@ class Collector:
         self._planner.is_private, self._planner.placement = True, placement
         self._planner.adopt(model)
         self.start(self._planner.build(), is_new=True)
-
-    def _needs_eager(self) -> bool:
-        """Return whether the statistics need more than a compiled graph can report."""
-        settings, layers = self._planner.settings, watched_layers(self._planner.plan)
-        return settings.sends or settings.joins_calls or any(x.by_operator for x in layers)
 
     def _choose_checks(self, sums: Sums, plan: Plan, has_unoffered: bool) -> None:
         """Have the graph searched for unseen uses, and for roles, while any may turn up."""

@@ -4,20 +4,24 @@ import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp import GradScaler
 
+from kfacopt import internals
 from kfacopt.containers import logits_in, tensors_in
-from kfacopt.estimation.losses import KNOWN_LOSSES, describe
+from kfacopt.estimation.cross_entropy import CrossEntropy
+from kfacopt.estimation.losses import KNOWN_LOSSES, BinaryCrossEntropy, SquaredError, describe
+from kfacopt.optim.options import caller_named
 
 OneLoss = str | Callable[..., Any] | None
 Losses = OneLoss | Sequence[OneLoss] | Mapping[str, OneLoss]
 """One, or one for each head, arranged as the model's output is."""
 
 # For the empirical Fisher at true scale, these count positions, and any other loss samples.
-_COUNTED = nn.CrossEntropyLoss, nn.MSELoss, nn.BCEWithLogitsLoss, str
+_COUNTED = CrossEntropy, SquaredError, BinaryCrossEntropy
 
 
 def by_head(loss: Losses) -> dict[Any, OneLoss]:
@@ -71,9 +75,10 @@ class Objective:
         self.heads = {key: one for key, one in known.items() if one and not self._empirical}
         """If there are several, the loss of each head that has a known one."""
         self.loss = next(iter(self.heads.values()), describe(loss, class_dim, literal=true_scale))
-        if self._empirical and not isinstance(loss, _COUNTED):
+        given = loss.keywords.get("reduction", "mean") if isinstance(loss, partial) else "mean"
+        self._reduction = getattr(self.loss.module if self.loss else loss, "reduction", given)
+        if self._empirical and not (isinstance(loss, str) or type(self.loss) in _COUNTED):
             self.loss = None
-        self._reduction = getattr(self.loss.module if self.loss else loss, "reduction", "mean")
         if self.loss is None and not self._empirical:
             raise ValueError(
                 f'curvature="{curvature}" needs a loss with a known Hessian, but loss '
@@ -158,5 +163,6 @@ class Objective:
         inverse = ranks if self._reduction == "sum" else count or 1
         if not self._empirical:
             return 1 / inverse
-        loss_scale = 1.0 if self._grad_scaler is None else self._grad_scaler.get_scale()
+        scaler = self._grad_scaler or caller_named(internals.SCALER_STEP)
+        loss_scale = 1.0 if scaler is None else scaler.get_scale()
         return inverse / (ranks * loss_scale) ** 2

@@ -2,10 +2,9 @@
 
 import inspect
 import traceback
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,12 +12,12 @@ from torch import Tensor
 from kfacopt.layers.roles import Role
 from kfacopt.messages import check_choice, check_count, check_number
 from kfacopt.preconditioners.natural import Natural
-from kfacopt.preconditioners.orthogonal import Orthogonal
+from kfacopt.preconditioners.orthogonal import Normalized, Orthogonal
 from kfacopt.preconditioners.rule import UpdateRule
 
-RULES: dict[str, Callable[..., UpdateRule]] = {
+RULES: dict[str, type[UpdateRule]] = {
     "orthogonal": Orthogonal,
-    "normalized": partial(Orthogonal, takes_polar=False),
+    "normalized": Normalized,
     "natural": Natural,
 }
 """Each value of `update=`, with its rule."""
@@ -41,7 +40,8 @@ class Defaults(NamedTuple):
 
 
 def defaults_for(optimizer: str, update: str, curvature: str) -> Defaults:
-    if update == "natural":
+    check_choice("update", update, *RULES)
+    if issubclass(RULES[update], Natural):
         # A diagonal goes out of date much sooner than a basis does.
         decay, every = (0.6, 5) if optimizer == "DiagGGN" else (0.8, 19)
         return Defaults(1e-3, MAX_FACTOR_DIM, decay, every, eigen_every=38, ramps=(4, 2))
@@ -73,7 +73,7 @@ class Settings:
         for name in "max_factor_dim", "factor_decay":
             given[name] = getattr(defaults, name) if given[name] is None else given[name]
         if given["max_patches"] == "auto":
-            is_exact = given["update"] == "natural" or given["sharing"] == "reduce"
+            is_exact = issubclass(RULES[given["update"]], Natural) or given["sharing"] == "reduce"
             given["max_patches"] = None if is_exact else MAX_PATCHES
         return cls(**given)
 
@@ -108,7 +108,7 @@ class Settings:
         The others do as well with TF32's products and a sample of a large batch's rows. They also
         cover the matrices that only their operations show, or that no logits lead to.
         """
-        return self.update == "natural"
+        return issubclass(RULES[self.update], Natural)
 
     @property
     def is_exact(self) -> bool:
@@ -229,16 +229,10 @@ def sync_momentum(group: Group, before: float | None) -> None:
             group["betas"] = group["momentum"], beta2
 
 
-def warn_if_built_by_trainer(lr: float) -> None:
-    """For an optimizer that was given no `lr`, which Trainer passes only to those it knows."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    if any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in frames):
-        warnings.warn(
-            f"Trainer does not pass its learning_rate to this optimizer, which will train at {lr}. "
-            'Use optimizer_cls_and_kwargs=(KFAC, {"lr": args.learning_rate}).',
-            RuntimeWarning,
-            stacklevel=3,
-        )
+def caller_named(method: str) -> Any:
+    """Return the nearest object up the stack that is running this method, or None."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((x.f_locals.get("self") for x in frames if x.f_code.co_name == method), None)
 
 
 def _plain(value: object) -> object:

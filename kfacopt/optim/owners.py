@@ -176,8 +176,10 @@ class Owners:
 
     def follow(self, states: Mapping[Tensor, State], ranks: Ranks) -> None:
         """Give each matrix to the rank whose checkpoint holds its state, in a collective."""
-        held = {p: self.held[p][1] for p in states if p in self.held}
-        if held:
+        # One whose layer is not known yet shows its owner by its momentum.
+        held: dict[Tensor, Shapes] = {p: {"momentum": tuple(p.shape)} for p in states}
+        held |= {p: self.held[p][1] for p in states if p in self.held}
+        if self.are_used:
             has = [bool(_owned_keys(x, states[p]) & states[p].keys()) for p, x in held.items()]
             claims = ranks.all_gather(torch.tensor(has, device=next(iter(held)).device).long())
             self.held = self.held | {

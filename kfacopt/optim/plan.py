@@ -93,7 +93,7 @@ class Plan:
         first = next((group["params"][0] for group in groups if group["params"]), None)
         is_swapped = any(first is not parameter for parameter in self.parameters[:1])
         saved = islice(self.states.items(), 1)
-        return is_swapped or any(not x or state.get(p) is not x for p, x in saved)
+        return is_swapped or any(state.get(p) is not x or not fits(x, p) for p, x in saved)
 
     def trainable_among(self, groups: Sequence[Group]) -> list[Tensor]:
         """Return the parameters that have state. A frozen one keeps its own, as it may be thawed.
@@ -158,7 +158,9 @@ class Plan:
 
 def fits(state: State, parameter: Tensor) -> bool:
     """Return whether this can be the parameter's state. Only its owner need have its momentum."""
-    return "adam_steps" in state and state.get("momentum", parameter).shape == parameter.shape
+    momentum = state.get("momentum", parameter)
+    has_values = parameter.is_meta or not momentum.is_meta
+    return "adam_steps" in state and momentum.shape == parameter.shape and has_values
 
 
 def _form(parameter: Tensor, group: Group, state: State) -> object:

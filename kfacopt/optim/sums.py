@@ -20,6 +20,7 @@ from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.embedding import Embedding
 from kfacopt.optim.objective import Objective
+from kfacopt.optim.plan import fits
 from kfacopt.optim.planner import Planner, move_state
 from kfacopt.preconditioners.curvature import Eigenbasis
 from kfacopt.preconditioners.matrix import TrainedMatrix
@@ -212,8 +213,10 @@ class Sums(Listener):
 
     def _matrix_of(self, parameter: Tensor) -> TrainedMatrix | None:
         matrix = self._planner.with_adopted().matrices.get(parameter)
-        if matrix is not None and not (matrix.state and matrix.layer.shape == matrix.shape):
-            self._met_change = True  # its state was emptied, or its layer resized
+        if matrix is not None and not (
+            fits(matrix.state, parameter) and matrix.layer.shape == matrix.shape
+        ):
+            self._met_change = True  # its state was emptied, or its layer resized or given memory
             return None
         return matrix
 

@@ -7,6 +7,7 @@ it is Muon (Jordan et al., 2024). `step_size.py` says how far that direction is 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -42,8 +43,7 @@ class Orthogonal(UpdateRule):
     Vectors take AdamW's step. Unless `max_factor_dim` is given, W has to pay for itself.
     """
 
-    takes_polar: bool = True
-    """If not, a hidden matrix takes a head's direction. That is the normalized update."""
+    takes_polar: ClassVar[bool] = True
 
     def matrices(
         self,
@@ -115,6 +115,12 @@ class Orthogonal(UpdateRule):
 
     def _sized_step(self, bucket: Bucket, momentum: Tensor) -> Tensor:
         return step_size.sized(bucket, self.direction(bucket, momentum), momentum, _beta(bucket))
+
+
+class Normalized(Orthogonal):
+    """This is the main rule without `polar`, so a hidden matrix takes a head's direction."""
+
+    takes_polar = False
 
 
 def _momentum(bucket: Bucket, subgroup: Subgroup) -> Sequence[Tensor]:

@@ -1,8 +1,9 @@
 """Holds the layers' calls in one backward pass, and the per-sample gradients they give."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,3 +124,19 @@ def stacked(rows: Sequence[Gradients], parameters: Iterable[Tensor]) -> dict[Ten
 
 def explicit(gradients: dict[Tensor, Tensor]) -> list[tuple[Tensor, Factored]]:
     return [(p, Factored.explicit(x.to(working_dtype(p)))) for p, x in gradients.items()]
+
+
+def unexplained(batches: Sequence[Batch], totals: Mapping[Any, Tensor | None]) -> Tensor | None:
+    """Return a parameter whose per-sample gradients do not add up to its total, if there is one."""
+    tensors = *totals, *(call.grad for batch in batches for call in batch.calls)
+    eps = max((torch.finfo(x.dtype).eps for x in tensors), default=0)
+    with full_precision(parameter.device for parameter in totals):
+        errors, sizes = {}, {}
+        for p, total in totals.items():
+            if total is not None:
+                rows = [batch.gradients[p].rows() for batch in batches if p in batch.gradients]
+                errors[p] = (total.to_dense().flatten() - sum(x.sum(0) for x in rows)).norm()
+                sizes[p] = float(sum(x.norm(dim=1).sum() for x in rows))
+    # A gradient that should be zero, as a key's bias has, is all rounding error.
+    floor = eps ** (1 / 3) * max(sizes.values(), default=0)
+    return next((p for p, x in errors.items() if x > eps ** (1 / 3) * (sizes[p] + floor)), None)

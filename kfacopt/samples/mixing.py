@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt.containers import logits_in, tensors_in
-from kfacopt.devices import full_precision
 from kfacopt.engine.graph import nodes_behind
 from kfacopt.engine.listener import Forward
 from kfacopt.engine.uses import Graph
 from kfacopt.layers.call import Call
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.rows import Patches, dense
-from kfacopt.samples.batch import Batch
+from kfacopt.samples.batch import Batch, unexplained
 from kfacopt.samples.recorder import Recorder, send
 from kfacopt.samples.replay import Replayed, ReplayError
 
@@ -119,10 +118,14 @@ def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
         return False
     passed, key = _cache_entry(recorder.model, graph, "replay")
     if key not in passed:
-        calls = recorder.send([output], [torch.ones_like(output)])
+        ((_, (vector,)),) = islice(_halves([(output, 0)], 1), 1)
+        calls, replayed = recorder.send([output], [vector]), list(recorder.replayed)
+        # The outputs may agree though the module mixes, as behind a gate that starts at zero.
+        with recorder.engine.backward.sending([output.grad_fn]), recorder.engine.backward.paused():
+            totals = torch.autograd.grad(output, replayed, vector, True, allow_unused=True)
         try:
-            with full_precision([output.device]):
-                _ = Batch([call for call in calls if isinstance(call.layer, Replayed)], 0).gradients
+            if unexplained([Batch(calls, 0)], dict(zip(replayed, totals, strict=True))) is not None:
+                return True
         except ReplayError:
             return True
         passed[key] = 1

@@ -90,9 +90,10 @@ class Recorder(Listener):
     def stray_error(self, parameter: Tensor) -> RuntimeError:
         return RuntimeError(
             f"{self.names[parameter]!r} is used outside a call of its module, reaches the loss by "
-            "a value that the module does not return, or was used before the hooks were on, so "
-            "its per-sample gradients are not known. Tie it to a layer that is called as a module, "
-            "leave any penalty on it out of the loss, or freeze it."
+            "a value that the module does not return, is in a derivative of an unknown module, or "
+            "was used before the hooks were on, so its per-sample gradients are not known. "
+            "Tie it to a layer that is called as a module, leave any penalty on it out of the "
+            "loss, or freeze it."
         )
 
     def send(

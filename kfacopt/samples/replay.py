@@ -42,7 +42,7 @@ def _is_recurrent(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _plain_kernels(module: nn.Module) -> Iterator[None]:
+def plain_kernels(module: nn.Module) -> Iterator[None]:
     """Turn off the fused kernels of recurrent layers, which do not work under torch.func."""
     fused: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
     with ExitStack() as stack:
@@ -119,7 +119,7 @@ class Replayed(Layer):
         )
         for guess in guesses:
             try:
-                with _plain_kernels(self.module):
+                with plain_kernels(self.module):
                     gradients, replayed = self._each_sample(inputs, guess, grad)
             except (RuntimeError, ValueError, IndexError, AssertionError) as error:
                 cause = f"that fails ({str(error).partition('. ')[0]})"

@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
@@ -19,7 +18,7 @@ from kfacopt.engine.uses import Graph
 from kfacopt.layers.call import Call
 from kfacopt.layers.discovery import LayerTypes, Selection, selected, unwrap
 from kfacopt.samples import mixing
-from kfacopt.samples.batch import Batch
+from kfacopt.samples.batch import Batch, unexplained
 from kfacopt.samples.recorder import Reached, Recorder
 from kfacopt.stats.passes import SamplePasses, bypasses, marked_outputs
 from kfacopt.stats.statistic import GradientStatistic, Statistic
@@ -97,7 +96,7 @@ class _ForwardRecord:
 class Collection(Recorder):
     """A collection holds the hooks of one model's outermost `collect`."""
 
-    holds_calls = True
+    holds_calls = taps_derivatives = True
 
     def __init__(
         self, model: nn.Module, parameters: Sequence[Tensor], layer_types: LayerTypes | None
@@ -188,32 +187,15 @@ class Collection(Recorder):
     def _end_backward(self) -> None:
         reached, self._reached = self._reached, []
         arrivals, self.uses.arrivals = self.uses.arrivals, dict.fromkeys(self.uses.arrivals)
-        # With a pass per sample, `_check_replays` detects stray uses from the gradients' sum.
+        # With a pass per sample, stray uses show in the gradients' sum.
         if self._strays and self.statistics and not self._with_passes:
             raise self.stray_error(self._strays[0])
         batches = self.batches(reached)
-        if any(isinstance(statistic, GradientStatistic) for statistic in self.statistics):
-            self._check_replays(batches, arrivals)
+        # A replay misses what reaches the loss from the middle of a module.
+        reads_gradients = any(isinstance(x, GradientStatistic) for x in self.statistics)
+        if reads_gradients and (parameter := unexplained(batches, arrivals)) is not None:
+            raise self.stray_error(parameter)
         self.deliver(batches)
-
-    def _check_replays(
-        self, batches: Sequence[Batch], arrivals: dict[Tensor, Tensor | None]
-    ) -> None:
-        """Raise if replays miss gradient, as when the loss reads a value from mid-module."""
-        tensors = *arrivals, *(call.grad for batch in batches for call in batch.calls)
-        eps = max((torch.finfo(x.dtype).eps for x in tensors), default=0)
-        with full_precision(parameter.device for parameter in arrivals):
-            errors, sizes = {}, {}
-            for p, arrived in arrivals.items():
-                if arrived is not None:
-                    rows = [b.gradients[p].rows() for b in batches if p in b.gradients]
-                    errors[p] = (arrived.to_dense().flatten() - sum(x.sum(0) for x in rows)).norm()
-                    sizes[p] = float(sum(x.norm(dim=1).sum() for x in rows))
-        # A gradient that should be zero, as a key's bias has, is all rounding error.
-        floor = eps ** (1 / 3) * max(sizes.values(), default=0)
-        for p, error in errors.items():
-            if error > eps ** (1 / 3) * (sizes[p] + floor):
-                raise self.stray_error(p)
 
     @property
     def needs_samples(self) -> bool:

@@ -20,7 +20,7 @@ from kfacopt.layers.discovery import Selection, selected, unwrap
 from kfacopt.layers.rows import dense, take
 from kfacopt.messages import check_count
 from kfacopt.samples.recorder import Recorder
-from kfacopt.samples.replay import Replayed
+from kfacopt.samples.replay import Replayed, plain_kernels
 
 MAX_PRODUCTS = 2**14
 
@@ -52,8 +52,8 @@ def hessian_diagonal(
     chosen = model.parameters() if only is None else selected(only, [model], "only")
     recorder = Recorder(model, [p for p in chosen if p.requires_grad], None)
     try:
-        # The fused attention kernels have no second derivative.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        # The fused kernels of attention and of recurrent layers have no second derivative.
+        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), plain_kernels(model):
             value = loss(call_model(model, inputs))
             with on_copies([value.grad_fn]):
                 if samples is None:

@@ -45,3 +45,15 @@ def test_the_gpu_command_outlives_parts_that_crash_or_hang(tmp_path, monkeypatch
     assert "1\n\n**This part failed with status 3" in report
     assert "**This part was stopped" in report
     assert report.endswith("## c\n\n3\n")
+
+
+def test_a_failure_is_in_the_report_though_a_later_test_hangs(tmp_path, monkeypatch):
+    (file := tmp_path / "test_two.py").write_text(
+        "import os, signal\n"
+        "def test_first(): raise ValueError('the ' + 'cause')\n"
+        "def test_second(): os.kill(os.getpid(), signal.SIGKILL)  # as the time limit does\n"
+    )
+    monkeypatch.setattr(gpu, "TESTS", [str(file)])
+    lines = []
+    gpu.run(*gpu.parts("cuda", False)["tests"], lines.append)
+    assert "the cause" in "\n".join(lines)

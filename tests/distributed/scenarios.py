@@ -150,6 +150,7 @@ SCENARIOS = {
     "fsdp, natural, owners": {"wrap": shard, "options": SHARD | NATURAL | {"kl_clip": 1e-4}},
     "fsdp, normalized, owners": {"wrap": shard, "options": SHARD | NORMALIZED},
     "compiled": {"wrap": compiled_ddp},
+    "compiled, empirical": {"wrap": compiled_ddp, "options": EMPIRICAL, "given": "inner"},
     "fsdp": {"wrap": shard, "options": EMPIRICAL, "micro_batches": 2},
     "fsdp, normalized": {"wrap": shard, "options": NORMALIZED},
     "fsdp, natural": {"wrap": shard, "options": NATURAL | {"kl_clip": 1e-4}, "empty": True},

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -119,25 +119,29 @@ def refusal(action):
 
 
 def checkpoints(rank, folder):
-    found = {}
+    results = {}
     for layout, kind in ("ddp", "EKFAC"), ("fsdp", "KFAC"), ("two axes", "EKFAC"):
         train(layout, *(pair := build(layout, kind)), slice(4))
         save(folder / layout, *pair)
-        found[layout] = resume(folder / layout, "fsdp" if layout == "ddp" else "ddp", kind)
+        results[layout] = resume(folder / layout, "fsdp" if layout == "ddp" else "ddp", kind)
 
     whole = StateDictOptions(full_state_dict=True)
-    found["whole"] = copy.deepcopy(get_state_dict(*pair, options=whole))
+    results["whole"] = copy.deepcopy(get_state_dict(*pair, options=whole))
     model, optimizer = build("ddp")
     train("ddp", model, optimizer, slice(4))
     if rank == 0:
         torch.save(optimizer.state_dict(), folder / "rank 0")
+        torch.save(model.module.state_dict(), folder / "weights")
     dist.barrier()
     twin, resumed = build("ddp")
-    found["refusal"] = refusal(lambda: resumed.load_state_dict(torch.load(folder / "rank 0")))
+    twin.load_state_dict(model.state_dict())
+    with pytest.warns(RuntimeWarning, match="start again"):
+        resumed.load_state_dict(torch.load(folder / "rank 0"))
+    results["first part"] = train("ddp", twin, resumed, slice(4, None))
     twin.load_state_dict(model.state_dict())
     resumed.load_state_dict(optimizer.state_dict())
-    found["own part"] = train("ddp", twin, resumed, slice(4, None))
-    return found
+    results["own part"] = train("ddp", twin, resumed, slice(4, None))
+    return results
 
 
 def thawing(layout):
@@ -155,12 +159,12 @@ class Stray(nn.Sequential):
 
 def awkward_uses(rank, folder):
     """Pairs of weights that should be equal. Refusals are checked here, on every rank."""
-    found, flattened = {}, StateDictOptions(flatten_optimizer_state_dict=True)
+    results, flattened = {}, StateDictOptions(flatten_optimizer_state_dict=True)
     with patch("kfacopt.optim.owners._LEAST_SPLIT", 8):
         train("fsdp", *(pair := build("fsdp")), slice(4))
         saved, twin = copy.deepcopy(get_state_dict(*pair, options=flattened)), build("fsdp")
     set_state_dict(*twin, model_state_dict=saved[0], optim_state_dict=saved[1], options=flattened)
-    found["flattened"] = [train("fsdp", *x, slice(4, None)) for x in (pair, twin)]
+    results["flattened"] = [train("fsdp", *x, slice(4, None)) for x in (pair, twin)]
     refusal(lambda: KFAC(pair[0][5]))
     own = pair[1].state_dict()
 
@@ -172,7 +176,7 @@ def awkward_uses(rank, folder):
     train("ddp", model, optimizer, slice(2, 4))
     (twin := build("ddp"))[0].load_state_dict(model.state_dict())
     twin[1].load_state_dict(optimizer.state_dict())
-    found["thawed"] = [train("ddp", *x, slice(4, None)) for x in ((model, optimizer), twin)]
+    results["thawed"] = [train("ddp", *x, slice(4, None)) for x in ((model, optimizer), twin)]
     with pytest.raises(ValueError, match=r"damaged|refused"):
         optimizer.load_state_dict(optimizer.state_dict() if rank else {})
 
@@ -188,15 +192,15 @@ def awkward_uses(rank, folder):
         model = DDP(Stray(*model_for_meshes()).to(device()), find_unused_parameters=True)
         optimizer = KINDS["DiagGGN"](model, loss="cross_entropy", update="natural", shard=shard)
         with pytest.warns(RuntimeWarning, match="AdamW"):
-            found.setdefault("on AdamW", []).append(train("ddp", model, optimizer))
+            results.setdefault("on AdamW", []).append(train("ddp", model, optimizer))
 
     for layout in "one process", "tensor":
         model = LAYOUTS[layout][0](model_for_meshes().to(device())).requires_grad_(False)
         model[4:6].requires_grad_(True)
         group = "alone" if layout == "one process" else None
         optimizer = KFAC(model, loss="cross_entropy", curvature="exact", process_group=group)
-        found.setdefault("frozen and split", []).append(train(layout, model, optimizer))
-    return found
+        results.setdefault("frozen and split", []).append(train(layout, model, optimizer))
+    return results
 
 
 def with_a_bad_batch(rank):
@@ -237,14 +241,52 @@ def pipeline(rank, size):
     return torch.cat([gather_full(p).detach().flatten() for p in model.parameters()]).cpu()
 
 
+class Experts(nn.Module):
+    """Each row of the batch is the tokens of one expert, as after an all-to-all."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.randn(8, *x) / 3) for x in ((3, 5), (5, 3)))
+
+    def forward(self, x):
+        up, down = (p.to_local() if hasattr(p, "to_local") else p for p in (self.up, self.down))
+        return torch.stack([h @ w for h, w in zip(torch.bmm(x, up).tanh(), down, strict=True)])
+
+
+def expert_parallel(rank, size):
+    torch.manual_seed(0)
+    model, data = Experts(), torch.randn(4, 8, 6, 3)
+    for name, p in list(model.named_parameters()) if size > 1 else ():
+        setattr(model, name, nn.Parameter(distribute_tensor(p, mesh_of(4), [Shard(0)])))
+    optimizer = KFAC(model)
+    for x in data.chunk(size, dim=1)[rank].to(model.up.device):
+        optimizer.zero_grad()
+        (model(x) - x.sin()).square().sum().backward()
+        optimizer.step()
+    assert optimizer.summary().shares["whitened"] == 1
+    return torch.cat([gather_full(p).detach().flatten() for p in model.parameters()]).cpu()
+
+
+def built_on_the_meta_device():
+    with torch.device("meta"):
+        model = sharded(model_for_meshes(), mesh_of(4))
+    optimizer = KFAC(model, 0.01, loss="cross_entropy", curvature="exact", **INTERVALS)
+    model.to_empty(device=device())
+    model.load_state_dict(build("fsdp")[0].state_dict())
+    return train("fsdp", model, optimizer)
+
+
 def on_four(rank, size, folder):
-    found = {case: train(case[0], *build(*case)) for case in CASES}
-    found["sampled"] = train("tensor", *build("tensor", curvature="sampled"))
-    found["shares"] = {name: sharding.shares(name, width=16, depth=4) for name in sharding.WRAPPERS}
+    results = {case: train(case[0], *build(*case)) for case in CASES}
+    results["sampled"] = train("tensor", *build("tensor", curvature="sampled"))
+    results["shares"] = {
+        name: sharding.shares(name, width=16, depth=4) for name in sharding.WRAPPERS
+    }
     checks = {"thawing": partial(thawing, "tensor"), "bad batch": partial(with_a_bad_batch, rank)}
-    found |= {name: check() for name, check in checks.items()}
-    found["awkward"] = awkward_uses(rank, folder)
-    return found | {"pipeline": pipeline(rank, size)} | checkpoints(rank, folder)
+    results |= {name: check() for name, check in checks.items()}
+    results |= {"experts": expert_parallel(rank, size), "meta": built_on_the_meta_device()}
+    results["awkward"] = awkward_uses(rank, folder)
+    return results | {"pipeline": pipeline(rank, size)} | checkpoints(rank, folder)
 
 
 @pytest.fixture(scope="module")
@@ -287,6 +329,14 @@ def test_awkward_uses(ranks, case):
         torch.testing.assert_close(*rank["awkward"][case])
 
 
+def test_expert_parallelism_gives_one_processs_result(ranks):
+    assert_alike(ranks, "experts", expert_parallel(0, 1))
+
+
+def test_the_optimizer_may_be_built_on_the_meta_device(ranks):
+    assert_alike(ranks, "meta", reference("KFAC"))
+
+
 def test_a_layer_may_be_thawed(ranks):
     assert_alike(ranks, "thawing", thawing("one process"))
 
@@ -315,14 +365,14 @@ def test_a_gathered_checkpoint_is_whole(ranks):
     torch.testing.assert_close(train("one process", *pair, slice(4, None)), reference("EKFAC"))
 
 
-def test_a_ranks_part_is_never_taken_for_the_whole(ranks, folder):
-    assert "has refused" in ranks[0]["refusal"]
-    assert all("one rank's part" in rank["refusal"] for rank in ranks[1:])
+def test_the_parts_resume_exactly_and_one_alone_resumes_anywhere(ranks, folder):
     assert_alike(ranks, "own part", reference("KFAC"))
-    model = model_for_meshes()
-    for given in model, model.parameters():
-        optimizer = KFAC(given, loss="cross_entropy", curvature="exact")
-        refusal(partial(optimizer.load_state_dict, torch.load(folder / "rank 0")))
+    model, optimizer = build("one process")
+    model.load_state_dict(torch.load(folder / "weights"))
+    with pytest.warns(RuntimeWarning, match="start again"):
+        optimizer.load_state_dict(torch.load(folder / "rank 0"))
+    assert optimizer.param_groups[0]["step"] == 4
+    assert_alike(ranks, "first part", train("one process", model, optimizer, slice(4, None)))
 
 
 def on_three_until_one_dies(rank, size, folder, saved):

@@ -129,8 +129,8 @@ def test_ranks_round_alike(ranks):
         torch.testing.assert_close(ranks[0][name].double(), trained(0), rtol=0, atol=0.02)
 
 
-def test_data_parallel_on_several_devices_is_refused():
+def test_data_parallel_on_several_devices_is_warned_of():
     wrapper = nn.DataParallel(mlp(2, 2))
     wrapper.device_ids = [0, 1]
-    with pytest.raises(ValueError, match="DistributedDataParallel"):
+    with pytest.warns(RuntimeWarning, match="DistributedDataParallel"):
         KFAC(wrapper)

@@ -220,7 +220,7 @@ def test_the_loss_and_the_step_compiled(kind, options, compiler):
         optimizer.zero_grad()
         forward(x, y).backward()
         torch.compile(lambda: optimizer.step(), backend="eager")()
-    assert ("eagerly" in str(optimizer.summary())) == (kind is EKFAC)
+    assert "eagerly" not in str(optimizer.summary())
     assert_same_weights(model, expected)
 
 
@@ -271,9 +271,7 @@ def test_parameters_alone_are_found_within_a_compiled_function(backend):
     model, batches = Tagger(), padded()
     optimizer = KFAC(model.parameters(), **OPTIONS)
     step = partial(torch.compile(plain_loss, backend=backend, fullgraph=True), model)
-    fit(optimizer, step, batches[:1])
-    assert "given as model=" in str(optimizer.summary())
-    fit(optimizer, step, batches[1:])
+    fit(optimizer, step, batches)
     assert "eagerly" not in str(optimizer.summary())
     assert optimizer.state_dict()["state"][1]["collections"] == 2
     assert backend.runs == len(batches) - 1
@@ -324,6 +322,8 @@ def test_a_layers_forward_keeps_its_signature_and_is_put_back():
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         nn.init.zeros_(twin[2].weight)
         assert torch.equal(twin(x), twin[2].bias.expand(5, 2))
+        assert "forward" not in vars(twin[2])
+    assert "forward" not in vars(copy.copy(model))
     first.close()
     second.close()
     assert model[0].forward is own
@@ -339,6 +339,20 @@ def test_a_compiled_part_that_overwrites_its_saved_tensors_leaves_the_gradients_
     optimizer = KFAC(model, loss="cross_entropy", factor_every=1)
     fit(optimizer, partial(plain_loss, model), [(x, y)])
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
-    assert "all compiled code runs eagerly" in str(optimizer.summary())
-    fit(optimizer, partial(plain_loss, model), [(x, y)])
     assert optimizer.state[model.f.weight]["ready"]
+
+
+def test_a_compiled_function_has_the_ggn_from_its_first_step(backend):
+    model, batches = Tagger(), padded()
+    expected = eagerly_trained(model, batches, loss="cross_entropy")
+    step = partial(torch.compile(plain_loss, backend=backend), model)
+    fit(KFAC(model, loss="cross_entropy", **OPTIONS), step, batches)
+    assert_same_weights(model, expected)
+
+
+def test_wrappers_do_not_pile_up_where_two_optimizers_overlap():
+    model = mlp(3, 4, 2)
+    optimizers = [KFAC(model, factor_every=1) for _ in range(2)]
+    for optimizer in optimizers * 3:
+        fit(optimizer, partial(plain_loss, model), [(torch.randn(8, 3), torch.randint(2, (8,)))])
+    assert model[0].forward.__wrapped__ is nn.Linear.forward

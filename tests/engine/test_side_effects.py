@@ -154,19 +154,64 @@ def test_a_kernel_that_adds_to_grad_itself_does_so_once(name):
 
 
 def test_retained_gradients_are_the_users_alone():
-    model, (x, y) = mlp(4, 5, 3), batch()
+    def wiring(m, x):
+        kept.append(inner := m.f(x).relu())
+        inner.retain_grad()
+        kept.append(logits := m.g(2 * inner))
+        return logits
 
     def retained():
-        kept = []
-        with model[1].register_forward_hook(lambda _, args, y: kept.extend([*args, y])):
-            kept.append(model(x))
-        for tensor in kept:
-            tensor.retain_grad()
+        kept.clear()
+        model(x).retain_grad()
         F.cross_entropy(kept[-1], y).backward()
         return [tensor.grad for tensor in kept]
 
+    model, (x, y), kept = Net(wiring, f=nn.Linear(4, 5), g=nn.Linear(5, 3)), batch(), []
     expected, optimizer = retained(), KFAC(model, **CE)
     assert_close(retained(), expected)
+    optimizer.close()
+    gc.collect()
+    assert "retain_grad" not in vars(torch.Tensor)
+
+
+class Quantizer:
+    """As TransformerEngine's, it is callable, and records the largest gradient."""
+
+    def __init__(self):
+        self.amax = torch.zeros(())
+
+    def __call__(self, grad):
+        self.amax.clamp_min_(grad.abs().max())
+        return grad
+
+
+class Quantized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, quantizer):
+        ctx.quantizer = quantizer
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.quantizer(grad), None
+
+
+def test_a_quantizer_sees_the_users_gradient_alone():
+    def largest(**options):
+        train(model := copy.deepcopy(start), KFAC(model, **options), batches)
+        return model.quantizer.amax
+
+    parts = {"f": mlp(4, 8), "g": mlp(8, 3), "quantizer": Quantizer()}
+    start, batches = Net(lambda m, x: m.g(Quantized.apply(m.f(x), m.quantizer)), **parts), [batch()]
+    assert 0 < largest(**CE) == largest()
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_replica_of_data_parallel_runs_on_its_own_weights(copies):
+    optimizer = KFAC(layer := nn.Linear(3, 2))
+    replica = (copy.deepcopy(layer) if copies else layer)._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros(2, 3), torch.zeros(2)
+    assert not replica(torch.ones(1, 3)).any()
     optimizer.close()
 
 

@@ -53,20 +53,18 @@ def test_training_and_resuming(framework, variant, name, tmp_path):
     assert torch.equal(flat(resumed), flat(model))
 
 
-def test_trainers_rate_is_not_dropped_in_silence(tmp_path):
+def test_trainers_rate_and_decay_are_taken(tmp_path):
     def optimizer(**options):
         rates = {"learning_rate": 1e-5, "weight_decay": 0.3}
         arguments = hf.TrainingArguments(tmp_path, use_cpu=True, report_to="none", **rates)
         trainer = hf.Trainer(gpt2(), arguments, optimizer_cls_and_kwargs=(KFAC, options))
         trainer.create_optimizer()
         trainer.optimizer.close()
-        return trainer.optimizer
+        return [(x["lr"], x["weight_decay"]) for x in trainer.optimizer.param_groups]
 
     AcceleratorState._reset_state(reset_partial_state=True)
-    with pytest.warns(RuntimeWarning, match="learning_rate"):
-        optimizer()
-    groups = optimizer(lr=1e-5).param_groups
-    assert [(x["lr"], x["weight_decay"]) for x in groups] == [(1e-5, 0.3), (1e-5, 0)]
+    assert optimizer() == [(1e-5, 0.3), (1e-5, 0)]
+    assert optimizer(lr=0.003, model=gpt2()) == [(0.003, 0.3)]
 
 
 def on_a_rank(rank, size, folder, port):

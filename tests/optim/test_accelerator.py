@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import models
 from benchmarks.costs.counting import Meter, as_on_a_gpu
-from kfacopt import KFAC, devices, internals
+from kfacopt import KFAC, curvature, devices, internals, stats
 from kfacopt.devices import full_precision
 from tests.helpers import (
     INTERVALS,
@@ -274,3 +274,34 @@ def test_saving_between_steps_changes_no_result(kind):
         train(model, optimizer, [batch])
         optimizer.state_dict()
     assert_same_state(optimizer.state_dict(), unsaved.state_dict())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older versions have one switch")
+def test_the_older_tf32_switch_can_still_be_read_after_a_step():
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        torch.set_float32_matmul_precision("medium")
+        torch.backends.cuda.matmul.allow_tf32 = True
+        with full_precision([]):
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for backend, value in zip(backends, before, strict=True):
+            backend.fp32_precision = value
+
+
+def test_cudnn_is_asked_for_no_backward_in_eval_mode_and_no_second_derivative(monkeypatch):
+    def lstm(*args):
+        modes.append(args[6] if torch.backends.cudnn.enabled else "plain")
+        return torch.lstm(*args)
+
+    monkeypatch.setattr(torch._VF, "lstm", lstm, raising=False)
+    core, x, modes = nn.LSTM(2, 3, 2, dropout=0.1, batch_first=True), torch.randn(4, 5, 2), []
+    model = Net(lambda m, x: m.core(x)[0][:, -1], core=core)
+    curvature.fit(model, [(x, torch.randint(3, (4,)))], "cross_entropy", samples=1)
+    assert (set(modes) - {"plain"}, core.dropout) == ({True}, 0.1)
+    modes.clear()
+    stats.hessian_diagonal(model, x, lambda z: z.square().mean(), samples=1)
+    assert modes == ["plain"]

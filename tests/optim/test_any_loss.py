@@ -193,3 +193,16 @@ def test_only_the_head_without_a_hessian_takes_the_empirical_fisher(one_by_one):
     with pytest.warns(RuntimeWarning, match="curvature of 'value_head' is the empirical"):
         train(model.forward if one_by_one else model, optimizer, classes(), two_losses)
     assert optimizer.summary().coverage == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "module"), [(F.cross_entropy, nn.CrossEntropyLoss), (F.l1_loss, nn.L1Loss)]
+)
+def test_a_partial_keeps_its_reduction_under_the_natural_update(function, module):
+    model, x, y = nn.Linear(3, 2), torch.randn(8, 3), torch.randn(8, 2).softmax(1)
+    summed = partial(function, reduction="sum")
+    steps = [
+        natural_step(KFAC, model, x, lambda z: summed(z, y), curvature="empirical", loss=loss)[1]
+        for loss in (summed, module(reduction="sum"))
+    ]
+    torch.testing.assert_close(*(list(step.values()) for step in steps))

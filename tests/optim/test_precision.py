@@ -39,7 +39,7 @@ def test_grad_scaler_with_clipping_and_overflows(kind, curvature, update, device
     plain = copy.deepcopy(model)
     for net in plain, model:
         scaler = torch.amp.GradScaler(device, growth_interval=2, enabled=net is model)
-        told = {"grad_scaler": scaler, "damping": 0.1} if update == "natural" else {}
+        told = {"damping": 0.1} if update == "natural" else {}
         optimizer = kind(net, curvature=curvature, update=update, **OPTIONS, **told)
         for step, (x, y) in enumerate(batches):
             for factor in [torch.inf, 1] if net is model and step in (0, 3, 4) else [1]:

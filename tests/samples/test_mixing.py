@@ -133,3 +133,13 @@ def test_flattened_logits_do_not_hide_mixing():
     model = Net(lambda m, x: ((h := m.f(x)) - h.mean(0)).flatten(0, 1), f=nn.Linear(3, 2))
     with pytest.raises(RuntimeError, match="would be wrong"):
         collected(model, lambda: model(zoo.noise(5, 3)).sin().sum().backward())
+
+
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, stats.backward_loss])
+def test_an_unknown_module_that_mixes_behind_a_gate_of_zero(backward):
+    gate = Net(lambda m, x: x + m.gate * (x - x.mean(0)), gate=nn.Parameter(torch.zeros(3)))
+    model, x = nn.Sequential(gate, nn.Linear(3, 2)), torch.randn(5, 3)
+    with stats.collect(model, gradients := stats.SampleGradients()):
+        backward(model(x).sin().sum())
+    (expected,) = torch.autograd.grad(model(x)[2].sin().sum(), gate.gate)
+    assert_close(gradients.result()["0.gate"][2], expected)

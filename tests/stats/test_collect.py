@@ -226,7 +226,7 @@ def test_kfra_refuses_a_forward_that_it_does_not_know():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_the_class_axis_is_the_targets_or_there_is_a_warning():
+def test_the_class_axis_is_the_targets_or_it_is_refused():
     model, x = mlp(2, 3), torch.randn(4, 7, 2)
 
     def diagonal(x, **options):
@@ -240,7 +240,7 @@ def test_the_class_axis_is_the_targets_or_there_is_a_warning():
     assert_close(diagonal(x, target=y), diagonal(x, class_dim=-1))
     reports = (diagnose(model, [(x, y)], "cross_entropy", class_dim=d) for d in (None, -1))
     assert len({report.total["ggn/trace"] for report in reports}) == 1
-    with pytest.warns(RuntimeWarning, match="class_dim="):
+    with pytest.raises(ValueError, match="class_dim="):
         diagonal(x)
-    with pytest.warns(RuntimeWarning, match="class_dim="):
+    with pytest.raises(ValueError, match="class_dim="):
         diagnose(model, [(x[:, :3], y[:, :3])], "cross_entropy")
