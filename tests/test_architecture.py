@@ -22,6 +22,7 @@ ORDER = [
     "samples",
     "estimation",
     "preconditioners",
+    "least_squares",
     "optim",
     "stats",
     "curvature",
@@ -48,8 +49,10 @@ def test_a_file_keeps_to_its_place(path):
     assert {name.split(".")[1] for name in imports(path) if name.startswith("kfacopt.")} <= allowed
 
     source = path.read_text(encoding="utf-8")
-    # Private training keeps watch over its optimizer, and taps nothing.
-    assert part in ("engine", "privacy") or not re.search(r"register_(?!prehook)\w*hook", source)
+    # The other two watch an optimizer or look for modules, and tap nothing.
+    assert part in ("engine", "privacy", "least_squares") or not re.search(
+        r"register_(?!prehook)\w*hook", source
+    )
     assert part == "distributed" or not any("torch.distributed" in name for name in imports(path))
     # The foreach operations are documented, despite their underscore.
     private = re.search(r"torch(\.\w+)*\._(?!foreach_)[a-zA-Z]", source)

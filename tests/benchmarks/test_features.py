@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.features import privacy, rounds, stats
+from benchmarks.features.equations import EQUATIONS
 
 pytestmark = pytest.mark.float32
 
@@ -36,3 +37,11 @@ def test_the_contestants_find_the_same_norms():
     device = torch.get_default_device()
     ours, peer = (TINY.start(stats.TASKS[f"norms: {x}"], device)() for x in ("kfacopt", "vmap"))
     torch.testing.assert_close(6 * ours, peer)
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
+def test_each_equations_known_solution_has_no_residuals(name):
+    torch.set_default_dtype(torch.float64)
+    equation = EQUATIONS[name]
+    inside, edge = equation.residuals(equation.solution, 64)
+    assert max(inside.abs().median(), edge.abs().max()) < 1e-8

@@ -1,0 +1,1 @@
+"""Exact Gauss-Newton steps for sums of squares."""
