@@ -33,9 +33,8 @@ optimizer.close()
 
 # A wrong label is supported by nothing but itself, so it has a large influence on its own loss.
 G = curvature.fit(model, batches, "cross_entropy")
-own = [curvature.influence(G, [batch], [batch], damping=1e-4).diag() for batch in batches]
 suspicions = {
-    "self-influence": torch.cat(own),
+    "self-influence": curvature.self_influence(G, batches, damping=1e-4),
     "loss": F.cross_entropy(model(images), labels, reduction="none"),
     "chance": torch.rand(len(labels)),
 }

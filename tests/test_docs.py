@@ -63,13 +63,22 @@ def test_the_api_page_has_every_name_and_argument():
     [
         ("mixed_precision.py", "loss #", 0, 0.5),
         ("with_lightning.py", "loss #", 0, 0.5),
-        ("poisson.py", r"error #e-0[3-9]\n$", 1, 10),
         ("sample_norms.py", "# of the 20", 12, 20),
         ("hessian_blocks.py", "error #%", 1, 50),
     ],
 )
 def test_examples(example, pattern, low, high, monkeypatch, capsys):
     assert low <= number(pattern, output_of(example, monkeypatch, capsys)) <= high
+
+
+def test_the_poisson_example(tmp_path, monkeypatch, capsys):
+    clock = iter(range(10**6))
+    monkeypatch.setattr("time.perf_counter", lambda: next(clock))  # so that a step is a second
+    text = output_of(
+        "poisson.py", monkeypatch, capsys, "--seconds", 40, "--out", tmp_path / "a.png"
+    )
+    assert float(text.split()[-1]) < 1e-2
+    assert (tmp_path / "a.png").stat().st_size > 10_000
 
 
 @pytest.mark.parametrize("whiten", [[], ["--whiten", "noise"]])
@@ -96,6 +105,24 @@ def test_the_curvature_examples(example, pattern, stripes, tmp_path, monkeypatch
     text = output_of(example, monkeypatch, capsys, "--data", stripes, "--out", tmp_path / "a.png")
     assert number(pattern, text) > 90
     assert (tmp_path / "a.png").stat().st_size > 10_000
+
+
+def test_the_planted_facts_are_found(tmp_path, monkeypatch, capsys):
+    """A tiny model of bytes stands in for distilgpt2."""
+    hf, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    alphabet = ["end", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    splitter = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: n for n, x in enumerate(alphabet)}, [])
+    )
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    hf.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="end").save_pretrained(tmp_path)
+    config = hf.GPT2Config(vocab_size=257, n_embd=64, n_layer=2, n_head=2, n_positions=80)
+    hf.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    options = ROOT / "LICENSE", "--model", tmp_path
+    lines = output_of("influential_passages.py", monkeypatch, capsys, *options).splitlines()
+    for query, best in zip(lines[::4], lines[1::4], strict=True):
+        assert best.split()[-2:] == query.split()[-2:]
+    assert len(lines) == 12
 
 
 @pytest.mark.parametrize("layout", ["--shard", "--tensor"])

@@ -2,6 +2,6 @@
 
 from kfacopt.curvature.fitting import fit
 from kfacopt.curvature.operator import Operator
-from kfacopt.curvature.scores import influence
+from kfacopt.curvature.scores import influence, self_influence
 
-__all__ = ["Operator", "fit", "influence"]
+__all__ = ["Operator", "fit", "influence", "self_influence"]

@@ -1,88 +1,135 @@
-"""Reads `(inputs, targets)` pairs through a model and a loss."""
+"""Reads a data set's batches, as users have them, through a model."""
 
 import inspect
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from operator import length_hint
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from kfacopt.containers import call_model, logits_in, map_leaves
+from kfacopt.curvature.loss import DatasetLoss
 from kfacopt.devices import working_dtype
-from kfacopt.estimation.cross_entropy import CrossEntropy, NegativeLogLikelihood
-from kfacopt.estimation.losses import LOSSES, known_loss
-from kfacopt.stats.mean import mean_divisor
 
 _QUIET_SECONDS = 5.0
-_OPTIONS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(["weight", "pos_weight"], Tensor.detach),
-    **dict.fromkeys(["label_smoothing", "delta", "beta"], float),
-    "ignore_index": int,
-}
+_IGNORED = -100
+_UNORDERED = (
+    "The loader's sampler picks examples in an order of its own, so a score's place would not "
+    "identify its example. Pass a DataLoader of a Subset, with shuffle=False."
+)
 
 
-@dataclass
-class DatasetLoss:
-    """This describes a known loss over a data set, in a form that can be saved."""
+def split(batch: Any) -> tuple[Any, Tensor]:
+    """Return the inputs and targets of a pair, or of a Hugging Face dict with `labels`."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        batch = {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    if not (isinstance(batch, list | tuple) and len(batch) == 2 and torch.is_tensor(batch[1])):
+        raise ValueError(
+            f'Each batch must be a pair (inputs, targets) or a dict with "labels", not this '
+            f"{type(batch).__name__}. A pair's inputs may be a dict of the model's arguments."
+        )
+    return batch[0], batch[1]
 
-    name: str
-    options: dict[str, Any]
-    """These are the arguments of the loss's module, except the reduction."""
-    is_mean: bool
-    class_dim: int | None
-    unit: float = 1.0
-    """What a mean divides by, for each example of the data set."""
 
-    @classmethod
-    def of(cls, loss: object, class_dim: int | None) -> "DatasetLoss":
-        module = (known := known_loss(loss, class_dim)).module
-        name = next(name for name, (kind, _, _) in LOSSES.items() if isinstance(module, kind))
-        name = "nll" if isinstance(known, NegativeLogLikelihood) else name
-        takes = inspect.signature(LOSSES[name][0]).parameters
-        given = {key: getattr(module, key, None) for key in _OPTIONS if key in takes}
-        # A NumPy number would not load with weights_only.
-        options = {key: x if x is None else _OPTIONS[key](x) for key, x in given.items()}
-        return cls(name, options, module.reduction == "mean", class_dim)
+class Reader:
+    """A reader turns batches into the inputs and targets that one model and its loss take."""
 
-    def module(self, reduction: str, like: Tensor) -> nn.Module:
-        options = {k: x.to(like) if isinstance(x, Tensor) else x for k, x in self.options.items()}
-        return LOSSES[self.name][0](reduction=reduction, **options)
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._device = model, next(model.parameters()).device
+        self._is_causal: bool | None = None
+        self.class_dim: int | None = None
+        """This is -1 once a batch has shown Hugging Face's labels of tokens."""
 
-    def checked(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return the target as the loss takes it. The first batch fixes the class axis."""
-        if self.name not in ("cross_entropy", "nll"):
-            if logits.shape != target.shape:  # the loss would broadcast them
-                raise ValueError(
-                    f"The targets have shape {list(target.shape)}, and the model's output "
-                    f"{list(logits.shape)}. Give them the same."
+    def pair(self, batch: Any) -> tuple[Any, Tensor]:
+        """Return inputs and targets on the model's device, with a causal model's labels shifted."""
+        inputs, target = map_leaves(
+            lambda x: x.to(self._device) if torch.is_tensor(x) else x, split(batch)
+        )
+        named = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
+        if target.dim() != 2 or target.is_floating_point() or not len(target):
+            return inputs, target
+        ids, counted = named.get("input_ids"), target != _IGNORED
+        is_copy = (
+            torch.is_tensor(ids) and ids.shape == target.shape and (ids == target)[counted].all()
+        )
+        if isinstance(batch, Mapping):
+            self.class_dim = -1
+            if getattr(getattr(self._model, "config", None), "is_encoder_decoder", False):
+                return named | {
+                    "labels": target
+                }, target  # from which it makes its decoder's inputs
+        if (isinstance(batch, Mapping) or is_copy) and counted[:, 1:].any():
+            if self._is_causal is None:
+                self._is_causal = self._shifts_labels(named, target)
+            target = _shifted(target) if self._is_causal else target
+        return inputs, target
+
+    def logits(self, inputs: Any, target: Tensor) -> Tensor:
+        logits = logits_in(call_model(self._model, inputs))
+        if logits is None or len(logits) != len(target):
+            raise ValueError(
+                "The model must return its logits, with a row for each target: a tensor, a .logits "
+                'field or a "logits" key.'
+            )
+        is_one_number = isinstance(inputs, Mapping) and logits.shape == (*target.shape, 1)
+        return logits.squeeze(-1) if is_one_number and target.is_floating_point() else logits
+
+    def outputs(
+        self, batches: Iterable[Any], loss: DatasetLoss, label: str | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the logits and targets of each batch that is not empty. A label shows progress."""
+        for inputs, target in map(self.pair, with_progress(batches, label)):
+            if len(target):
+                logits, loss.class_dim = (
+                    self.logits(inputs, target),
+                    loss.class_dim or self.class_dim,
                 )
-            self.class_dim = None
-            return target.to(working_dtype(logits))
-        target = target.to(working_dtype(logits)) if target.is_floating_point() else target.long()
-        if self.class_dim is None:
-            known = CrossEntropy(None, None, literal=True)
-            known.settle_axis(logits, target)
-            self.class_dim = known.class_dim
-        return target
+                yield logits, loss.checked(logits, target.to(logits.device))
 
-    def divisor(self, target: Tensor) -> float:
-        """Return what a mean over this batch divides by."""
-        return mean_divisor(LOSSES[self.name][0](**self.options), target, self.class_dim)
+    @torch.no_grad()
+    def _shifts_labels(self, inputs: dict[str, Any], labels: Tensor) -> bool:
+        """Return whether the model has a loss of its own, which is that of the next tokens."""
+        try:
+            inspect.signature(self._model.forward).bind(**inputs, labels=labels)
+        except TypeError:
+            return False
+        output = self._model(**inputs, labels=labels)
+        logits, loss = logits_in(output), getattr(output, "loss", None)
+        if logits is None or loss is None or logits.shape[:-1] != labels.shape:
+            return False
+        rows = logits.flatten(0, 1).to(working_dtype(logits))
+        same, later = (F.cross_entropy(rows, x.flatten()) for x in (labels, _shifted(labels)))
+        return bool((later - loss).abs() < (same - loss).abs())
 
-    def sample_losses(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return the examples' losses, `[N]`, whose sum or mean over the data set is the loss."""
-        x, y = logits.to(working_dtype(logits)), self.checked(logits, target)
-        if self.class_dim is not None:
-            x = x.movedim(self.class_dim, 1)
-            y = y.movedim(self.class_dim, 1) if y.is_floating_point() else y
-        terms: Tensor = self.module("none", x)(x, y)
-        return terms.reshape(len(x), -1).sum(1) / self.unit
+
+def _shifted(labels: Tensor) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+
+
+def in_order(batches: Iterable[Any]) -> Iterable[Any]:
+    """Return the batches. If a `DataLoader` shuffles them, return one in its data set's order."""
+    if not isinstance(batches, DataLoader) or isinstance(batches.dataset, IterableDataset):
+        return batches
+    loader: Any = batches
+    size = loader.batch_size
+    if size is None and loader.batch_sampler is not None:
+        size, indices = len(next(iter(loader.batch_sampler))), [*chain(*loader.batch_sampler)]
+    else:
+        indices = [] if isinstance(loader.sampler, SequentialSampler) else [*loader.sampler]
+    is_random = isinstance(loader.sampler, RandomSampler)
+    if not is_random and all(first < second for first, second in pairwise(indices)):
+        return batches
+    if sorted(indices) != list(range(len(loader.dataset))):
+        raise ValueError(_UNORDERED)
+    options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "pin_memory")}
+    return DataLoader(loader.dataset, size, **options)
 
 
 class Peeked:
@@ -90,7 +137,7 @@ class Peeked:
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches, rest = batches, iter(batches)
-        self.first = list(islice(filter(lambda batch: len(_checked_pair(batch)[1]), rest), 1))
+        self.first = list(islice(filter(lambda batch: len(split(batch)[1]), rest), 1))
         self._begun = [chain(self.first, rest)]
 
     def __iter__(self) -> Iterator[Any]:
@@ -98,15 +145,6 @@ class Peeked:
 
     def __length_hint__(self) -> int:
         return length_hint(self._batches)
-
-
-def _checked_pair(batch: Any) -> list[Any]:
-    if not (isinstance(batch, list | tuple) and len(batch) == 2 and torch.is_tensor(batch[1])):
-        raise ValueError(
-            f"Each batch must be a pair (inputs, targets), not a {type(batch).__name__}. The "
-            "inputs may be a dict of the model's keyword arguments."
-        )
-    return list(batch)
 
 
 @contextmanager
@@ -124,26 +162,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 module.train().dropout = 0.0
         stack.enter_context(torch.enable_grad())
         yield
-
-
-def outputs(
-    model: nn.Module, batches: Iterable[Any], label: str | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the logits and targets of each batch that is not empty. A label shows progress."""
-    device = next(model.parameters()).device
-    for batch in with_progress(batches, label):
-        inputs, target = map_leaves(
-            lambda x: x.to(device) if torch.is_tensor(x) else x, _checked_pair(batch)
-        )
-        if not len(target):
-            continue
-        logits = logits_in(call_model(model, inputs))
-        if logits is None or len(logits) != len(target):
-            raise ValueError(
-                "The model must return its logits, with a row for each target: a tensor, a .logits "
-                'field or a "logits" key.'
-            )
-        yield logits, target.to(logits.device)
 
 
 def with_progress(items: Iterable[Any], label: str | None) -> Iterator[Any]:

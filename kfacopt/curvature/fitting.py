@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import stats
-from kfacopt.curvature.data import DatasetLoss, Peeked, evaluating, outputs
+from kfacopt.curvature.data import Peeked, Reader, evaluating
+from kfacopt.curvature.loss import DatasetLoss
 from kfacopt.curvature.operator import DiagonalBlock, Operator
 from kfacopt.devices import full_precision, zeros
 from kfacopt.distributed.placement import ranks_sharing
 from kfacopt.distributed.ranks import ProcessGroup, Ranks
 from kfacopt.estimation.estimator import Estimator, sum_over_ranks
 from kfacopt.estimation.factor import VOCABULARY_SIZE, Kronecker, choose_structures
+from kfacopt.estimation.hessian import MAX_EXACT_PASSES
 from kfacopt.layers.call import chunks
 from kfacopt.layers.discovery import LayerTypes, Selection, WeightMatrix, unwrap
 from kfacopt.layers.embedding import Embedding
@@ -30,7 +32,7 @@ Estimators = Mapping[WeightMatrix, Estimator]
 
 def fit(
     model: nn.Module,
-    batches: Iterable[tuple[Any, Tensor]],
+    batches: Iterable[Any],
     loss: str | nn.Module,
     *,
     structure: Literal["kfac", "ekfac", "diagonal"] = "ekfac",
@@ -47,11 +49,12 @@ def fit(
     A weight and its bias share a block. A parameter that has no Kronecker form is diagonal.
 
     Args:
-        batches: This rank's `(inputs, targets)` pairs. EKFAC reads them twice.
+        batches: This rank's `(inputs, targets)` pairs, or Hugging Face dicts with `labels`. EKFAC
+            reads them twice.
         loss: As `stats.backward_ggn` takes it. A mean is over the whole data set.
         structure: K-FAC (Martens and Grosse, 2015), EKFAC (George et al., 2018), or the diagonal.
         samples: Random passes for each batch. None is exact, with one for each of a sample's
-            outputs, up to 1,024.
+            outputs, where those are at most 1,024, and otherwise takes one.
         only: Modules, parameters or their names, if not all trainable parameters are wanted.
         class_dim: The axis of cross-entropy's classes. None is the one that fits the targets.
         max_factor_dim: A longer side is split into diagonal blocks. One that is also longer than
@@ -142,7 +145,7 @@ class _Squares(GradientStatistic):
             if p in batch.gradients:
                 batch.gradients[p].squared_sum(total.view(-1))
         for matrix, estimator in self.estimators.items():
-            if batch.has_rows:
+            if batch.has_rows and not matrix.layer.is_stack:
                 for joined in chunks(batch.by_matrix.get(matrix.layer.parameters[0], ())):
                     estimator.add_output_grads(joined)
             elif estimator.squares is not None:
@@ -163,20 +166,26 @@ class _DatasetReader:
         progress: bool,
     ) -> None:
         self._recorder, self._loss, self._samples = recorder, dataset_loss, samples
+        self._reader = Reader(recorder.model)
         self._ranks, self._progress, self._like = ranks, progress, next(iter(recorder.names))
 
     def factored_matrices(self, batches: Iterable[Any]) -> list[WeightMatrix]:
         """Return the matrices whose layers see every use and every sample in these batches."""
         recorder, unfactored = self._recorder, set[Tensor]()
-        for logits in (x for x, _ in outputs(recorder.model, batches, None) if x.requires_grad):
+        stacks = recorder.watch_stacks()
+        unseen = {matrix.layer.parameters[0] for matrix in stacks}
+        for logits in (x for x, _ in self._reader.outputs(batches, self._loss) if x.requires_grad):
             unfactored.update(recorder.checked_graph([logits], allows_strays=True).strays)
             for call in recorder.send([logits], [torch.ones_like(logits)], retain_graph=False):
+                unseen.difference_update(call.layer.parameters if call.layer.is_stack else ())
                 is_broadcast = call.samples == 1 and call.group is None
                 if call.samples != len(logits) and (
                     is_broadcast or isinstance(call.layer, Embedding)
                 ):
                     unfactored.update(call.layer.parameters)
-        matrices = recorder.complete_matrices
+        # A stack's scales come from its whole gradients, so it only has to be seen.
+        unfactored = unfactored.difference(*(m.layer.parameters for m in stacks)) | unseen
+        matrices = recorder.complete_matrices + stacks
         marks = self._like.new_tensor(
             [not unfactored.isdisjoint(m.layer.parameters) for m in matrices]
         )
@@ -192,15 +201,17 @@ class _DatasetReader:
         if squares.estimators or squares.diagonals:
             wanted.append(squares)
         with stats.collect(model, *wanted):
-            for logits, target in outputs(model, batches, label if self._progress else None):
-                target = dataset_loss.checked(logits, target)
+            for logits, target in self._reader.outputs(
+                batches, dataset_loss, label if self._progress else None
+            ):
+                is_small = logits[0].numel() <= MAX_EXACT_PASSES
                 if logits.requires_grad:  # a batch may reach no trainable parameter
                     stats.backward_ggn(
                         logits,
                         dataset_loss.module("sum", logits),
                         target=target,
                         class_dim=dataset_loss.class_dim,
-                        samples=self._samples,
+                        samples=self._samples or (None if is_small else 1),
                     )
                 totals[0] += dataset_loss.divisor(target)
                 totals[1] += len(logits)

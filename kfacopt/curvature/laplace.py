@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from laplace.curvature import GGNInterface
 from laplace.utils import Kron
 from torch import Tensor, nn
@@ -70,13 +71,21 @@ class GGN(GGNInterface):  # type: ignore[misc]
         self, x: Any, y: Tensor, wanted: dict[stats.Statistic, list[Tensor]]
     ) -> tuple[Tensor, int]:
         """Fill the statistics. Return the loss, and how many output positions it counts."""
-        if describe(self.lossfunc) is None:
-            raise ValueError(f"kfacopt knows no Hessian for the likelihood {self.likelihood!r}.")
         samples = self.num_samples if self.stochastic else None
         for statistic, parameters in wanted.items():
             if parameters:
                 with stats.collect(self.model, statistic, only=parameters):
-                    f = self.model(x)
-                    stats.backward_ggn(f, self.lossfunc, target=y, class_dim=-1, samples=samples)
+                    self._send(f := self.model(x), y, samples)
         ignored = int((y == getattr(self.lossfunc, "ignore_index", math.nan)).sum())
         return self.factor * self.likelihood.loss(f, y).detach(), f.shape[:-1].numel() - ignored
+
+    def _send(self, f: Tensor, y: Tensor, samples: int | None) -> None:
+        """Send a root of the loss's Hessian backward. The likelihood gives an unknown one."""
+        if describe(self.lossfunc) is not None:
+            stats.backward_ggn(f, self.lossfunc, target=y, class_dim=-1, samples=samples)
+            return
+        values, basis = torch.linalg.eigh(
+            self.likelihood.output_hessian(f.detach(), y) / self.factor
+        )
+        root = basis * values.clamp_min(0).sqrt().unsqueeze(-2)
+        stats.backward_jacobian((f.unsqueeze(-2) @ root).squeeze(-2), samples=samples)

@@ -1,128 +1,170 @@
 """Influence functions (Koh and Liang, 2017), with EKFAC as in Grosse et al. (2023)."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfacopt import stats
-from kfacopt.curvature.data import DatasetLoss, evaluating, outputs
+from kfacopt.curvature.data import in_order, split
+from kfacopt.curvature.gradients import GradientReader
 from kfacopt.curvature.operator import Operator
-from kfacopt.devices import zeros
-from kfacopt.layers.discovery import LayerTypes, unwrap
-from kfacopt.messages import check_number
-from kfacopt.samples.batch import Batch
-from kfacopt.stats.statistic import MAX_BYTES, GradientStatistic, entry_bytes
+from kfacopt.devices import full_precision, in_float64
+from kfacopt.layers.discovery import LayerTypes
+from kfacopt.messages import check_count, check_number
+from kfacopt.stats.statistic import MAX_BYTES, entry_bytes
+
+Measure = Callable[[Tensor, Tensor], Tensor]
+
+_SLICES = 16
+"""Gradients are formed and solved in slices of `max_bytes` over this, as that makes copies."""
+
+_REFINING_COPIES = 8
+"""Refining holds about so many vectors for each query."""
+
+_CHANGED = (
+    "The training batches are read several times, but gave other examples, or in another order. "
+    "Pass a list or a DataLoader; or raise max_bytes, and leave out refine=."
+)
 
 
 def influence(
     G: Operator,
-    train_batches: Iterable[tuple[Any, Tensor]],
-    query_batches: Iterable[tuple[Any, Tensor]],
-    damping: float,
+    train_batches: Iterable[Any],
+    query_batches: Iterable[Any],
+    damping: float | None = None,
     *,
+    measure: Measure | None = None,
+    refine: int = 0,
+    top_k: int | None = None,
     model: nn.Module | None = None,
     layer_types: LayerTypes | None = None,
     max_bytes: float = MAX_BYTES,
     progress: bool = True,
-) -> Tensor:
+) -> Any:
     """Return `∇ℓ_qᵀ (G + damping·I)⁻¹ ∇ℓ_n` for the examples' losses ℓ, `[queries, examples]`.
 
     Each ℓ is that example's term of the loss that G was fitted to, so that their sum or mean is
     that loss. A positive score says that without the example, the query's loss would be higher.
 
     Args:
-        train_batches: `(inputs, targets)` pairs, like the queries. Scores keep their order.
+        train_batches: Batches as `fit` takes them, like the queries. Scores keep their order. A
+            `DataLoader` that shuffles is read in its data set's order.
+        damping: None is a tenth of G's mean eigenvalue.
+        measure: `measure(logits, targets)` gives one number for each query, in place of its loss.
+        refine: The most passes over the training set to spend on solving with the true GGN, for
+            which G is then only the preconditioner.
+        top_k: If given, each query's highest scores are returned with their columns, as `values`
+            and `indices`, and no others are held.
         model: For an operator that was loaded, the model that it was fitted to.
-        max_bytes: The queries' gradients are held about so many bytes at a time, and the training
-            set is read once for each such part.
+        max_bytes: The queries' gradients take at most about so many bytes at a time, and the
+            training set is read once for each such part.
     """
-    check_number("damping", damping)
-    check_number("max_bytes", max_bytes, positive=True)
-    if (model := G.model if model is None else unwrap(model)) is None:
-        raise ValueError("A loaded operator does not hold its model. Pass model=.")
-    named, dataset_loss = dict(model.named_parameters()), DatasetLoss(**G._loss)
-    for name, shape in G._shapes.items():
-        if name not in named or named[name].shape != shape or not named[name].requires_grad:
-            raise ValueError(f"The model has no trainable {name!r} of shape {list(shape)}.")
-    parameters = {name: named[name] for name in G.names}
-    max_rows = max_bytes / sum(p.numel() * entry_bytes(p) for p in parameters.values())
-
-    def read(
-        batches: Iterable[Any], label: str | None, of_batch: Callable[[Batch], Any]
-    ) -> Iterator[tuple[Any, Tensor]]:
-        """Yield `of_batch` of each batch, with its losses."""
-        assert model is not None
-        for logits, target in outputs(model, batches, label if progress else None):
-            callback.of_batch, callback.results = of_batch, []
-            if not (losses := dataset_loss.sample_losses(logits, target)).isfinite().all():
-                raise ValueError("An example's loss is not finite. Check the inputs and weights.")
-            if losses.requires_grad:
-                stats.backward_loss(losses.sum())
-            (result,) = callback.results or [of_batch(Batch([], len(losses)))]  # no layer reached
-            yield result, losses.detach()
-
-    def solved(batch: Batch) -> dict[str, Tensor]:
-        rows = {name: batch.rows(p).movedim(0, -1) for name, p in parameters.items()}
-        return {
-            key: x.movedim(-1, 0).reshape(batch.samples, -1)
-            for key, x in G.solve(rows, damping).items()
-        }
-
-    def scored(queries: dict[str, Tensor], batch: Batch) -> Tensor:
-        first = next(iter(queries.values()))
-        total = zeros(first, len(first), batch.samples)
-        for name, p in parameters.items():
-            if p in batch.gradients:
-                total += batch.gradients[p].products(queries[name]).to(total)
-        return total
-
-    def score_all(queries: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Return these queries' scores, and the examples' losses, which reveal their order."""
-        first = next(iter(queries.values()))
-        none = zeros(first, len(first), 0), zeros(first, 0)
-        columns, losses = zip(
-            none, *read(train_batches, "Influence", partial(scored, queries)), strict=True
-        )
-        return torch.cat(columns, dim=1), torch.cat([x.to(first) for x in losses])
-
-    callback, score_rows, order = _Callback(), [], None
-    with stats.collect(model, callback, only=G.names, layer_types=layer_types), evaluating(model):
-        solutions = (x for x, _ in read(query_batches, None, solved))
-        for scores, losses in map(score_all, _in_parts(solutions, max_rows)):
-            order = losses if order is None else order
-            if losses.shape != order.shape or not losses.allclose(order, rtol=1e-3, atol=1e-6):
-                raise ValueError(
-                    "The queries' gradients exceed max_bytes, so train_batches is read several "
-                    "times, but it gave other examples, or in another order. Pass a list or a "
-                    "DataLoader with shuffle=False, raise max_bytes, or use fewer queries."
-                )
-            score_rows.append(scores)
-    if not score_rows:
+    check_count("refine", refine or None, optional=True)
+    check_count("top_k", top_k, optional=True)
+    train, queries, damping = (
+        in_order(train_batches),
+        [*in_order(query_batches)],
+        _damping(G, damping),
+    )
+    if not (count := sum(len(split(batch)[1]) for batch in queries)):
         raise ValueError("query_batches holds no example.")
-    return torch.cat(score_rows)
+    with GradientReader.open(G, model, layer_types, progress) as reader:
+        budget = _rows_within(max_bytes, reader) // (_REFINING_COPIES if refine else 1)
+        step, results, marks = max(1, budget // _SLICES), [], list[Tensor]()
+        for span in torch.arange(count, device="cpu").split(max(1, budget * 2 // 3)):
+            vectors = reader.zeros(len(span))
+            for part, rows in reader.rows(queries, step, measure, range(span[0], span[-1] + 1)):
+                vectors[part] = rows if refine else G.solve(rows.T, damping).T
+            if refine:
+                vectors = _refined(G, damping, vectors, partial(reader.ggn_times, train), refine)
+            result, mark = _scores(reader, train, vectors, top_k)
+            del vectors
+            if (mark - (marks or [mark])[0]).norm() > 1e-4 * mark[0].sqrt():
+                raise ValueError(_CHANGED)
+            results.append(result)
+            marks.append(mark)
+    values, indices = (torch.cat(parts) for parts in zip(*results, strict=True))
+    return values if top_k is None else torch.return_types.topk((values, indices))
 
 
-class _Callback(GradientStatistic):
-    """This statistic calls a function on each batch, and keeps the results."""
+def self_influence(
+    G: Operator,
+    batches: Iterable[Any],
+    damping: float | None = None,
+    *,
+    model: nn.Module | None = None,
+    layer_types: LayerTypes | None = None,
+    max_bytes: float = MAX_BYTES,
+    progress: bool = True,
+) -> Tensor:
+    """Return each example's influence on its own loss, `[examples]`. See `influence`."""
+    damping = _damping(G, damping)
+    with GradientReader.open(G, model, layer_types, progress) as reader:
+        step = max(1, _rows_within(max_bytes, reader) // _SLICES)
+        slices = (rows.T for _, rows in reader.rows(in_order(batches), step, label="Influence"))
+        scores = [(columns * G.solve(columns, damping)).sum(0) for columns in slices]
+        return torch.cat([reader.zeros(0).flatten(), *scores])
 
-    of_batch: Callable[[Batch], Any]
-    results: list[Any]
 
-    def _absorb(self, batch: Batch) -> None:
-        self.results.append(self.of_batch(batch))
+def _damping(G: Operator, damping: float | None) -> float:
+    damping = float(G.trace()) / G.shape[0] / 10 if damping is None else damping
+    check_number("damping", damping)
+    return damping
 
 
-def _in_parts(batches: Iterable[dict[str, Tensor]], max_rows: float) -> Iterator[dict[str, Tensor]]:
-    """Yield the batches, concatenated until they have at least `max_rows` rows."""
-    held: dict[str, list[Tensor]] = {}
-    for batch in batches:
-        for key, rows in batch.items():
-            held.setdefault(key, []).append(rows)
-        del batch
-        if sum(map(len, next(iter(held.values())))) >= max_rows:
-            yield {key: torch.cat(held.pop(key)) for key in list(held)}
-    if held:
-        yield {key: torch.cat(held.pop(key)) for key in list(held)}
+def _rows_within(max_bytes: float, reader: GradientReader) -> int:
+    check_number("max_bytes", max_bytes, positive=True)
+    return int(max_bytes // sum(p.numel() * entry_bytes(p) for p in reader.parameters))
+
+
+def _scores(
+    reader: GradientReader, train: Iterable[Any], vectors: Tensor, top_k: int | None
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """Return the scores with their columns, and sums of the losses that reveal their order."""
+    held, columns = [vectors[:, :0].clone()], vectors.new_zeros(len(vectors), 0, dtype=torch.long)
+    count, mark = 0, in_float64(vectors.new_zeros(2))
+    for batch, losses in reader.batches(train, label="Influence"):
+        held.append(reader.products(vectors, batch))
+        places = torch.arange(count, count := count + len(losses), device=vectors.device)
+        losses = in_float64(losses).to(mark)
+        mark += torch.stack([losses @ losses, losses @ places.to(mark.device).to(mark).sin()])
+        if top_k is not None:
+            values, best = torch.cat(held, dim=1).topk(min(top_k, count))
+            held, columns = (
+                [values],
+                torch.cat([columns, places.expand(len(best), -1)], 1).gather(1, best),
+            )
+    if not count:
+        raise ValueError(f"train_batches holds no example, or was used up. {_CHANGED}")
+    return (torch.cat(held, dim=1), columns), mark
+
+
+def _refined(
+    G: Operator,
+    damping: float,
+    residuals: Tensor,
+    ggn_times: Callable[[Tensor], Tensor],
+    passes: int,
+) -> Tensor:
+    """Solve `(GGN + damping·I) x = b` for each row b of `residuals`, which is overwritten.
+
+    ASTRA (Wang et al., 2025) preconditions such a solve with EKFAC too. This is block conjugate
+    gradients (O'Leary, 1980), so there is no step size, and every query gains from the others'
+    directions. Keeping those orthonormal prevents a breakdown (Ji and Li, 2017).
+    """
+    solutions, directions = torch.zeros_like(residuals), G.solve(residuals.T, damping).T
+    enough = torch.finfo(residuals.dtype).eps ** 0.5 * residuals.norm(dim=1)
+    for _ in range(passes):
+        directions = torch.linalg.qr(directions.T).Q.T.contiguous()
+        products = ggn_times(directions).add_(directions, alpha=damping)
+        with full_precision([residuals.device]):
+            inverse = torch.linalg.pinv(directions @ products.T, hermitian=True)
+            lengths = residuals @ directions.T @ inverse
+            solutions.addmm_(lengths, directions)
+            if (residuals.addmm_(lengths, products, alpha=-1).norm(dim=1) <= enough).all():
+                break
+            solved = G.solve(residuals.T, damping).T
+            directions = solved.addmm_(solved @ products.T @ inverse, directions, alpha=-1)
+    return solutions

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import stats
-from kfacopt.containers import call_model, logits_in
+from kfacopt.curvature.data import Reader
 from kfacopt.devices import full_precision, in_float64
 from kfacopt.diagnostics import measures
 from kfacopt.diagnostics.measures import Measures
@@ -19,7 +19,7 @@ from kfacopt.estimation.hessian import Loss
 from kfacopt.estimation.losses import known_loss
 from kfacopt.isolation import buffers_kept, own_stream
 from kfacopt.layers.base import Layer
-from kfacopt.layers.discovery import LayerTypes, Selection
+from kfacopt.layers.discovery import LayerTypes, Selection, unwrap
 from kfacopt.messages import check_count, check_number
 from kfacopt.stats.collection import Collection, collection_of
 from kfacopt.stats.mean import mean_divisor
@@ -31,7 +31,7 @@ _EXACT_ROWS = 2048
 
 def diagnose(
     model: nn.Module,
-    batches: Iterable[tuple[Any, Tensor]],
+    batches: Iterable[Any],
     loss: str | nn.Module,
     *,
     lr: float | None = None,
@@ -47,7 +47,7 @@ def diagnose(
     The model, its `.grad` and torch's random stream are left as they were.
 
     Args:
-        batches: A few `(input, target)` pairs on the model's device: some hundred samples in all.
+        batches: A few, as `curvature.fit` takes them: some hundred samples in all.
         loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"` or torch's module for one of them.
         lr: The SGD step for the noise bands and the predicted decreases. By default half of the
             model's stable step.
@@ -63,7 +63,10 @@ def diagnose(
         check_number("lr", lr, positive=True)
     check_count("batch_size", batch_size, optional=True)
     check_count("samples", samples, optional=True)
-    known, pairs = known_loss(loss, class_dim), [(x, y) for x, y in batches if len(y)]
+    reader = Reader(unwrap(model))
+    with own_stream(0, [p.device for p in model.parameters()]), buffers_kept([model]):
+        pairs = [(x, y) for x, y in map(reader.pair, batches) if len(y)]
+    known = known_loss(loss, class_dim or reader.class_dim)
     if (count := sum(len(y) for _, y in pairs)) < 2:
         raise ValueError("batches must hold at least two samples.")
     batch_size = batch_size or len(pairs[0][1])
@@ -81,6 +84,7 @@ class _Study:
 
     def __init__(self, collection: Collection, loss: Loss, count: int, max_bytes: float) -> None:
         self._collection, self._loss, self._count = collection, loss, count
+        self._reader = Reader(collection.model)
         self.devices = [parameter.device for parameter in collection.names]
         matrices = collection.complete_matrices
         owners: dict[Tensor, str] = {
@@ -104,7 +108,7 @@ class _Study:
         weighted = list(zip(pairs, self._weights(pairs), strict=True))
         for index, ((x, y), weight) in enumerate(weighted):
             with own_stream(index, self.devices):
-                self._send_all(self._forward(x, y), y, weight, samples)
+                self._send_all(self._reader.logits(x, y), y, weight, samples)
         reached = self._moments["fisher"].rows
         self._factored = [layer for layer in self._factored if reached.get(layer.name)]
         self._norms = MetricNorms(self._factored, self._moments["ggn"], self._moments["fisher"])
@@ -113,7 +117,7 @@ class _Study:
                 own_stream(index, self.devices),
                 stats.collect(self._collection.model, self._norms),
             ):
-                self._send_loss(self._forward(x, y), y, weight)
+                self._send_loss(self._reader.logits(x, y), y, weight)
 
     def _weights(self, pairs: Sequence[tuple[Any, Tensor]]) -> list[float]:
         """Return the factors that make the batches' losses add up to N times the overall loss."""
@@ -146,15 +150,6 @@ class _Study:
 
     def _collecting(self, matrix: str) -> Any:
         return stats.collect(self._collection.model, self._rows[matrix], self._moments[matrix])
-
-    def _forward(self, x: Any, y: Tensor) -> Tensor:
-        logits = logits_in(call_model(self._collection.model, x))
-        if logits is None or len(logits) != len(y):
-            raise ValueError(
-                "diagnose needs the model to return its logits, with as many samples along the "
-                'first axis as the target has: a tensor, a .logits field or a "logits" key.'
-            )
-        return logits
 
     def _send_loss(self, logits: Tensor, y: Tensor, weight: float) -> float:
         z = logits

@@ -63,8 +63,9 @@ class Weights:
                     self.add(computed, origin)
                 if layer.is_stack and hasattr(live, "to_local"):
                     self._add_local_experts(live, origin)
-        for live in called:
-            self.add(live, Origin([], live))
+        for live in called:  # a stack's module may be tapped as well, to be replayed
+            if not any(layer.is_stack for layer in getattr(self.origin_of(live), "layers", ())):
+                self.add(live, Origin([], live))
 
     def add(self, tensor: Tensor, origin: Origin) -> None:
         self._known[id(tensor)] = tensor, origin

@@ -95,7 +95,7 @@ class Gathering:
 def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
     """Yield what the call adds to each of its parameters' per-sample gradients."""
     layer = call.layer
-    if not (call.samples and call.positions):
+    if layer.is_stack or not (call.samples and call.positions):  # routed rows are no samples
         return
     if isinstance(layer, Replayed):
         gradients = layer.sample_gradients(call.captured, call.grad)

@@ -50,6 +50,10 @@ class Factored:
         return self.pairs[0][0].shape[0]
 
     @property
+    def device(self) -> torch.device:
+        return _device(self.pairs[0][0])
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         left, right = self.pairs[0]
         return left.shape[1], left.shape[3], right.shape[3]
@@ -95,7 +99,7 @@ class Factored:
 
     def parts(self, extra: int = 0, least: int = 1) -> Iterator[tuple[slice, list[Pair]]]:
         """Yield dense factors of a few samples, leaving room for `extra` numbers for each."""
-        on_cpu = _device(self.pairs[0][0]).type == "cpu"
+        on_cpu = self.device.type == "cpu"
         budget = _PART_ELEMENTS if on_cpu else _ACCELERATOR_PART_ELEMENTS
         # A part that adds to a whole matrix should be no smaller than that matrix.
         length = max(least, max(budget, self.size) // max(1, self._factor_size + extra))
@@ -111,8 +115,7 @@ class Factored:
 
     def rows(self) -> Tensor:
         """Return all the gradients, `[N, P]`."""
-        device = _device(self.pairs[0][0])
-        out = torch.empty(self.samples, self.size, dtype=self.dtype, device=device)
+        out = torch.empty(self.samples, self.size, dtype=self.dtype, device=self.device)
         for part, pairs in self.parts():
             contractions.sample_gradients(pairs, out[part].unflatten(1, self.shape))
         return out
@@ -179,9 +182,10 @@ class Factored:
 
     def weighted_sum(self, weights: Tensor, into: Tensor | None = None) -> Tensor:
         """Return `Σₙ weights[n] g[n]`, `[P]`, added to `into` if that is given."""
-        device = _device(self.pairs[0][0])
         fresh = into is None
-        total = torch.empty(self.size, dtype=self.dtype, device=device) if into is None else into
+        total = (
+            torch.empty(self.size, dtype=self.dtype, device=self.device) if into is None else into
+        )
         weights = weights.to(total).view(-1, 1, 1)
         for part, pairs in self.parts():
             for left, right in pairs:

@@ -276,7 +276,8 @@ def _send(
     reached = []
 
     def receive(forward: Forward, call: Call) -> None:
-        reached.append((call.layer.name, read(call)))
+        if not call.layer.is_stack:
+            reached.append((call.layer.name, read(call)))
 
     send({recorder: receive}, [y for y, _ in outputs], vectors, retain_graph=True)
     return [(name, rows.cpu()) for name, rows in reached]

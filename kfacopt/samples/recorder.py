@@ -75,6 +75,15 @@ class Recorder(Listener):
             matrix for matrix in self.matrices if self.replayed.isdisjoint(matrix.layer.parameters)
         ]
 
+    def watch_stacks(self) -> list[WeightMatrix]:
+        """Report the routed rows of stacked experts too, for their factors. Return the stacks."""
+        wanted = {parameter for parameter in self.replayed if parameter.dim() == 3}
+        stacks = [
+            x for x in survey([self.model], wanted, {}, sought=wanted).matrices if x.layer.is_stack
+        ]
+        self.engine.watch(self.model, [layer for stack in stacks for layer in stack.layers])
+        return stacks
+
     def close(self) -> None:
         self.engine.close()
 

@@ -224,7 +224,7 @@ class Collection(Recorder):
             if self.needs_samples:
                 problems = [records[forward].problem for forward in group if samples is None]
                 problems += [_BYPASSED for forward in group if records[forward].passes]
-                lengths = ((call.layer.name, call.samples) for call in group_calls)
+                lengths = ((x.layer.name, x.samples) for x in group_calls if not x.layer.is_stack)
                 if problem := next(filter(None, problems), mixing.row_count_problem(lengths, size)):
                     raise RuntimeError(f"Per-sample statistics would be wrong. {problem}")
             batches.append(

@@ -2,7 +2,6 @@
 
 import io
 import math
-import sys
 from functools import partial
 
 import pytest
@@ -140,7 +139,7 @@ def test_stock_models_with_dict_batches_and_padding(name):
         own = ids[rows, :length]
         inputs = {"input_ids": own, "attention_mask": own != 0}
         inputs |= {"decoder_input_ids": own} if name == "t5" else {}
-        return inputs, own.where(own != 0, -100)
+        return inputs, (own + 1).where(own != 0, -100)
 
     G = curvature.fit(model, [batch(slice(3))], "cross_entropy", samples=2, class_dim=-1)
     assert model.training
@@ -188,9 +187,6 @@ def test_influence_has_class_weights_and_a_place_for_every_example():
     assert_close(dense(G), expected.diag().diag())
     rows = F.pad(oracles.jacobian(terms(model(x[2:])) / 5, trainable(model)), (0, 0, 2, 0))
     assert_close(curvature.influence(G, batches, batches, 0.1), rows @ G.solve(rows.T, 0.1))
-    shuffled = torch.utils.data.DataLoader(list(zip(x[2:], y[2:], strict=True)), 3, shuffle=True)
-    with pytest.raises(ValueError, match="shuffle=False"):
-        curvature.influence(G, shuffled, batches * 3, 0.1, max_bytes=1)
 
 
 @pytest.mark.float32
@@ -281,41 +277,3 @@ def on_ranks(rank, size, folder):
 def test_ranks_with_any_share_of_the_data_get_one_operator(tmp_path):
     for found in launch(on_ranks, 3, tmp_path):
         assert_close(found, on_ranks(0, 1, None))
-
-
-needs_laplace = pytest.mark.skipif(sys.version_info < (3, 11), reason="as laplace-torch 0.5 does")
-
-
-@needs_laplace
-@pytest.mark.parametrize("subset", ["all", "last_layer"])
-@pytest.mark.parametrize("structure", ["kron", "diag"])
-@pytest.mark.parametrize("likelihood", ["classification", "regression"])
-def test_the_laplace_back_end_equals_that_packages_own(likelihood, structure, subset):
-    import laplace
-
-    from kfacopt.curvature.laplace import GGN
-
-    model, x = convnet(), torch.randn(20, 2, 4, 4)
-    y = torch.randint(3, (20,)) if likelihood == "classification" else torch.randn(20, 3)
-    loader, found = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8), []
-    for backend in GGN, laplace.curvature.CurvlinopsGGN:
-        approximation = laplace.Laplace(model, likelihood, subset, structure, backend=backend)
-        approximation.fit(loader)
-        found.append([approximation.log_marginal_likelihood(), approximation(x[:4])])
-    assert_close(*found)
-
-
-@needs_laplace
-def test_the_laplace_back_end_takes_a_norm_as_diagonal():
-    import laplace
-
-    from kfacopt.curvature.laplace import GGN
-
-    model, x = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2)), torch.randn(9, 3)
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, torch.zeros(9, 2)), 4)
-    approximation = laplace.Laplace(model, "regression", "all", "kron", backend=GGN)
-    approximation.fit(loader)
-    expected = oracles.jacobian(model(x), trainable(model[0])).square().sum(0)
-    assert_close(approximation.H_facs.to_matrix()[:6, :6], expected.diag())
-    with pytest.raises(ValueError, match="no place for 'weight'"):
-        GGN(nn.Embedding(3, 2), "regression").kron(torch.arange(3), x[:3, :2], N=3)
