@@ -1,4 +1,4 @@
-"""The command line: `python -m benchmarks {tune,compare,search,race}`."""
+"""The command line: `python -m benchmarks {tune,search,race}`."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,46 +7,32 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data
 from benchmarks.race import pretrained, workloads
 from benchmarks.race.bench import Bench
-from benchmarks.race.contestants import CONTESTANTS, RACE
+from benchmarks.race.contestants import CONTESTANTS
 from benchmarks.race.workloads import Workload
 from benchmarks.tables import Table
 
 HEADERS = {
-    "tune": ["steps", "best lr", "loss"],
-    "compare": ["loss after AdamW's steps, by seed"],
+    "tune": ["steps", "options"],
     "search": ["steps to AdamW's loss, by seed"],
-    "race": [
-        "lr",
-        "steps",
-        "seconds",
-        "speed-up (range)",
-        "step cost",
-        "slowest step",
-        "memory",
-        "state",
-    ],
+    "race": ["steps (range)", "step cost", "speed-up", "memory"],
 }
-MAIN = {
-    "gpt": (workloads.gpt, "text"),
-    "subword": (workloads.subword, "text"),
-    "llama": (workloads.llama, "text"),
-    "cnn": (workloads.cnn, "fashion_mnist"),
-    "augmented": (workloads.augmented, "fashion_mnist"),
+
+
+def _decoder(name: str, width: int, tokens: int, budget: int) -> tuple[partial[Workload], None]:
+    return partial(workloads.source_code, name, width, tokens, budget), None
+
+
+_BATCH_STEPS = {1024: 800, 8192: 240, 32768: 120}
+
+WORKLOADS = {
+    **{f"width-{x}": _decoder(f"width-{x}", x, 1024, 200) for x in (128, 256, 512)},
+    **{f"batch-{x}": _decoder(f"batch-{x}", 64, x, steps) for x, steps in _BATCH_STEPS.items()},
     "autoencoder": (workloads.autoencoder, "fashion_mnist"),
-}
-WORKLOADS = MAIN | {
-    "experts": (workloads.experts, "text"),
-    "lstm": (workloads.lstm, "text"),
-    **{f"width-{x}": (partial(workloads.of_width, x), "text") for x in (64, 128, 256)},
+    "cnn": (workloads.cnn, "fashion_mnist"),
     "lora": (pretrained.lora, "banking77"),
-    "lora-lm": (pretrained.lora_lm, "text"),
     "finetune": (pretrained.finetune, "banking77"),
-    "finetune-16": (pretrained.finetune_16, "banking77"),
-    "resnet": (pretrained.resnet, "fashion_mnist"),
-    "factorization": (workloads.factorization, None),
 }
 """What makes each, and the option that gives its data."""
 
@@ -57,12 +43,12 @@ def load(name: str, options: argparse.Namespace) -> Workload:
         return make()
     if (path := getattr(options, option)) is None:
         raise ValueError(f"The {name} workload needs --{option}, the path of its data.")
-    return make(data.read_text(path) if option == "text" else path)
+    return make(path)
 
 
 def report(options: argparse.Namespace) -> None:
     benches = [Bench(load(n, options), options.tuned, options.device) for n in options.workloads]
-    extra = (options.steps, options.lr) if options.command == "tune" else ()
+    extra = [options.steps] * (options.command == "tune")
     header = ["workload", "optimizer", *HEADERS[options.command]]
     table = Table(header, "race" if options.command == "race" else None, keys=2)
     for bench in benches:
@@ -73,18 +59,14 @@ def report(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     parser.add_argument("command", choices=HEADERS)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=MAIN)
-    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=RACE)
-    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for the language models")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--contestants", nargs="+", choices=CONTESTANTS, default=[*CONTESTANTS])
     parser.add_argument("--banking77", type=Path, help="the folder of its train.csv and test.csv")
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--tuned", type=Path, default=Path(__file__).parent / "race" / "tuned")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, help="for tune: the run length of all but AdamW")
-    parser.add_argument(
-        "--lr", type=float, help="for tune: the grid's centre, if not the last best"
-    )
     options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
     try:

@@ -55,15 +55,6 @@ def character_ids(text: str) -> tuple[Tensor, int]:
     return torch.tensor([ids[character] for character in text]), len(ids)
 
 
-def subword_ids(train: str, validation: str, vocabulary: int) -> tuple[Tensor, Tensor]:
-    """Both texts as ids, under a byte-pair encoding that is learned from the first."""
-    from tokenizers import ByteLevelBPETokenizer
-
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([train], vocabulary, show_progress=False)
-    return torch.tensor(tokenizer.encode(train).ids), torch.tensor(tokenizer.encode(validation).ids)
-
-
 def banking77(folder: Path, split: str) -> tuple[list[str], list[str]]:
     """The questions and intents of the split "train" or "test"."""
     path = folder / f"{split}.csv"

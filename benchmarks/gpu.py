@@ -18,11 +18,15 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
+SECONDS = 570
 TESTS = ["tests/test_cuda.py", "tests/optim/test_precision.py"]
 
 
 def parts(device: str, is_tiny: bool) -> dict[str, tuple[list[str], int]]:
-    """Each with its arguments to Python and its most seconds. The dearest come last."""
+    """Each with its arguments to Python and its most seconds. The most telling come first.
+
+    The limits of all but the last add up to the default time. That one gets what is left.
+    """
     common = ["-m", "benchmarks.costs.measurements", "--device", device, *["--tiny"] * is_tiny]
     pytest = [
         "-m",
@@ -37,10 +41,11 @@ def parts(device: str, is_tiny: bool) -> dict[str, tuple[list[str], int]]:
         "benchmarks.costs.prompt_failures",
     ]
     return {
-        "tests": ([*pytest, *TESTS, *["-k", "test_cuda or matmul"] * is_tiny], 130),
-        "eager": ([*common, "eager"], 150),
-        "roots": ([*common, "roots"], 30),
-        "race": ([*common, "race"], 90),
+        "gpt2": ([*common, "gpt2"], 200),
+        "tests": ([*pytest, *TESTS, *["-k", "test_cuda or matmul"] * is_tiny], 100),
+        "race": ([*common, "race"], 150),
+        "resnet": ([*common, "resnet"], 100),
+        "roots": ([*common, "roots"], 20),
         "compiled": ([*common, "compiled"], 400),
     }
 
@@ -75,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     parser.add_argument("--parts", nargs="+", choices=parts("cpu", False))
-    parser.add_argument("--seconds", type=float, default=570, help="for all parts together")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all parts together")
     options = parser.parse_args(arguments)
     deadline, device = time.monotonic() + options.seconds, torch.device(options.device)
     if device.type == "cuda" and not torch.cuda.is_available():

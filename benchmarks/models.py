@@ -48,44 +48,6 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
-class LlamaBlock(nn.Module):
-    """RMSNorm, separate q, k and v with rotary positions, and a gated MLP. It has no biases."""
-
-    def __init__(self, width: int, hidden: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, eps=1e-6) for _ in range(2))
-        self.q, self.k, self.v, self.o = (nn.Linear(width, width, bias=False) for _ in range(4))
-        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
-        self.down = nn.Linear(hidden, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.attention_norm(x)
-        q, k, v = (f(normed).unflatten(-1, (self.heads, -1)) for f in (self.q, self.k, self.v))
-        q, k, v = (tensor.transpose(1, 2) for tensor in (_rotated(q), _rotated(k), v))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.o(attended.transpose(1, 2).flatten(2))
-        normed = self.mlp_norm(x)
-        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
-
-
-def llama(vocabulary: int, width: int = 64, hidden: int = 176, depth: int = 2) -> nn.Module:
-    """A Llama-style decoder: ids `[N, T]` to logits `[N, T, vocabulary]`."""
-    tokens = nn.Embedding(vocabulary, width)
-    nn.init.normal_(tokens.weight, std=0.02)
-    blocks = (LlamaBlock(width, hidden, heads=4) for _ in range(depth))
-    norm = nn.RMSNorm(width, eps=1e-6)
-    return nn.Sequential(tokens, *blocks, norm, nn.Linear(width, vocabulary, bias=False))
-
-
-def _rotated(x: Tensor) -> Tensor:
-    """Rotary positions (Su et al., 2021): turn each pair of features of `[N, T, heads, F]`."""
-    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
-    positions, indices = (torch.arange(pairs.shape[axis], device=x.device) for axis in (1, 3))
-    angles = positions.view(-1, 1, 1) * 10_000 ** (-indices / len(indices))
-    return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
-
-
 class Experts(nn.Module):
     """Gated MLPs as two stacked parameters. A router sends each token to two, as in Mixtral."""
 
@@ -109,27 +71,6 @@ class Experts(nn.Module):
         return torch.zeros_like(tokens).index_add(0, order // 2, weighted).view_as(x)
 
 
-def mixture_of_experts(vocabulary: int, context: int) -> nn.Module:
-    """`GPT` with eight experts in place of each MLP."""
-    model = GPT(vocabulary, context)
-    for block in model.blocks:
-        block.mlp = nn.Sequential(nn.LayerNorm(64), Experts(64, hidden=96, count=8))
-    return model
-
-
-class RecurrentLM(nn.Module):
-    """Two layers of LSTM: ids `[N, T]` to logits `[N, T, vocabulary]`."""
-
-    def __init__(self, vocabulary: int, width: int = 128) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width // 2)
-        self.lstm = nn.LSTM(width // 2, width, num_layers=2, batch_first=True)
-        self.head = nn.Linear(width, vocabulary)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.lstm(self.tokens(ids))[0])
-
-
 class ConvStage(nn.Module):
     """A stride-2 convolution, then a residual one, each with BatchNorm and ReLU."""
 
@@ -150,13 +91,13 @@ def cnn() -> nn.Module:
 
 
 def autoencoder() -> nn.Module:
-    """784-256-128-64-16 and back, with tanh everywhere but on the code and the logits."""
+    """Martens and Grosse's 784-1000-500-250-30 and back, with tanh but on the code and logits."""
 
     def half(widths: tuple[int, ...]) -> list[nn.Module]:
         layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())]
         return layers[:-1]
 
-    widths = (784, 256, 128, 64, 16)
+    widths = (784, 1000, 500, 250, 30)
     return nn.Sequential(*half(widths), *half(widths[::-1]))
 
 
@@ -172,15 +113,6 @@ def lenet() -> nn.Module:
         *(nn.Conv2d(1, 20, 5), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(20, 50, 5), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10)),
-    )
-
-
-def small_lenet() -> nn.Module:
-    """LeNet-5 at its first widths: images `[N, 1, 28, 28]` to 10 logits."""
-    return nn.Sequential(
-        *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
-        *(nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
     )
 
 
@@ -225,16 +157,3 @@ def resnet50() -> nn.Module:
 def _conv_and_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]
-
-
-class Factorization(nn.Module):
-    """The dot product of a user's and an item's embedding, for ids `[N, 2]`."""
-
-    def __init__(self, users: int, items: int, width: int) -> None:
-        super().__init__()
-        self.users, self.items = nn.Embedding(users, width), nn.Embedding(items, width)
-        for table in self.parameters():
-            nn.init.normal_(table, std=0.1)
-
-    def forward(self, pairs: Tensor) -> Tensor:
-        return torch.linalg.vecdot(self.users(pairs[:, 0]), self.items(pairs[:, 1]))

@@ -28,6 +28,12 @@ class Traits(NamedTuple):
     """Whether products are much quicker in TF32."""
     roots_by_products: bool
     """Whether matrix products give a factor's root sooner than its eigendecomposition does."""
+    is_thrifty: bool
+    """Whether a large model's update is cut down where its products would rival the model's."""
+    compiles: bool
+    """Whether `fused=True` compiles the step."""
+    polar_dtype: torch.dtype
+    """The precision of `polar`'s products, for float32 matrices."""
 
 
 CPU = Traits(
@@ -37,6 +43,9 @@ CPU = Traits(
     example_elements=2**26,
     tensor_cores=False,
     roots_by_products=False,
+    is_thrifty=True,
+    compiles=False,
+    polar_dtype=torch.float32,
 )
 """Small pieces stay in the cache, and cost little more to start."""
 
@@ -47,6 +56,9 @@ ACCELERATOR = Traits(
     example_elements=2**31,
     tensor_cores=True,
     roots_by_products=True,
+    is_thrifty=False,
+    compiles=True,
+    polar_dtype=torch.bfloat16,
 )
 """On H100s, DASH took 136 ms for roots by products and 2,850 by `eigh` (arXiv 2602.02016)."""
 

@@ -165,3 +165,13 @@ def test_the_default_update_on_tensor_cores_stays_near_the_cpus():
     train(model, KFAC(model), [batch])
     train(twin, KFAC(twin), on_gpu([batch]))
     assert (flat(twin).cpu() - flat(model)).norm() < 0.05 * (flat(model) - start).norm()
+
+
+def test_the_fused_step_equals_the_eager_one():
+    model, batches = Tagger().cuda(), on_gpu(tagger_batches(6))
+    eager = copy.deepcopy(model)
+    train(eager, KFAC(eager), batches)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fused=True")
+        train(model, KFAC(model, fused=True), batches)
+    assert_close(flat(model), flat(eager), rtol=0, atol=1e-6)

@@ -4,6 +4,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,10 +16,9 @@ from torch import Tensor, nn
 
 from benchmarks import data, models
 from benchmarks.race import workloads
-from benchmarks.race.contestants import CONTESTANTS
 from benchmarks.race.training import Run
 from benchmarks.tables import Table
-from kfacopt import KFAC
+from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.distributed.ranks import Ranks
 from kfacopt.estimation.decomposition import decompose, decomposition_cost
 from kfacopt.optim.options import Defaults
@@ -72,8 +72,9 @@ def measure(rank: int, text: Path, store: str) -> None:
     if rank == 0:
         header = ["optimizer", "DDP, kB a step", "optimizer, kB a step", "extra", "busiest rank"]
         table = Table(header, "communication_measured")
-    for name in "kfac", "ekfac", "diag-ggn":
-        run = Run(workload, CONTESTANTS[name], 0.007, workload.budget)
+    for name, kind in ("kfac", KFAC), ("ekfac", EKFAC), ("diag-ggn", DiagGGN):
+        build = partial(kind, loss="cross_entropy")
+        run = Run(workload, lambda *given, build=build: [build(*given)], 0.007, workload.budget)
         run.model = nn.parallel.DistributedDataParallel(run.model)
         run.batches = ((x[rank::2], y[rank::2]) for x, y in run.batches)
         payload.update(all_reduce=0, broadcast=0)
@@ -84,7 +85,7 @@ def measure(rank: int, text: Path, store: str) -> None:
         if rank == 0:  # the other rank waits, so the machine is idle for the timing
             ddp = sent_per_rank(sum(p.nbytes for p in run.model.parameters()), 0, 2)
             ours = sent_per_rank(payload["all_reduce"], payload["broadcast"], 2) / run.steps
-            share = timed_share(*run.learner.optimizers)
+            share = timed_share(*run.optimizers)
             table.add(name, f"{ddp / 1e3:.0f}", f"{ours / 1e3:.0f}", f"{ours / ddp:.0%}", share)
         dist.barrier()
     dist.destroy_process_group()

@@ -37,7 +37,12 @@ class Counts:
     launches: int = 0
     waits: int = 0
     seconds: float = 0
-    """Each operation takes the longest of its arithmetic, its memory traffic and a launch."""
+
+    def add(self, kind: str, flops: int, traffic: int) -> None:
+        """Add a kernel, which takes the longest of its arithmetic, its bytes and a launch."""
+        self.flops[kind] += flops
+        self.launches += 1
+        self.seconds += max(flops / RATES[kind], traffic / BYTES_A_SECOND, LAUNCH_SECONDS)
 
 
 class Meter(TorchDispatchMode):
@@ -67,11 +72,9 @@ class Meter(TorchDispatchMode):
             return result
         if name in _WAITS:
             self.wait()
-        kind, flops = _arithmetic(name, args, outputs)
-        self.counts.flops[kind] += flops
-        self.counts.launches += 1
-        traffic = _traffic(func, name, args, inputs, outputs)
-        self.counts.seconds += max(flops / RATES[kind], traffic / BYTES_A_SECOND, LAUNCH_SECONDS)
+        self.counts.add(
+            *_arithmetic(name, args, outputs), _traffic(func, name, args, inputs, outputs)
+        )
         if name == "_linalg_eigh":
             self.counts.seconds += EIGH_SECONDS * args[0].numel() / 1024**2
         return result

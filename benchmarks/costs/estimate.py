@@ -4,21 +4,23 @@ import argparse
 import gc
 from collections.abc import Sequence
 from statistics import mean
+from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from benchmarks.costs import large
 from benchmarks.costs.counting import RATES, Counts, Meter, as_on_a_gpu
+from benchmarks.costs.kernels import counting_compiler
 from benchmarks.costs.large import ROUND, Case
 from benchmarks.tables import Table
 from kfacopt.optim.refresh import BatchFacts, Usage
+from kfacopt.preconditioners import fused
 
 
 def count(case: Case, name: str) -> tuple[list[Counts], int]:
     """The counts for each step of a settled round, and the peak bytes since the first step."""
     is_ours, meter = name.startswith("kfac"), Meter()
-    options = {"class_dim": -1} if is_ours else {"in_float32": False} if name == "muon" else {}
 
     def read(table: torch.Tensor) -> list:
         """Fake tensors have no values. These are those of a step in which nothing went wrong."""
@@ -27,9 +29,11 @@ def count(case: Case, name: str) -> tuple[list[Counts], int]:
         last = usual._replace(is_head=1) if case.ends_in_head else hidden
         return [*batch, *hidden * ((len(table) - len(batch)) // len(usual) - 1), *last]
 
-    with FakeTensorMode(), as_on_a_gpu(meter, FakeTensor, read):
+    compiler = patch.object(torch, "compile", counting_compiler(meter))
+    graphs = patch.object(fused, "_graphs", {})
+    with FakeTensorMode(), as_on_a_gpu(meter, FakeTensor, read), compiler, graphs:
         model, (x, y) = case.build(), case.batch()
-        optimizers, found = large.optimizers_for(name, model, **options), []
+        optimizers, found = large.optimizers_for(name, model), []
         # A plain step before each that collects puts the hooks on.
         early = [0, 2 * ROUND - 1, 2 * ROUND, 3 * ROUND - 1]
         for step in [*early, *range(3 * ROUND, 3 * ROUND + 2)] if is_ours else [0, 1]:
@@ -54,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     table = Table(header, "estimate", keys=2)
     for model in models:
         baseline = None
-        for name in large.NAMES:
+        for name in large.OPTIMIZERS:
             gc.collect()
             steps, peak = count(large.CASES[model], name)
             seconds = mean(step.seconds for step in steps)

@@ -9,13 +9,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from benchmarks import models
-from benchmarks.race.contestants import BASELINE, CONTESTANTS
-from benchmarks.race.workloads import Workload, token_loss
+from benchmarks.race import contestants
+from benchmarks.race.workloads import token_loss
 from kfacopt.optim.options import Defaults
 
-NAMES = [BASELINE, "muon", "kfac", "kfac-empirical"]
+OPTIMIZERS = {
+    "adamw": contestants.adamw,
+    "muon": partial(contestants.muon, in_float32=False),
+    "kfac": contestants.kfac,
+    "kfac, fused": partial(contestants.kfac, fused=True),
+}
 ROUND = Defaults().factor_every
-"""From step 111 on, a round is one step that collects, four that renew roots, and plain ones."""
+"""From step 74 on, a round is one step that collects and renews the roots, and plain ones."""
 
 
 class Case(NamedTuple):
@@ -45,10 +50,8 @@ TINY = {
 }
 
 
-def optimizers_for(name: str, model: nn.Module, **options: object) -> list[Optimizer]:
-    data = torch.empty(0), torch.empty(0)
-    workload = Workload(name, lambda: model, data, data, token_loss, "cross_entropy", 0, 0)
-    return CONTESTANTS[name](model, workload, 3e-4, **options).optimizers
+def optimizers_for(name: str, model: nn.Module) -> list[Optimizer]:
+    return OPTIMIZERS[name](model, 3e-4)
 
 
 def loss_of(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -4,22 +4,21 @@ import argparse
 import gc
 import math
 import sys
-import sysconfig
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise, product
-from pathlib import Path
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks import models
 from benchmarks.costs import large
 from benchmarks.costs.large import ROUND, Case
 from benchmarks.race import search, workloads
-from benchmarks.race.contestants import BASELINE, CONTESTANTS
+from benchmarks.race.bench import START
+from benchmarks.race.contestants import BASELINE, CONTESTANTS, TUNED
 from benchmarks.race.training import Run, clock
 from benchmarks.tables import Table
 from kfacopt.estimation.decomposition import by_products
@@ -27,7 +26,13 @@ from kfacopt.estimation.decomposition import by_products
 Rows = Iterator[Callable[[], list[str]]]
 """Each row is worked out when it is called, so that it can fail alone."""
 
-RACERS = [BASELINE, "muon", "kfac"]
+RACERS = {
+    BASELINE: (1, {"lr": 0.00088}),
+    "kfac": (3, {}),
+    "muon-tuned": (3, {"lr": 0.02, "embedding_rate": 8.0, "head_rate": 0.125}),
+    "adamw-tuned": (2, {"lr": 0.00088, "embedding_rate": 32.0}),
+}
+"""By how much each is likely to shorten the run, and where its tuning starts."""
 
 
 def table(header: list[str], rows: Iterable[Callable[[], list[str]]]) -> int:
@@ -49,7 +54,7 @@ def phase_times(case: Case, name: str, device: torch.device, compiles: bool, ste
     torch.manual_seed(0)
     with device:
         model, (x, y) = case.build(), case.batch()
-    optimizers = large.optimizers_for(name, model, **{"loss": None} if name == "kfac" else {})
+    optimizers = large.optimizers_for(name, model)
     loss_of = partial(large.loss_of, torch.compile(model, fullgraph=True) if compiles else model)
 
     def mark() -> object:
@@ -77,17 +82,18 @@ def phase_times(case: Case, name: str, device: torch.device, compiles: bool, ste
     return torch.tensor(spans).view(steps, 3)
 
 
-def costs(device: torch.device, is_tiny: bool, compiles: bool) -> int:
+def costs(device: torch.device, is_tiny: bool, model: int, compiles: bool = False) -> int:
     """The last round is settled. Its steps are of two kinds, each given by its three phases."""
-    cases = list((large.TINY if is_tiny else large.CASES).items())
+    label, case = list((large.TINY if is_tiny else large.CASES).items())[model]
     baselines: dict[str, tuple[float, float]] = {}
 
-    def row(label: str, case: Case, name: str) -> list[str]:
+    def row(name: str) -> list[str]:
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
-        rounds = 1 if is_tiny else 4 if name == "kfac" else 2
-        times = phase_times(case, name, device, compiles, rounds * ROUND)
+        # Ours has settled after two rounds, and the rivals have warmed up after three steps.
+        warm_up = 0 if is_tiny else 2 * ROUND if name.startswith("kfac") else 3
+        times = phase_times(case, name, device, compiles, warm_up + ROUND)
         last, peak = times[-ROUND:], torch.cuda.max_memory_allocated(device) if on_gpu else math.nan
         cost = last.sum(1).mean().item()
         if name == BASELINE:
@@ -100,8 +106,8 @@ def costs(device: torch.device, is_tiny: bool, compiles: bool) -> int:
 
     header = ["model", "optimizer", "ms", "ratio", "peak, GiB", "ratio", "ms from step 3 on"]
     header += ["plain: forward + backward + step", "collecting"]
-    pairs = product(cases[:1] if is_tiny and compiles else cases, [BASELINE, "kfac", "muon"])
-    return table(header, (partial(row, *case, name) for case, name in pairs))
+    names = sorted(large.OPTIMIZERS, key=lambda name: "fused" in name)  # as compiling takes long
+    return table(header, (partial(row, name) for name in names))
 
 
 def roots(device: torch.device, is_tiny: bool) -> int:
@@ -135,46 +141,50 @@ class InBfloat16(nn.Sequential):
 
 
 def race(device: torch.device, is_tiny: bool) -> int:
-    """A GPT learns the next byte of Python's standard library. Each has the best of three rates."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    train, held = (
-        torch.frombuffer(
-            bytearray(b"".join(f.read_bytes() for f in part)), dtype=torch.uint8
-        ).long()
-        for part in ([f for i, f in enumerate(files) if i % 20], files[::20])
-    )
-    width, depth, size, budget, length = (8, 1, 4, 4, 999) if is_tiny else (384, 4, 256, 240, None)
-    gpt = partial(models.GPT, 256, workloads.CONTEXT, width, depth)
-    texts = train[:length], held[: length or 200_000]
-    workload = workloads.next_token("stdlib", lambda: InBfloat16(gpt()), *texts, size, budget)
+    """A decoder of 11 million parameters races on one seed, by the method of the CPU's race.
+
+    Each rival is tuned just before its row, and the bare line takes AdamW's rate.
+    """
+    width, tokens, budget, depth = (8, 64, 4, 1) if is_tiny else (384, 8192, 200, 6)
+    plain = workloads.source_code("decoder", width, tokens, budget, depth)
+    validation = tuple(x[:2] for x in plain.validation) if is_tiny else plain.validation
+    workload = replace(plain, model=lambda: InBfloat16(plain.model()), validation=validation)
 
     @cache
-    def finished(name: str, lr: float, steps: int) -> tuple[float, float]:
-        run = Run(workload, CONTESTANTS[name], lr, steps, device=str(device))
+    def finished(name: str, steps: int, lr: float, **options: float) -> tuple[float, float]:
+        run = Run(workload, partial(CONTESTANTS[name], **options), lr, steps, device=str(device))
         return run.finish(), run.seconds
 
-    def best(name: str, steps: int) -> float:
-        return min((0.001, 0.003, 0.01), key=lambda lr: finished(name, lr, steps)[0])
+    @cache
+    def best(name: str) -> search.Options:
+        if name not in TUNED:
+            return best(BASELINE)
+        steps, start = budget // RACERS[name][0], START | RACERS[name][1]
+        names = TUNED[name][: 1 if is_tiny else None]
+        start = {key: start[key] for key in sorted(names)}
+        return search.tune(lambda **x: finished(name, steps, **x)[0], start, names)
 
     def row(name: str) -> list[str]:
-        target, baseline = finished(BASELINE, best(BASELINE, budget), budget)
-        first = budget if name == BASELINE else budget // 2
-        lr = best(name, first)
-        steps = search.cross(lambda n: finished(name, lr, n)[0], target, first, budget)
+        options, (target, baseline) = best(name), finished(BASELINE, budget, **best(BASELINE))
+        run, first = partial(finished, name, **options), budget // RACERS[name][0]
+        steps = (
+            budget if name == BASELINE else search.cross(lambda n: run(n)[0], target, first, budget)
+        )
         if math.isinf(steps):
-            return [name, f"{lr:g}", f"over {budget}", "", "missed"]
-        seconds = finished(name, lr, round(steps))[1]
-        return [name, f"{lr:g}", f"{steps:.0f}", f"{seconds:.1f}", f"{baseline / seconds:.2f}"]
+            return [name, str(options), f"over {budget}", "", "missed"]
+        seconds = run(round(steps))[1]
+        return [name, str(options), f"{steps:.0f}", f"{seconds:.1f}", f"{baseline / seconds:.2f}"]
 
     for name in RACERS:  # so that no timed run loads a kernel
-        finished(name, 0.001, 3)
-    header = ["optimizer", "lr", "steps to AdamW's loss", "seconds", "speed-up"]
+        finished(name, 3, 0.001)
+    header = ["optimizer", "options", "steps to AdamW's loss", "seconds", "speed-up"]
     return table(header, (partial(row, name) for name in RACERS))
 
 
 PARTS = {
-    "eager": partial(costs, compiles=False),
-    "compiled": partial(costs, compiles=True),
+    "gpt2": partial(costs, model=0),
+    "resnet": partial(costs, model=1),
+    "compiled": partial(costs, model=0, compiles=True),
     "roots": roots,
     "race": race,
 }

@@ -45,7 +45,6 @@ def start(name: str, size: Size) -> Run:
         train=(ids, ids.roll(1, 1)),
         validation=(ids, ids),
         criterion=workloads.token_loss,
-        loss="cross_entropy",
         batch_size=size.batch,
         budget=0,
     )
@@ -56,7 +55,7 @@ def settled(name: str, size: Size) -> Run:
     """A run that is at the start of one whole round of the settled intervals."""
     run = start(name, size)
     run.train(2)
-    for group in run.learner.optimizers[0].param_groups:
+    for group in run.optimizers[0].param_groups:
         group["step"] = 4 * Defaults().eigen_every - 1
     run.step_times.clear()
     return run

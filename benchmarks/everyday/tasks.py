@@ -172,9 +172,18 @@ def graph(sources: Sources) -> Task:
 
 
 def recommender(sources: Sources) -> Task:
-    ratings = workloads.factorization(users=600, items=400, ratings=60_000)
-    model = partial(networks.Recommender, 600, 400)
-    return supervised(model, ratings.train, ratings.validation, F.mse_loss, 400, 256)
+    """Noisy entries of a matrix of rank 8. User or item k is met as often as `1/(k + 50)`."""
+    generator, ratings, ids, factors = torch.Generator().manual_seed(0), 60_000, [], []
+    for count in 600, 400:
+        odds = 1 / (torch.arange(count) + 50)
+        ids.append(torch.multinomial(odds, ratings, True, generator=generator))
+        factors.append(torch.randn(count, 8, generator=generator)[ids[-1]])
+    noise = 0.1 * torch.randn(ratings, generator=generator)
+    data = torch.stack(ids, 1), torch.linalg.vecdot(*factors) / 8**0.5 + noise
+    train, validation = tuple(x[3000:] for x in data), tuple(x[:3000] for x in data)
+    return supervised(
+        partial(networks.Recommender, 600, 400), train, validation, F.mse_loss, 400, 256
+    )
 
 
 def forecaster(sources: Sources) -> Task:
@@ -269,7 +278,7 @@ def minilm(sources: Sources) -> Task:
     """All of MiniLM's weights and a new head learn BANKING77's intents."""
     if sources.banking77 is None:
         raise ValueError("The minilm task needs --banking77, the folder of its train.csv.")
-    intents = pretrained.finetune(sources.banking77)
+    intents = pretrained.finetune(sources.banking77, every=3)
     classes = int(intents.train[1].max()) + 1
 
     def model() -> nn.Module:

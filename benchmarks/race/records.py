@@ -1,7 +1,6 @@
 """The files in `tuned/`: for one workload, what each contestant's untimed runs found."""
 
 import json
-import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,30 +9,15 @@ from pathlib import Path
 @dataclass
 class Record:
     steps: int
-    """The length of the grid's runs."""
-    grid: dict[str, float] = field(default_factory=dict)
-    """The validation loss at each learning rate, with seed 0."""
+    """The length of the runs that tune."""
     options: dict[str, float] = field(default_factory=dict)
-    """The contestant's other arguments."""
-    decays: dict[str, float] = field(default_factory=dict)
-    """Where weight decay is tuned, the loss at each, at the first grid's best learning rate."""
-    losses: list[dict[str, float]] = field(default_factory=list)
-    """For each seed of the race, the loss of runs of several lengths at the best `lr`."""
+    """The best that are known, with `lr`. Tuning starts from these."""
+    trials: dict[str, float] = field(default_factory=dict)
+    """The validation loss under each set of options that was tried, with seed 0."""
+    losses: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each seed of the race, the loss of runs of several lengths with the best options."""
     crossings: list[float | None] = field(default_factory=list)
     """For each seed, the steps to AdamW's loss. None is a miss."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.steps, int):
-            raise ValueError(f"steps is {self.steps!r}, not a whole number")
-        tables = self.grid, self.options, self.decays, *self.losses
-        values = [x for table in tables for x in table.values()]
-        for value in values + [x for x in self.crossings if x is not None]:
-            if not isinstance(value, int | float) or math.isnan(value):
-                raise ValueError(f"{value!r} is not a number")
-
-    @property
-    def lr(self) -> float:
-        return float(min(self.grid, key=self.grid.__getitem__))
 
 
 def read(path: Path) -> dict[str, Record]:

@@ -1,29 +1,42 @@
-"""The two searches: for the best learning rate, and for the run length that reaches a loss."""
+"""The two searches: for the best options, and for the run length that reaches a loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-GRID_SIZE = 5
 LENGTH_RATIO = 1.25
-WEIGHT_DECAYS = 0.0, 0.03, 0.1, 0.3, 1.0
+
+Options = dict[str, float]
+
+_MULTIPLES = [2.0**power for power in range(-6, 9)]
+LADDERS: dict[str, Sequence[float]] = {
+    "lr": [float(f"{0.01 * 2 ** (index / 2):.2g}") for index in range(-24, 13)],
+    "momentum": (0.0, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98),
+    "embedding_rate": _MULTIPLES,
+    "head_rate": _MULTIPLES,
+    "weight_decay": (0.0, 0.1, 0.3, 1.0, 3.0, 10.0),
+}
+"""The values that each option may take. Learning rates are half an octave apart."""
 
 
-def grid_lr(index: int) -> float:
-    """The learning rates that anyone may use: half an octave apart, through 0.01."""
-    return float(f"{0.01 * 2 ** (index / 2):.2g}")
+def tune(loss_at: Callable[..., float], start: Options, names: Sequence[str]) -> Options:
+    """Move each named option in turn along its ladder, until neither neighbour is better.
 
-
-def tune(loss_at: Callable[[float], float], centre: float) -> dict[float, float]:
-    """The loss at each learning rate of a grid, which grows until its best point is inside it."""
-    middle = round(2 * math.log2(centre / 0.01))
-    indices = range(middle - GRID_SIZE // 2, middle + GRID_SIZE // 2 + 1)
-    losses = {index: loss_at(grid_lr(index)) for index in indices}
-    while (best := min(sorted(losses), key=losses.__getitem__)) in (min(losses), max(losses)):
-        if len(losses) == 4 * GRID_SIZE:
-            raise RuntimeError(f"No best learning rate inside the grid: {losses}")
-        index = best - 1 if best == min(losses) else best + 1
-        losses[index] = loss_at(grid_lr(index))
-    return {grid_lr(index): losses[index] for index in sorted(losses)}
+    `loss_at` takes the options by name. It is asked for some twice, and so should be cached.
+    """
+    best = start
+    for name in names:
+        ladder = LADDERS[name]
+        for direction in 1, -1:
+            place = ladder.index(best[name]) + direction
+            while 0 <= place < len(ladder):
+                trial = best | {name: ladder[place]}
+                # Where all runs diverge, the way out is down.
+                if not (
+                    loss_at(**trial) < loss_at(**best) or loss_at(**best) == -direction * math.inf
+                ):
+                    break
+                best, place = trial, place + direction
+    return best
 
 
 def cross(loss_after: Callable[[int], float], target: float, first: int, longest: int) -> float:

@@ -2,26 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
+from benchmarks.race.contestants import Contestant
 from benchmarks.race.workloads import Workload
-
-
-@dataclass(frozen=True)
-class Learner:
-    """What trains a model. `backward(inputs, targets)` replaces the loop's own two passes."""
-
-    optimizers: list[Optimizer]
-    backward: Callable[[Tensor, Tensor], None] | None = None
-
-
-Contestant = Callable[..., Learner]
-"""Takes the model, the workload and the learning rate, then any options by name."""
 
 
 def clock(device: torch.device) -> float:
@@ -51,10 +38,10 @@ class Run:
         torch.manual_seed(seed)
         self.workload, self.steps, self.device = workload, steps, torch.device(device)
         self.model = workload.model().to(self.device)
-        self.learner = contestant(self.model, workload, lr)
+        self.optimizers = contestant(self.model, lr)
         self.schedulers = [
             torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps))
-            for optimizer in self.learner.optimizers
+            for optimizer in self.optimizers
         ]
         self.batches = self._batches(torch.Generator().manual_seed(seed))
         self.step_times: list[float] = []
@@ -70,20 +57,17 @@ class Run:
             # Held by NumPy, so that it does not count toward a run's tensor memory.
             order = torch.randperm(len(inputs), generator=generator).numpy().copy()
             for rows in torch.from_numpy(order[: len(order) // size * size].reshape(-1, size)):
-                augmented = self.workload.augment(inputs[rows], generator)
-                yield augmented.to(self.device), targets[rows].to(self.device)
-
-    def _backward(self, inputs: Tensor, targets: Tensor) -> None:
-        self.workload.criterion(self.model(inputs), targets).backward()
+                batch = inputs[rows], targets[rows]
+                yield tuple(x.to(self.device) for x in batch)
 
     def train(self, steps: int) -> None:
         """Take `steps` steps and time each."""
         self.model.train()
-        backward = self.learner.backward or self._backward
         for _ in range(steps):
             start = clock(self.device)
             self.model.zero_grad()
-            backward(*next(self.batches))
+            inputs, targets = next(self.batches)
+            self.workload.criterion(self.model(inputs), targets).backward()
             for scheduler in self.schedulers:
                 scheduler.optimizer.step()
                 scheduler.step()
@@ -103,16 +87,10 @@ class Run:
 
     def finish(self) -> float:
         """The validation loss at the end of the schedule. A run that diverges is cut short."""
-        try:
-            while (left := self.steps - len(self.step_times)) > 0:
-                self.train(min(left, 25))
-                if not all(p.isfinite().all() for p in self.model.parameters()):
-                    return math.inf
-        except (torch.linalg.LinAlgError, ValueError):
-            # ASDL raises where a factor is not positive definite or a logit is not finite.
-            if self.learner.backward is None:
-                raise
-            return math.inf
+        while (left := self.steps - len(self.step_times)) > 0:
+            self.train(min(left, 25))
+            if not all(p.isfinite().all() for p in self.model.parameters()):
+                return math.inf
         return self.validate()
 
 

@@ -96,7 +96,8 @@ class CurvatureOptimizer(Optimizer):
             weight_decay: Decoupled, as in AdamW.
             amsgrad: Refused if true, as are `capturable` and `differentiable`.
             maximize: As in AdamW.
-            foreach: This and `fused` choose among AdamW's kernels, and so change nothing here.
+            foreach: It chooses among AdamW's kernels, and so changes nothing here.
+            fused: Whether an accelerator takes the step by `torch.compile`. A CPU never does.
             model: The model, when `params` is not.
             loss: `"cross_entropy"`, `"mse"`, `"bce_with_logits"`, `"nll"`, `"huber"`,
                 `"smooth_l1"`, or torch's module or function for one of them. For several heads, a
@@ -173,6 +174,7 @@ class CurvatureOptimizer(Optimizer):
         )
         self._planner = Planner(model, layer_types or {}, skip, process_group, shard)
         self._connect()
+        self._is_fused = bool(fused)
         self._momenta: dict[int, float] = {}
         """Each group's momentum, as it was last seen."""
         switches = {"amsgrad": amsgrad, "capturable": capturable, "differentiable": differentiable}
@@ -300,7 +302,7 @@ class CurvatureOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync_to_read()
-        ours = {key: vars(self)[key] for key in ("_objective", "_momenta")}
+        ours = {key: vars(self)[key] for key in ("_objective", "_momenta", "_is_fused")}
         ours |= {"_planner": copy.copy(self._planner), "_closed": self._collector.is_closed}
         state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
         return {**super().__getstate__(), **ours, "state": state}
@@ -351,7 +353,7 @@ class CurvatureOptimizer(Optimizer):
         if owners.are_used:
             owners.connect(plan.treatments, ranks := self._planner.placement.ranks)
         with full_precision(plan.devices, allow_tf32=not settings.is_natural):
-            plan.apply(settings.rule, owners.exchange)
+            plan.apply(settings.rule, owners.exchange, self._is_fused)
         if owners.are_used:
             owners.recall(self.state, ranks)
 

@@ -60,10 +60,8 @@ class Plan:
     @cached_property
     def buckets(self) -> list[Bucket]:
         def kind(matrix: TrainedMatrix) -> Hashable:
-            layer = matrix.layer
-            parameters = ((p.shape, self._place(p)) for p in layer.parameters)
-            geometry = type(layer), matrix.layout, layer.units, layer.is_bare
-            return matrix.owner, self.treatments[matrix], *geometry, *parameters
+            places = map(self._place, matrix.layer.parameters)
+            return matrix.owner, self.treatments[matrix], matrix.geometry, *places
 
         def bucket(members: list[TrainedMatrix]) -> Bucket:
             columns = zip(*(member.layer.parameters for member in members), strict=True)
@@ -115,7 +113,7 @@ class Plan:
         """Return the matrices to decompose in this step, each with its power."""
         due = {}
         for bucket in self.buckets:
-            power = bucket.power
+            power = bucket.power._replace(damping=float(bucket.group["damping"]))
             for matrix in bucket.members:
                 is_ready, is_stale = matrix.state["ready"], matrix.state["stale"]
                 is_outdated = is_ready and not matrix.preconditioner.is_made_for(power)
@@ -123,9 +121,11 @@ class Plan:
                     due[matrix] = power
         return due
 
-    def apply(self, rule: UpdateRule, exchange: Exchange) -> None:
+    def apply(self, rule: UpdateRule, exchange: Exchange, is_fused: bool) -> None:
         """Step every parameter that has a gradient: as AdamW does, if no bucket selects it."""
         buckets = [bucket for bucket in self.buckets if bucket.select()]
+        for bucket in buckets:
+            bucket.is_fused = is_fused and traits(bucket.members[0].parameter.device).compiles
         rule.step(buckets, exchange)
         exchange.share_weights(buckets)
         covered = {p for bucket in buckets for x in bucket.selected for p in x.parameters}

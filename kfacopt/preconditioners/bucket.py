@@ -1,9 +1,10 @@
 """Matrices that are alike take their step together, in one set of operations."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import reduce
 from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,24 +40,36 @@ class Bucket:
         self.members, self.subgroups, self.treatment = members, subgroups, treatment
         first = members[0]
         self.layer, self.owner, self.is_held = first.layer, first.owner, first.is_held
-        self.group, self.state = subgroups[0].group, State()
+        self.group, state = subgroups[0].group, State()
         for key in first.held_shapes():
-            whole = self.state[key] = torch.cat([member.state[key] for member in members])
+            whole = state[key] = torch.cat([member.state[key] for member in members])
             for member, view in zip(members, whole.chunk(len(members)), strict=True):
                 member.state[key] = view
-        self.preconditioner = copy.copy(first.preconditioner)
-        """This one has all the members' groups, end to end."""
-        self.preconditioner.state = self.state
-        self.preconditioner.groups *= len(members)
+        self.hold(state)
+        self.is_fused = False
+        """Whether this step is compiled."""
+        self.beta: Any = 0.0
+        """This step's coefficient of momentum. It is a tensor while a graph is traced."""
         self.selected: list[Subgroup] = []
         """The parameters that take this step."""
         self.norms: Sequence[Tensor] = ()
         """Those of this step's gradients and of the momenta before it, as `measure` gives them."""
         self._positions: list[int] = []
 
+    def hold(self, state: State) -> None:
+        """Take these tensors, and a preconditioner that has all the members' groups end to end."""
+        self.state, self.preconditioner = state, copy.copy(self.members[0].preconditioner)
+        self.preconditioner.state = state
+        self.preconditioner.groups *= len(self.members)
+
     @property
     def power(self) -> Power:
-        return Power(float(self.group["damping"]), *self.treatment.exponents)
+        return Power(self.group["damping"], *self.treatment.exponents)
+
+    @property
+    def form(self) -> Hashable:
+        """Buckets whose forms and tensors' shapes are equal take the same operations."""
+        return self.treatment._replace(reason=""), self.members[0].geometry, len(self.members)
 
     def owns_state(self) -> bool:
         """Return whether the members still hold its views. Offloading the state ends that."""

@@ -1,5 +1,6 @@
 """What the optimizer keeps for one matrix of parameters."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from numbers import Real
@@ -77,6 +78,12 @@ class TrainedMatrix:
         layer = self.layer
         flags = (layer.weight is not None) + 2 * (layer.bias is not None) + 4 * layer.transposed
         return 8 * layer.groups + flags
+
+    @property
+    def geometry(self) -> Hashable:
+        """Matrices that are equal in this are laid out alike."""
+        layer, shapes = self.layer, (p.shape for p in self.layer.parameters)
+        return type(layer), self.layout, layer.units, layer.is_bare, *shapes
 
     @property
     def role(self) -> Role:

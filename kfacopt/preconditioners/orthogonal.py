@@ -11,15 +11,16 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from kfacopt.devices import traits
 from kfacopt.estimation.factor import has_vocabulary
 from kfacopt.layers.discovery import WeightMatrix
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role, role_by_type
-from kfacopt.preconditioners import step_size, tables
+from kfacopt.preconditioners import fused, step_size, tables
 from kfacopt.preconditioners.bucket import Bucket, Exchange
 from kfacopt.preconditioners.curvature import Eigenbasis, Preconditioner, Roots, State
 from kfacopt.preconditioners.matrix import TrainedMatrix
-from kfacopt.preconditioners.polar import inverse_root, polar
+from kfacopt.preconditioners.polar import inverse_root, narrowed, polar
 from kfacopt.preconditioners.policy import SMALL_MODEL, Treatment, choose_treatment
 from kfacopt.preconditioners.rule import UpdateRule
 from kfacopt.preconditioners.subgroup import Subgroup
@@ -60,12 +61,10 @@ class Orthogonal(UpdateRule):
         def kept(weights: WeightMatrix) -> TrainedMatrix:
             layer, weight = weights.layer, weights.layer.parameters[0]
             saved, is_table = state[weight], isinstance(layer, Embedding)
-            is_optional, is_adapter = (
-                chooses and (is_table or size > SMALL_MODEL),
-                weight in adapters,
-            )
+            is_costly = size > SMALL_MODEL and traits(weight.device).is_thrifty
+            is_optional, is_adapter = chooses and (is_table or is_costly), weight in adapters
             if saved.get("offered"):
-                # Both depend on what is frozen and what has been called, which a resume may change.
+                # A resume may change the device, what is frozen, and what has been called.
                 is_optional, is_adapter = (
                     saved.get("optional", is_optional),
                     saved.get("is_adapter", is_adapter),
@@ -102,8 +101,12 @@ class Orthogonal(UpdateRule):
         if row_wise := [bucket for bucket in buckets if bucket.treatment.is_row_wise]:
             tables.step(row_wise, exchange)
         others = [bucket for bucket in buckets if not bucket.treatment.is_row_wise]
-        for _, subgroup, steps in exchange.steps(others, _momentum, self._sized_step):
-            subgroup.descend(steps)
+        for bucket in others:
+            bucket.beta = _beta(bucket)
+        whole = [bucket for bucket in others if bucket.is_fused and fused.can_move(bucket)]
+        for bucket in whole:
+            fused.call(self._move_alone, bucket, moves=True)
+        self._move([bucket for bucket in others if bucket not in whole], exchange)
 
     def direction(self, bucket: Bucket, momentum: Tensor) -> Tensor:
         """Return the step up to its length, as a new tensor. Both are `[K·G, O, I]`."""
@@ -113,8 +116,17 @@ class Orthogonal(UpdateRule):
             return bucket.preconditioner.apply(momentum, bucket.power)
         return _balanced(momentum, bucket.power.damping)
 
+    def _move(self, buckets: Sequence[Bucket], exchange: Exchange) -> None:
+        for _, subgroup, steps in exchange.steps(buckets, _momentum, self._sized_step):
+            subgroup.descend(steps)
+
+    def _move_alone(self, bucket: Bucket) -> None:
+        self._move([bucket], Exchange())
+
     def _sized_step(self, bucket: Bucket, momentum: Tensor) -> Tensor:
-        return step_size.sized(bucket, self.direction(bucket, momentum), momentum, _beta(bucket))
+        if bucket.is_fused:
+            return fused.call(self._sized_step, bucket, momentum)  # type: ignore[no-any-return]
+        return step_size.sized(bucket, self.direction(bucket, momentum), momentum)
 
 
 class Normalized(Orthogonal):
@@ -124,7 +136,7 @@ class Normalized(Orthogonal):
 
 
 def _momentum(bucket: Bucket, subgroup: Subgroup) -> Sequence[Tensor]:
-    return subgroup.nesterov(_beta(bucket))
+    return subgroup.nesterov(bucket.beta)
 
 
 def _beta(bucket: Bucket) -> float:
@@ -164,5 +176,7 @@ def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
     if height is not None:
         step = short.multiply(polar(whole, height, partner=half).mT)
         return curvature.cropped(step if tall else step.mT)
-    mixing = short.multiply(inverse_root(whole.bmm(half.mT)))
-    return curvature.cropped(whole.mT.bmm(mixing) if tall else mixing.mT.bmm(whole))
+    whole, half = narrowed(whole), narrowed(half)
+    mixing = narrowed(short.multiply(inverse_root(whole.bmm(half.mT)).to(momentum.dtype)))
+    step = whole.mT.bmm(mixing) if tall else mixing.mT.bmm(whole)
+    return curvature.cropped(step).to(momentum.dtype)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kfacopt.devices import traits
 from kfacopt.estimation.factor import ALIGNMENT
 
 ROUNDS = (
@@ -21,6 +22,11 @@ Polar Express (Amsel et al., 2025). Together they take that range to within 4% o
 
 _ALIGNED_HEIGHT = 128
 """Lower bands are too little work to be worth aligning for tensor cores."""
+
+
+def narrowed(x: Tensor) -> Tensor:
+    """Return x in the precision that its device takes `polar`'s products in."""
+    return x.to(traits(x.device).polar_dtype) if x.dtype == torch.float32 else x
 
 
 def inverse_root(gram: Tensor) -> Tensor:
@@ -51,7 +57,8 @@ def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -
     """
     count, rows, columns = x.shape
     if height is None:
-        return inverse_root(x @ x.mT) @ x if rows <= columns else x @ inverse_root(x.mT @ x)
+        y = narrowed(x)
+        return (inverse_root(y @ y.mT) @ y if rows <= columns else y @ inverse_root(y.mT @ y)).to(x)
     parts = bands(x, height)
     gram = parts.bmm((parts if partner is None else bands(partner, height)).mT)
     return _scaled_inverse_root(gram).bmm(parts).view(count, -1, parts.shape[2])[:, :rows, :columns]

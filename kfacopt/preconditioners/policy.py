@@ -28,8 +28,11 @@ STEP_RMS = {Role.HIDDEN: 0.7, Role.HEAD: 0.7, Role.EMBEDDING: 2.8}
 LEAST_STEP_RMS = 0.3
 """Of a hidden matrix with few rows, and of an adapter's, whose two matrices move one product."""
 
-LEAST_ROWS = 512
-"""A batch counts as this many, so that a narrow matrix keeps its size."""
+BASE_RANK, MOST_GAIN = 32, 2.0
+"""A step of this rank has its role's size, and one of a higher rank up to so many times that."""
+
+NARROW = 64
+"""A matrix up to this width keeps its role's size in the smallest batch."""
 
 
 class Treatment(NamedTuple):
@@ -82,15 +85,23 @@ def choose_treatment(matrix: TrainedMatrix) -> Treatment:
 
 
 def _step_rms(matrix: TrainedMatrix, rows: int) -> float:
-    """Return the size of the matrix's step. It depends on no choice that is made for its cost."""
+    """Return the size of the matrix's step. It depends on no choice that is made for its cost.
+
+    AdamW's step is nearly of rank 1, so its `lr` falls as a model widens. A step that is spread
+    over r directions has as large a spectral norm with `√r` times the entries' size. Only those
+    directions count that the batch has rows enough to tell from noise.
+    """
     size = STEP_RMS[matrix.role]
     if matrix.is_adapter:
         return LEAST_STEP_RMS
-    if matrix.role is not Role.HIDDEN or matrix.layer.sliding:
+    if matrix.role is Role.HEAD or matrix.layer.sliding:
         return size
-    # With few rows for its width, most of the directions that `polar` raises are noise.
-    enough = ROWS_PER_WIDTH * min(matrix.layer.shape[1:])
-    return max(size * math.sqrt(min(1, max(rows, LEAST_ROWS) / enough)), LEAST_STEP_RMS)
+    width = min(matrix.layer.shape[1:])
+    gain = min(math.sqrt(min(width, rows / ROWS_PER_WIDTH) / BASE_RANK), MOST_GAIN)
+    if gain >= 1 or matrix.role is Role.EMBEDDING:
+        return size * max(gain, 1)
+    # In a small batch, most of the directions that `polar` raises in a wide matrix are noise.
+    return max(size * math.sqrt(min(1, NARROW / width)), LEAST_STEP_RMS)
 
 
 def _within_cost(treatment: Treatment, layer: Layer, rows: int) -> Treatment:

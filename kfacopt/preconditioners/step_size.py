@@ -17,8 +17,10 @@ from torch.linalg import vector_norm
 
 from kfacopt.layers.base import Layer
 from kfacopt.layers.embedding import Embedding
+from kfacopt.layers.roles import Role
 from kfacopt.preconditioners.bucket import Bucket
 from kfacopt.preconditioners.curvature import State
+from kfacopt.preconditioners.policy import STEP_RMS
 
 RATE, THRESHOLD = 0.05, 0.5
 """The share grows while three steps in four agree, as in delta-bar-delta (Jacobs, 1988).
@@ -46,7 +48,7 @@ def new_state(layer: Layer) -> State:
     return {"history": (layer.separate_layers, 3)}
 
 
-def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> Tensor:
+def sized(bucket: Bucket, direction: Tensor, momentum: Tensor) -> Tensor:
     """Turn the direction into the step over `lr`, in place. Both are `[K·G, O, I]`, as M is."""
     units = len(bucket.members) * bucket.layer.units, -1
     parts, momentum_parts = direction.unflatten(0, units), momentum.unflatten(0, units)
@@ -60,14 +62,16 @@ def sized(bucket: Bucket, direction: Tensor, momentum: Tensor, beta: float) -> T
     # A matrix's units, such as a convolution's groups, have one history and lengths of their own.
     by_matrix = totals.view(len(history), -1)
     whole = by_matrix if by_matrix.shape[1] == 1 else by_matrix.sum(1)
-    squared_scale, share = _scale_and_share(history, bucket.norms, whole.flatten(), beta)
+    squared_scale, share = _scale_and_share(history, bucket.norms, whole.flatten(), bucket.beta)
     # The length of a step whose free entries have a root mean square of `scale / SLACK`.
     wanted = free_entries.view_as(by_matrix).mul_(squared_scale.unsqueeze(1)).sqrt_()
     of_momentum = _balance(columns, totals).mul_((wanted * share.unsqueeze(1)).view_as(totals))
     of_direction = wanted.view_as(totals).div_(vector_norm(parts, dim=(1, 2, 3), keepdim=True))
     parts.mul_(of_direction.nan_to_num_(0, 0).mul_(SLACK * bucket.treatment.step_rms))
     parts.addcmul_(momentum_parts, of_momentum.nan_to_num_(0, 0), value=SLACK * LONGER)
-    return _cap_tokens(direction) if isinstance(bucket.layer, Embedding) else direction
+    if isinstance(bucket.layer, Embedding):
+        _cap_tokens(direction, max(1, bucket.treatment.step_rms / STEP_RMS[Role.EMBEDDING]))
+    return direction
 
 
 def _balance(columns: Tensor, totals: Tensor) -> Tensor:
@@ -111,17 +115,17 @@ def _scale_and_share(
     seen = of_gradient.sign()
     mean_square.lerp_(of_gradient, seen / count.add_(seen).clamp(1, MEMORY))
     # M = (1 − β²) g + β² m, so the law of cosines gives ⟨g, m⟩ without a pass over them.
-    cross = of_nesterov.sub(of_gradient, alpha=(1 - beta**2) ** 2)
-    cross.addcmul_(before, before, value=-(beta**4))
-    agreement = cross.div_(before).nan_to_num_(0, 0, 0).sign_()
-    share.addcmul_(agreement.sub_(THRESHOLD), seen, value=RATE * (beta > 0)).clamp_(0, 1)
+    rest = of_nesterov - (1 - beta**2) ** 2 * of_gradient
+    # Where there is no momentum, the division leaves a sign of 0.
+    agreement = rest.div_(beta**4 * before).sub_(before).nan_to_num_(0, 0, 0).sign_()
+    share.addcmul_(agreement.sub_(THRESHOLD), seen, value=RATE).clamp_(0, 1)
     return (of_nesterov / mean_square).clamp_max_(SLACK**-2).mul_(seen), share
 
 
-def _cap_tokens(direction: Tensor) -> Tensor:
-    """Clip each token's step to `TOKEN_CAP`, in place.
+def _cap_tokens(direction: Tensor, gain: float) -> None:
+    """Clip each token's step to `TOKEN_CAP` times the gain that its table has, in place.
 
     Without that, a batch's few tokens would share a step that is sized for the whole table.
     """
-    cap = TOKEN_CAP * math.sqrt(direction.shape[1])
-    return direction.mul_(cap / vector_norm(direction, dim=1, keepdim=True).clamp_min_(cap))
+    cap = TOKEN_CAP * gain * math.sqrt(direction.shape[1])
+    direction.mul_(cap / vector_norm(direction, dim=1, keepdim=True).clamp_min_(cap))

@@ -31,6 +31,8 @@ class Subgroup(NamedTuple):
     numbers: Sequence[int]
     """Where each is among all of the optimizer's."""
     is_sharded: bool
+    is_traced: bool = False
+    """Whether its settings are tensors of a graph, which foreach operations do not take."""
 
     def with_gradients(self, wanted: Iterable[bool]) -> "Subgroup":
         """Return those of the wanted parameters that have a gradient."""
@@ -55,6 +57,8 @@ class Subgroup(NamedTuple):
     def nesterov(self, beta: float) -> Sequence[Tensor]:
         """Update the momenta, and return Nesterov's look-ahead in new tensors."""
         grads, momenta = self.gradients(), self.momenta()
+        if self.is_traced:
+            return [g.lerp(m.lerp_(g, 1 - beta), beta) for g, m in zip(grads, momenta, strict=True)]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
         return torch._foreach_lerp(grads, momenta, beta)
 
@@ -82,7 +86,12 @@ class Subgroup(NamedTuple):
         self, directions: Sequence[Tensor], size: float = 1.0, scales: Sequence[Tensor] = ()
     ) -> None:
         """Apply decoupled weight decay, then subtract `lr · size · directions · scales`."""
-        lr, decay = float(self.group["lr"]), self.group["weight_decay"]
+        lr, decay = self.group["lr"], self.group["weight_decay"]
+        if self.is_traced:
+            for weight, direction in zip(self.parameters, directions, strict=True):
+                weight.copy_(weight * (1 - lr * decay) - lr * size * direction)
+            return
+        lr = float(lr)
         weights = targets = self.local(self.parameters)
         dtype = working_dtype(weights[0])
         if is_narrow := weights[0].is_floating_point() and weights[0].dtype != dtype:

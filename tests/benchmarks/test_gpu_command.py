@@ -17,14 +17,14 @@ needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.11", reason="to s
 @needs_recent_torch
 def test_the_gpu_command_on_a_cpu(tmp_path):
     options = ["--device", "cpu", "--tiny", "--out", str(tmp_path / "gpu.md")]
-    assert gpu.main([*options, "--parts", "tests", "eager"]) == 0
+    assert gpu.main([*options, "--parts", "tests", "gpt2"]) == 0
     report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
     assert report.startswith("# cpu, torch")
-    assert report.count("| kfac |") == 2
+    assert report.count("| kfac") == 2
 
 
 @needs_recent_torch
-@pytest.mark.parametrize("part", ["compiled", "roots", "race"])
+@pytest.mark.parametrize("part", ["compiled", "resnet", "roots", "race"])
 def test_the_gpu_commands_other_parts(part, monkeypatch, capsys):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
@@ -57,3 +57,8 @@ def test_a_failure_is_in_the_report_though_a_later_test_hangs(tmp_path, monkeypa
     lines = []
     gpu.run(*gpu.parts("cuda", False)["tests"], lines.append)
     assert "the cause" in "\n".join(lines)
+
+
+def test_the_parts_fit_the_time():
+    *certain, _ = gpu.parts("cuda", False).values()
+    assert sum(limit for _, limit in certain) <= gpu.SECONDS < 600

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command_line
-from benchmarks import demo, tables
+from benchmarks import demo, models, tables
 from benchmarks.race import records, search, workloads
 from benchmarks.race.bench import Bench
 from benchmarks.race.contestants import CONTESTANTS
@@ -18,9 +18,14 @@ pytestmark = pytest.mark.float32
 
 
 @pytest.mark.parametrize("best", [0.00031, 0.01, 0.16])
-def test_the_grid_grows_until_its_best_point_is_inside(best):
-    losses = search.tune(lambda lr: math.log(lr / best) ** 2, centre=0.01)
-    assert min(losses) < min(losses, key=losses.get) == best < max(losses)
+def test_tuning_climbs_each_ladder_and_returns_to_the_rate(best):
+    def loss(lr, momentum):
+        # The best rate depends on the momentum, and the first rates diverge.
+        shifted = best * (1 if momentum == 0.65 else 2)
+        return math.inf if lr > 0.2 else math.log(lr / shifted) ** 2 + 999 * (momentum - 0.65) ** 2
+
+    found = search.tune(loss, {"lr": 0.45, "momentum": 0.9}, ["lr", "momentum", "lr"])
+    assert found == {"lr": best, "momentum": 0.65}
 
 
 @pytest.mark.parametrize("first", [1, 50, 333, 900])
@@ -46,54 +51,55 @@ def test_a_search_ends_on_noisy_or_diverging_runs():
 
 
 def test_tune_then_search_then_race(stripes, tmp_path, monkeypatch, capsys):
-    small = replace(workloads.augmented(stripes), budget=6, batch_size=8)
+    small = replace(workloads.cnn(stripes), budget=6, batch_size=8)
     small = replace(small, validation=tuple(x[:16] for x in small.validation))
-    monkeypatch.setitem(command_line.WORKLOADS, "augmented", (lambda: small, None))
+    monkeypatch.setitem(command_line.WORKLOADS, "cnn", (lambda: small, None))
     monkeypatch.setattr(tables, "FOLDER", tmp_path)
-    options = ["--workloads", "augmented", "--contestants", "adamw", "kfac"]
+    options = ["--workloads", "cnn", "--contestants", "adamw", "kfac"]
     options += ["--tuned", str(tmp_path)]
     command_line.main(["tune", *options])
-    assert list(records.read(tmp_path / "augmented.json")) == ["adamw", "kfac"]
+    assert list(records.read(tmp_path / "cnn.json")) == ["adamw", "kfac"]
     with pytest.raises(SystemExit):
         command_line.main(["race", *options])
     assert "Run `search` first" in capsys.readouterr().err
-    command_line.main(["compare", *options])
-    assert all("6" in x for x in records.read(tmp_path / "augmented.json")["kfac"].losses)
     command_line.main(["search", *options])
     command_line.main(["race", *options])
     *_, baseline, rival = capsys.readouterr().out.splitlines()
-    assert "| 1.00 (1.00 to 1.00) | 1.00 |" in baseline
-    assert rival.startswith("| augmented | kfac |")
+    assert "| 6 | 1.00 | 1.00 | 1.00 |" in baseline
+    assert rival.startswith("| cnn | kfac |")
     assert [f"| {' | '.join(row[:-1])} |" for row in tables.read("race")[1:]] == [baseline, rival]
 
 
-def test_muons_decay_is_tuned_and_the_untuned_kfac_takes_adamws_lr(stripes, tmp_path, monkeypatch):
-    def loss(self, name, record, steps, seed, lr):
-        decay = record.options.get("weight_decay", 0.3)
-        # Muon's best rate depends on its decay, so the grid has to be searched again.
-        best = {"adamw": 0.005, "muon": 0.04 if decay == 0.3 else 0.02}.get(name, 1)
-        return math.log(lr / best) ** 2 + 100 * (decay - 0.3) ** 2
+def test_the_rivals_are_tuned_and_the_bare_line_takes_adamws_lr(stripes, tmp_path, monkeypatch):
+    best = {"lr": 0.04, "momentum": 0.65, "head_rate": 0.25, "weight_decay": 0.3}
 
-    monkeypatch.setattr(Bench, "_loss", loss)
-    list(Bench(workloads.cnn(stripes), tmp_path).tune(["adamw", "muon", "kfac-untuned"], 5, 0.01))
-    found = records.read(tmp_path / "cnn.json")
-    assert (found["muon"].lr, found["muon"].options) == (0.04, {"weight_decay": 0.3})
-    assert found["kfac-untuned"].lr == 0.005
+    def loss(self, name, options, steps, seed):
+        return sum(abs(value - best[key]) for key, value in options.items())
+
+    monkeypatch.setattr(Bench, "_finish", loss)
+    list(Bench(workloads.cnn(stripes), tmp_path).tune(list(CONTESTANTS)))
+    found = {name: x.options for name, x in records.read(tmp_path / "cnn.json").items()}
+    assert found["muon-tuned"] == found["adamw-tuned"] == best
+    assert found["kfac"] == found["adamw"] == {"lr": 0.04}
 
 
-@pytest.mark.parametrize(
-    "fields", ['"steps": "9"', '"steps": 9, "grid": {"0.01": NaN}', '"steps": 9, "option": {}']
-)
-def test_a_mistyped_record_is_refused(fields, tmp_path):
-    (tmp_path / "cnn.json").write_text(f'{{"adamw": {{{fields}}}}}')
+def test_a_mistyped_record_is_refused(tmp_path):
+    (tmp_path / "cnn.json").write_text('{"adamw": {"steps": 9, "option": {}}}')
     with pytest.raises(ValueError, match=r"cnn\.json is damaged"):
         records.read(tmp_path / "cnn.json")
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("name", ["sgd", "muon", "soap", "singd", "asdl"])
-def test_a_peer_trains_every_parameter(name, stripes):
-    if name == "muon" and not hasattr(torch.optim, "Muon"):
+def test_the_embeddings_and_the_head_have_rates_of_their_own():
+    model = models.GPT(9, 4, width=8, depth=1)
+    (optimizer,) = CONTESTANTS["adamw-tuned"](model, 1.0, embedding_rate=4, head_rate=0.5)
+    rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
+    layers = model.tokens, model.positions, model.norm, model.head
+    assert [rates[layer.weight] for layer in layers] == [4, 4, 1, 0.5]
+
+
+@pytest.mark.parametrize("name", CONTESTANTS)
+def test_a_contestant_trains_every_parameter(name, stripes):
+    if name == "muon-tuned" and not hasattr(torch.optim, "Muon"):
         pytest.skip("needs torch 2.9")
     workload = replace(workloads.cnn(stripes), batch_size=16)
     run = Run(workload, CONTESTANTS[name], lr=0.01, steps=3)

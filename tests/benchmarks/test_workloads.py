@@ -1,30 +1,22 @@
-"""The benchmarks' models, augmentation and readers of data."""
+"""The benchmarks' workloads and readers of data."""
 
 import gzip
 
 import pytest
 import torch
 
-from benchmarks import data, models
+from benchmarks import data
 from benchmarks.race import pretrained, workloads
 
 pytestmark = pytest.mark.float32
 
 
-def test_llama_is_causal_and_knows_the_order_of_its_tokens():
-    model, ids = models.llama(vocabulary=9, depth=1), torch.tensor([[1, 2, 3, 4], [2, 1, 3, 5]])
-    logits = model(ids)
-    torch.testing.assert_close(model(ids[:, :3]), logits[:, :3])
-    assert not torch.allclose(logits[0, 2], logits[1, 2], atol=1e-3)
-
-
-def test_augmentation_moves_and_mirrors_each_image():
-    image = torch.zeros(1, 1, 9, 9)
-    image[..., 4, 2] = 1
-    moved = workloads.shift_and_flip(image.expand(999, -1, -1, -1), torch.Generator())
-    assert (moved.sum((1, 2, 3)) == 1).all()
-    places = {(row, column) for _, _, row, column in moved.nonzero().tolist()}
-    assert places == {(row, column) for row in range(2, 7) for column in range(9)}
+def test_the_decoders_text_is_longer_than_any_run_and_its_targets_are_the_next_bytes():
+    workload = workloads.source_code("decoder", 8, tokens=32_768, budget=120)
+    inputs, targets = workload.train
+    assert len(inputs) > 1.5 * workload.batch_size * workload.budget
+    assert torch.equal(inputs[:99, 1:], targets[:99, :-1])
+    assert workload.validation[0].shape == (256, 64)
 
 
 LABELS = b"\0\0\x08\x01\0\0\0\x05abcde"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kfacopt import KFAC
+from kfacopt import KFAC, devices
 from kfacopt.preconditioners import orthogonal, policy, step_size
 from kfacopt.preconditioners.curvature import shrinkage
 from kfacopt.privacy.wrapped import check_state
@@ -258,3 +258,19 @@ def test_shrinking_brings_a_factor_nearer_to_the_truth(rows):
         return (ratios - ratios.log() - 1).sum()
 
     assert loss(found) < (0.5 if rows < 100 else 1.5) * loss(values)
+
+
+@pytest.mark.parametrize("first", ["CPU", "ACCELERATOR"])
+def test_only_a_cpu_is_thrifty_and_a_resume_elsewhere_keeps_the_choice(first, large, monkeypatch):
+    kinds = {"CPU": devices.CPU, "ACCELERATOR": devices.ACCELERATOR}
+    model, saved = mlp(30, 24, 3), None
+    for name in sorted(kinds, key=lambda name: name != first):
+        monkeypatch.setattr(devices, "CPU", kinds[name])
+        optimizer = KFAC(model)
+        if saved is not None:
+            optimizer.load_state_dict(saved)
+        train(model, optimizer, regression(3, 64, 30, 3), F.mse_loss)
+        assert ("8 rows at a time" in str(optimizer.summary())) == (first == "CPU")
+        assert bool(optimizer.state[model[0].weight]["collections"]) == (first != "CPU")
+        saved = optimizer.state_dict()
+        optimizer.close()

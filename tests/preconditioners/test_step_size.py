@@ -76,13 +76,14 @@ def test_a_gradient_of_zero_or_too_large_to_square_takes_no_step_and_stalls_none
 
 @pytest.mark.parametrize("rows", [4, 64, 1024])
 def test_the_size_is_the_same_in_a_small_and_a_large_model_at_every_step(rows, monkeypatch):
-    monkeypatch.setattr(policy, "LEAST_ROWS", 0)
+    monkeypatch.setattr(policy, "NARROW", 4)
+    monkeypatch.setattr(policy, "BASE_RANK", 8)
     gradient, sizes = torch.randn(16, 20), []
     for small_model in 2**20, 0:
         monkeypatch.setattr(orthogonal, "SMALL_MODEL", small_model)
         steps = steps_under([gradient * (-1) ** step for step in range(100)], rows)
         sizes += [rms(step).item() for step in steps]
-    assert sizes == pytest.approx([{4: 0.3, 64: 0.7 * 0.5**0.5, 1024: 0.7}[rows]] * 200)
+    assert sizes == pytest.approx([{4: 0.35, 64: 0.7, 1024: 0.7 * 2**0.5}[rows]] * 200)
 
 
 MASKS = {
@@ -144,3 +145,16 @@ def test_an_ill_conditioned_regression_still_converges_further_than_under_adamw(
         optimizer.register_step_post_hook(lambda *_, schedule=schedule: schedule.step())
         ends.append(train(model, optimizer, batches, F.mse_loss)[-1])
     assert ends[0] < ends[1] / 10
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "hidden", "embedding"),
+    [(16, 4096, 0.7, 2.8), (64, 512, 0.99, 3.96), (256, 4096, 1.4, 5.6), (256, 64, 0.35, 2.8)],
+)
+def test_the_size_grows_with_the_width_as_far_as_the_rows_allow(width, rows, hidden, embedding):
+    model = nn.Sequential(nn.Embedding(300, width), nn.Linear(width, width), nn.Linear(width, 2))
+    optimizer = KFAC(model)
+    model(torch.randint(300, (rows,))).square().sum().backward()
+    optimizer.step()
+    sizes = [treatment.step_rms for treatment in optimizer._planner.plan.treatments.values()]
+    assert sizes == pytest.approx([embedding, hidden, 0.7], rel=0.01)
