@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils import data
 
 from kfacopt.containers import call_model, logits_in, map_leaves
 from kfacopt.curvature.loss import DatasetLoss
@@ -20,6 +20,7 @@ from kfacopt.devices import working_dtype
 
 _QUIET_SECONDS = 5.0
 _IGNORED = -100
+_RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 _UNORDERED = (
     "The loader's sampler picks examples in an order of its own, so a score's place would not "
     "identify its example. Pass a DataLoader of a Subset, with shuffle=False."
@@ -65,7 +66,7 @@ class Reader:
                 return named | {
                     "labels": target
                 }, target  # from which it makes its decoder's inputs
-        if (isinstance(batch, Mapping) or is_copy) and counted[:, 1:].any():
+        if (isinstance(batch, Mapping) or is_copy) and counted.any():
             if self._is_causal is None:
                 self._is_causal = self._shifts_labels(named, target)
             target = _shifted(target) if self._is_causal else target
@@ -101,11 +102,13 @@ class Reader:
         except TypeError:
             return False
         output = self._model(**inputs, labels=labels)
-        logits, loss = logits_in(output), getattr(output, "loss", None)
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        logits = logits_in(output)
         if logits is None or loss is None or logits.shape[:-1] != labels.shape:
             return False
         rows = logits.flatten(0, 1).to(working_dtype(logits))
         same, later = (F.cross_entropy(rows, x.flatten()) for x in (labels, _shifted(labels)))
+        later, loss = later.nan_to_num(), loss.nan_to_num()  # a lone token has no next one
         return bool((later - loss).abs() < (same - loss).abs())
 
 
@@ -115,21 +118,23 @@ def _shifted(labels: Tensor) -> Tensor:
 
 def in_order(batches: Iterable[Any]) -> Iterable[Any]:
     """Return the batches. If a `DataLoader` shuffles them, return one in its data set's order."""
-    if not isinstance(batches, DataLoader) or isinstance(batches.dataset, IterableDataset):
+    loader: Any = getattr(batches, "iterable", batches)  # under which tqdm keeps it
+    if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
         return batches
-    loader: Any = batches
-    size = loader.batch_size
+    size, sampler = loader.batch_size, loader.sampler
     if size is None and loader.batch_sampler is not None:
-        size, indices = len(next(iter(loader.batch_sampler))), [*chain(*loader.batch_sampler)]
+        sampler = loader.batch_sampler
+        size, indices = len(next(iter(sampler))), [*chain(*sampler)]
     else:
-        indices = [] if isinstance(loader.sampler, SequentialSampler) else [*loader.sampler]
-    is_random = isinstance(loader.sampler, RandomSampler)
+        indices = [*sampler]
+    # A few random picks, or a sampler's one whole batch, may look sorted.
+    is_random = isinstance(getattr(sampler, "sampler", sampler), _RANDOM) or not loader.in_order
     if not is_random and all(first < second for first, second in pairwise(indices)):
         return batches
     if sorted(indices) != list(range(len(loader.dataset))):
         raise ValueError(_UNORDERED)
-    options = {key: getattr(loader, key) for key in ("collate_fn", "num_workers", "pin_memory")}
-    return DataLoader(loader.dataset, size, **options)
+    keys = "collate_fn", "num_workers", "pin_memory", "worker_init_fn"
+    return data.DataLoader(loader.dataset, size, **{key: getattr(loader, key) for key in keys})
 
 
 class Peeked:

@@ -137,12 +137,13 @@ class GradientReader(GradientStatistic):
         u, z = torch.zeros_like(logits, requires_grad=True), logits.detach().requires_grad_()
         loss = replace(self._loss, name=self._loss.name.replace("nll", "cross_entropy"), unit=1.0)
         (slope,) = grad(loss.sample_losses(z, target).sum(), z, create_graph=True)
-        with collection_of(self._model).engine.backward.paused():
+        backward = collection_of(self._model).engine.backward
+        with backward.sending([logits.grad_fn]), backward.paused():
             pulled = grad(logits, self.parameters, u, create_graph=True)
-            flat = torch.cat([x.flatten().to(total) for x in pulled])
+            flat = torch.cat([x.to_dense().flatten().to(total) for x in pulled])
             for vector, row in zip(vectors, total, strict=True):
                 parts = grad(logits, self.parameters, grad(slope, z, grad(flat, u, vector)))
-                row += torch.cat([x.flatten().to(row) for x in parts])
+                row += torch.cat([x.to_dense().flatten().to(row) for x in parts])
 
     def _absorb(self, batch: Batch) -> None:
         self._receive(batch)

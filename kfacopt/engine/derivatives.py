@@ -77,6 +77,7 @@ def _through_product(layer: Layer, attach: Hook, dy: Tensor, dx: Tensor) -> Tens
 def _through_norm(layer: Layer, x: Tensor, attach: Hook, dy: Tensor, dx: Tensor) -> Tensor:
     """Return dx anew, with the scale taken out of the norm's kernel as a product of its own."""
     weight, bias = layer.parameters[0], getattr(layer.module, "bias", None)
+    x = x.view_as(x)  # or the pass below would run the user's hooks on x once more
     fixed = {} if bias is None else {"bias": bias.detach()}
     y, ones, zeros = (
         forward_with(layer.module, x, weight=value, **fixed)

@@ -1,7 +1,7 @@
 """Computes the Jacobian of residuals in the parameters, by as few backward passes as they allow."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 
 import torch
 from torch import Tensor, nn
@@ -42,9 +42,11 @@ def jacobian(
     for term, rows in zip(terms, whole.split(counts), strict=True):
         if term.requires_grad and term.numel():
             columns = dict(zip(parameters, rows.split(sizes, dim=1), strict=True))
-            if recorder is not None:
-                _fill_from_layers(columns, torch.atleast_1d(term), recorder)
-            with nullcontext() if recorder is None else recorder.engine.backward.paused():
+            with ExitStack() as stack:
+                if recorder is not None:
+                    _fill_from_layers(columns, torch.atleast_1d(term), recorder)
+                    stack.enter_context(recorder.engine.backward.sending([term.grad_fn]))
+                    stack.enter_context(recorder.engine.backward.paused())
                 if wrong := _mistaken(columns, term.flatten()):
                     _fill_by_batched_passes({p: columns[p] for p in wrong}, term.flatten())
     return whole
@@ -78,7 +80,7 @@ def _mistaken(columns: Mapping[Tensor, Tensor], residuals: Tensor) -> list[Tenso
     error, size = torch.stack(errors), torch.stack(sizes)
     # A gradient that should be zero is all rounding error, which is of the others' size.
     eps = max(torch.finfo(x.dtype).eps for x in (residuals, *columns))
-    is_right = error <= eps**0.5 * size + 100 * eps * size.max() * (size > 0)
+    is_right = error <= eps**0.5 * size + 100 * eps * size.nan_to_num(0, 0).max() * (size > 0)
     return [p for p, right in zip(columns, is_right.tolist(), strict=True) if not right]
 
 
@@ -105,5 +107,9 @@ def _unit_passes(y: Tensor, inputs: list[Tensor]) -> Iterator[tuple[slice, Seque
     for start in range(0, len(y), _BATCHED_PASSES):
         units = y.new_zeros(min(_BATCHED_PASSES, len(y) - start), len(y))
         units.diagonal(start).fill_(1)
-        grads = torch.autograd.grad(y, inputs, units, retain_graph=True, is_grads_batched=True)
+        try:
+            grads = torch.autograd.grad(y, inputs, units, retain_graph=True, is_grads_batched=True)
+        except RuntimeError:  # vmap takes no sparse gradient, and no backward that leaves torch
+            rows = [torch.autograd.grad(y, inputs, unit, retain_graph=True) for unit in units]
+            grads = tuple(torch.stack(column).to_dense() for column in zip(*rows, strict=True))
         yield slice(start, start + len(units)), grads

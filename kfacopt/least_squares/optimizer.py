@@ -172,13 +172,17 @@ class GaussNewton(Optimizer):
     ) -> None:
         """Raise the damping until a step lowers the loss, and keep that step. There may be none."""
         start, loss, group = _flat(parameters), float(values.square().sum()), self.param_groups[0]
-        damping = group["damping"] or FIRST_DAMPING * float(linear.gram.max())
+        first = FIRST_DAMPING * float(linear.gram.max()) if loss else 0.0
+        damping = group["damping"] or first
+        # If no step is kept, it may be that all were too short to show in the weights' precision.
+        lower = max(min(damping, first) / 10, first * torch.finfo(values.dtype).eps)
         resolution, growth, kept = loss * torch.finfo(values.dtype).eps, 2, torch.zeros_like(start)
 
         def move(step: Tensor) -> None:
             parts = (start + linear.units * step).split([p.numel() for p in parameters])
             for parameter, part in zip(parameters, parts, strict=True):
                 parameter.copy_(part.view(parameter.shape))
+            torch.clear_autocast_cache()  # which would keep the old weights
 
         def residuals_after(step: Tensor) -> Tensor:
             move(step)
@@ -195,6 +199,7 @@ class GaussNewton(Optimizer):
                         kept, group["damping"] = step, damping * max(0.1, 1 - (2 * ratio - 1) ** 3)
                         return
                     if abs(predicted) <= resolution:
+                        group["damping"] = lower
                         return
                 damping, growth = damping * growth, 2 * growth
         finally:
@@ -215,6 +220,8 @@ def _corrected(
         if not (loss := float(residuals.square().sum())) < lowest:  # which NaN is not
             break
         best, lowest = step, loss
+        if len(residuals) != len(linear.jacobian):  # a mask has kept others
+            break
         step = linear.solve(residuals - linear.jacobian @ step)
     return best, lowest
 

@@ -20,7 +20,8 @@ from kfacopt.preconditioners.subgroup import Subgroup
 
 _SETTINGS = "lr", "weight_decay", "damping"
 
-_graphs: dict[Hashable, Callable[..., Any]] = {}
+_graphs: dict[Hashable, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+"""Each traced graph, with what runs it."""
 
 
 def can_move(bucket: Bucket) -> bool:
@@ -58,24 +59,23 @@ def call(
     )
     layouts = ((x.shape, x.stride(), x.dtype, x.device) for x in tensors_in(inputs))
     key = function, bucket.form, *layouts
-    if key in _graphs:
-        return _graphs[key](*inputs)
 
     def pure(settings: Tensor, state: Any, norms: Any, lists: Any, tensors: Any) -> Any:
         return function(_stand_in(bucket, settings, state, norms, lists), *tensors)
 
-    graph = make_fx(pure, tracing_mode="fake")(*inputs)
-    try:
-        compiled = torch.compile(graph.forward, fullgraph=True, dynamic=False)
-        result = compiled(*inputs)
+    if key not in _graphs:
+        traced = make_fx(pure, tracing_mode="fake")(*inputs)
+        _graphs[key] = traced, torch.compile(traced.forward, fullgraph=True, dynamic=False)
+    graph, compiled = _graphs[key]
+    try:  # any call may be the one that compiles, as another optimizer can put that off
+        return compiled(*inputs)
     except RuntimeError as error:
         if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             raise
         cause = str(error).strip().splitlines()[0]
         warnings.warn(f"fused=True steps eagerly, as compiling failed: {cause}", stacklevel=2)
-        compiled, result = graph, graph(*inputs)
-    _graphs[key] = compiled
-    return result
+    _graphs[key] = graph, graph
+    return graph(*inputs)
 
 
 def _stand_in(

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -16,10 +17,12 @@ from torch.utils.data import (
 from benchmarks import models
 from benchmarks.memory import peak_bytes
 from kfacopt import curvature
+from kfacopt.curvature.data import in_order
 from kfacopt.diagnostics import diagnose
 from tests import oracles
 from tests.curvature.test_operator import dense, trainable
 from tests.helpers import mlp
+from tests.zoo import Net
 
 
 def problem(loss="cross_entropy", count=30):
@@ -62,6 +65,24 @@ def test_refining_reaches_the_true_solve_and_gains_on_the_way(queries, loss):
     assert_close(scores[2], expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_refining_takes_checkpoints_and_sparse_gradients():
+    model = Net(
+        lambda m, x: checkpoint(m.head, m.table(x), use_reentrant=False),
+        table=nn.Embedding(5, 2, sparse=True),
+        head=mlp(2, 3, 3),
+    )
+    x, y = torch.randint(5, (6,)), torch.randint(3, (6,))
+    G = curvature.fit(model, [(x, y)], "cross_entropy")
+    scores = curvature.influence(G, [(x, y)], [(x[:1], y[:1])], 0.1, refine=40)
+    model.table.sparse = False
+    logits, parameters = model.head(model.table(x)), trainable(model)
+    rows = oracles.jacobian(F.cross_entropy(logits, y, reduction="none"), parameters)
+    ggn = oracles.ggn(logits, lambda z: F.cross_entropy(z, y), parameters)
+    expected = rows[:1] @ torch.linalg.solve(ggn + 0.1 * torch.eye(len(ggn)), rows.T)
+    assert_close(scores, expected, rtol=0, atol=1e-5)
+
+
 def test_a_column_is_its_examples_place_in_the_data_set():
     G, batches, x, y, _ = problem()
     dataset, expected = TensorDataset(x, y), curvature.influence(G, batches, batches)
@@ -77,6 +98,18 @@ def test_a_column_is_its_examples_place_in_the_data_set():
         curvature.influence(
             G, DataLoader(dataset, 7, sampler=SubsetRandomSampler(range(20))), batches
         )
+
+
+def test_a_shuffle_is_not_missed_behind_a_progress_bar_or_in_a_few_picks():
+    G, batches, x, y, _ = problem()
+    dataset, tqdm = TensorDataset(x, y), pytest.importorskip("tqdm").tqdm
+    shown = tqdm(DataLoader(dataset, 7, shuffle=True), disable=True)
+    assert_close(curvature.self_influence(G, shown), curvature.self_influence(G, batches))
+    whole = DataLoader(dataset, None, sampler=BatchSampler(RandomSampler(dataset), 30, False))
+    for loader in whole, *[DataLoader(dataset, 7, sampler=SubsetRandomSampler([3, 7]))] * 8:
+        with pytest.raises(ValueError, match="shuffle=False"):
+            curvature.self_influence(G, loader)
+    assert in_order(DataLoader(dataset, 7, num_workers=1, in_order=False)).in_order
 
 
 @pytest.mark.parametrize("options", [{"max_bytes": 1}, {"refine": 2}])
@@ -183,3 +216,18 @@ def test_a_causal_models_own_labels_are_shifted_in_a_pair_too():
     expected = curvature.influence(G, shifted, shifted)
     assert_close(curvature.influence(G, [(ids, ids)], [({"input_ids": ids}, ids)]), expected)
     assert not torch.allclose(curvature.influence(G, shifted, shifted, refine=2), expected)
+
+
+class Bigrams(nn.Embedding):
+    def forward(self, input_ids, labels=None):
+        logits = super().forward(input_ids)
+        loss = None if labels is None else F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        return {"logits": logits, "loss": loss}
+
+
+def test_a_loss_in_a_plain_dict_shows_the_shift_even_for_a_lone_token():
+    model, texts = Bigrams(7, 7), [torch.randint(7, (1, 1)), torch.randint(7, (3, 4))]
+    shifted = [({"input_ids": ids}, F.pad(ids[:, 1:], (0, 1), value=-100)) for ids in texts]
+    G = curvature.fit(model, shifted[1:], "cross_entropy")
+    scores = curvature.self_influence(G, [{"input_ids": ids, "labels": ids} for ids in texts])
+    assert_close(scores, curvature.self_influence(G, shifted))

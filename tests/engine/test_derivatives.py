@@ -25,6 +25,11 @@ def critic():
     return nn.Sequential(nn.Unflatten(1, (2, 2)), *layers, nn.Softplus(), *last)
 
 
+def reversing(m, x):
+    (hidden := m.f(x)).register_hook(lambda grad: None if grad is None else -grad)
+    return m.norm(hidden).tanh()
+
+
 MODELS = {
     "mlp": lambda: mlp(4, 5, 5, 2),
     "a layer used twice": tied,
@@ -33,6 +38,7 @@ MODELS = {
         mlp(4, 5), scaled(nn.LayerNorm(5)), nn.Tanh(), scaled(nn.RMSNorm(5)), mlp(5, 3, 1)
     ),
     "critic": critic,
+    "a hook before a norm": lambda: Net(reversing, f=nn.Linear(4, 5), norm=scaled(nn.LayerNorm(5))),
 }
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from kfacopt import GaussNewton
 from kfacopt.least_squares import jacobian as jacobians
@@ -32,6 +33,7 @@ PROBLEMS = {
     "a scalar": (lambda m, x, c: (m(x), m(x).mean()), 4),
     "rows that mix": (lambda m, x, c: m(x).cumsum(0).sin(), 4),
     "rows in another order": (lambda m, x, c: m(x).flip(0), 3),
+    "a checkpoint": (lambda m, x, c: checkpoint(m, x, use_reentrant=False), 0),
     "complex": (lambda m, x, c: torch.view_as_complex(m(x)) ** 2, 0),
 }
 
@@ -214,3 +216,48 @@ def test_a_trial_that_leaves_the_domain_is_shortened():
     for _ in range(30):
         optimizer.step(lambda: x.log() + 5)
     assert_close(x.log(), torch.tensor(-5.0))
+
+
+def test_sparse_gradients_give_the_step_of_dense_ones():
+    table, ids = nn.Embedding(5, 2), torch.randint(5, (3, 2))
+    (sparse := copy.deepcopy(table)).sparse = True
+    GaussNewton(table).step(lambda: table(ids).flatten().sin())
+    GaussNewton(sparse).step(lambda: sparse(ids).flatten().sin())
+    assert_close(sparse.weight, table.weight)
+
+
+def test_the_number_of_residuals_may_follow_the_weights_down_to_none():
+    def violations():
+        excess = model(x) - x[:, :1]
+        return excess[excess > 0]
+
+    optimizer, x = GaussNewton(model := mlp(2, 5, 1)), torch.randn(40, 2)
+    for _ in range(20):
+        optimizer.step(violations)
+    assert not len(violations())
+
+
+@pytest.mark.float32
+def test_a_damping_that_leaves_the_weights_as_they_are_falls():
+    x, y = torch.linspace(2000, 2001, 50).unsqueeze(1), torch.linspace(0, 3, 50).unsqueeze(1)
+    optimizer = GaussNewton(line := nn.Linear(1, 1))
+    optimizer.step(lambda: 1e6 * (line(x) - y))
+    for _ in range(40):
+        optimizer.step(lambda: line(x) - y)
+    assert line.weight.item() == pytest.approx(3, abs=0.01)
+
+
+@pytest.mark.float32
+def test_trials_under_autocast_see_their_own_weights():
+    optimizer, x = GaussNewton(line := nn.Linear(2, 1)), torch.randn(8, 2)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        losses = [optimizer.step(lambda: line(x) - x[:, :1]) for _ in range(3)]
+    assert losses[2] < losses[0] / 100
+
+
+def test_an_unused_parameter_does_not_hide_why_a_step_is_refused():
+    used, unused = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
+    with pytest.raises(ValueError, match="derivative is not finite"):
+        GaussNewton([*(model := nn.Linear(2, 1)).parameters(), used, unused]).step(
+            lambda: (0 * model(used.expand(3, 2))).sqrt()
+        )

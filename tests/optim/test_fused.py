@@ -90,7 +90,8 @@ def test_a_bucket_that_cannot_move_in_one_graph_compiles_its_direction(case, tra
     assert_close(*map(flat, models), rtol=1e-2 if case == "bfloat16" else 1e-4, atol=1e-5)
 
 
-def test_without_a_compiler_it_warns_and_takes_the_same_steps(monkeypatch):
+@pytest.mark.parametrize("is_put_off", [False, True])
+def test_without_a_compiler_it_warns_and_takes_the_same_steps(is_put_off, monkeypatch):
     def backend(graph, inputs):
         raise OSError("no compiler")
 
@@ -98,6 +99,10 @@ def test_without_a_compiler_it_warns_and_takes_the_same_steps(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda f, **x: compile_(f, backend=backend, **x))
     model = copy.deepcopy(eager := network())
     train(eager, KFAC(eager), range(3))
+    if is_put_off:
+        with torch.compiler.set_stance("force_eager"):
+            train(other := network(), optimizer := KFAC(other, fused=True), range(3))
+            optimizer.close()
     with pytest.warns(UserWarning, match="steps eagerly"):
         train(model, KFAC(model, fused=True), range(3))
     assert_same_weights(model, eager)
