@@ -55,9 +55,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, parts_of: Parts = par
     """
     if (parts := parts_of(value)) is None:
         return function(value)
-    return with_parts(
-        value, {key: map_leaves(function, part, parts_of) for key, part in parts.items()}
-    )
+    mapped = {key: map_leaves(function, part, parts_of) for key, part in parts.items()}
+    return with_parts(value, mapped)
 
 
 def with_parts(value: Any, new: dict[Any, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Contractions of B and A, both `[N, G, T, ·]`. They know no layer type.
+"""Contracts B with A, both `[N, G, T, ·]`, in the same way for every layer type.
 
 A list of pairs (B, A) holds the calls that share one weight, on the same samples. Sample n's
 gradient is the sum of `B[n]ᵀ A[n]` over the list.
@@ -52,7 +52,7 @@ def inner_products(first: Sequence[Pair], second: Sequence[Pair]) -> Tensor:
 
 
 def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
-    """Return `Σₙ g[n]²`, `[G, O, I]`, by the cheapest method. None holds all N gradients."""
+    """Return `Σₙ g[n]²`, `[G, O, I]`, by the cheapest method, never forming all N gradients."""
     if all(isinstance(a, OneHot) for _, a in pairs):
         return _by_merging_ids(pairs)
     positions = sum(a.shape[2] for _, a in pairs)
@@ -61,7 +61,7 @@ def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
         return _by_gram(*(join([dense(pair[side]) for pair in pairs]) for side in (0, 1)))
     samples, groups, _, outputs = pairs[0][0].shape
     device = next(x.device for x in pairs[0] if isinstance(x, Tensor))
-    # On a CPU, larger pieces come from the system each time, and touching those costs the most.
+    # On a CPU, each larger piece is mapped afresh, and its page faults would take most of the time.
     most = min(CHUNK_ELEMENTS, 4 * traits(device).chunk_elements)
     length = max(1, most // (groups * outputs * pairs[0][1].shape[3]))
     parts = (slice(start, start + length) for start in range(0, samples, length))
@@ -79,13 +79,12 @@ def bilinear(matrices: Tensor, b: Rows, a: Rows) -> Tensor:
         return (rows * (dense(a) * b.values.unsqueeze(-1))[:, 0]).sum((2, 3))
     if isinstance(a, OneHot):
         return bilinear(matrices.mT, a, b)
-    # The longer side goes first, so that less is left.
+    # The longer side goes first, so that the intermediate result is smaller.
     if b.shape[3] > a.shape[3]:
-        return (
-            ((by_group(b) @ matrices) * by_group(a)).sum((1, 3)).unflatten(1, (len(b), -1)).sum(2)
-        )
-    halves = (matrices @ by_group(a).mT).mul_(by_group(b).mT)
-    return halves.sum((1, 2)).unflatten(1, (len(b), -1)).sum(2)
+        by_row = ((by_group(b) @ matrices) * by_group(a)).sum((1, 3))
+    else:
+        by_row = (matrices @ by_group(a).mT).mul_(by_group(b).mT).sum((1, 2))
+    return by_row.unflatten(1, (len(b), -1)).sum(2)
 
 
 def join(rows: Sequence[Tensor]) -> Tensor:
@@ -145,7 +144,7 @@ def _by_merging_ids(pairs: Sequence[Pair]) -> Tensor:
     b = join([dense(b) for b, _ in pairs]) * join([a.values for a in one_hots]).unsqueeze(-1)
     b = b.flatten(0, 2)
     keys = ids + size * torch.arange(len(ids), device=ids.device).unsqueeze(1)
-    # Repeats meet in their first place among the sorted keys. `unique` would wait for the device.
+    # Equal keys are added at their first sorted index, as `unique` would wait for the device.
     ordered = keys.flatten().sort().values
     merged = torch.zeros_like(b).index_add_(0, torch.searchsorted(ordered, keys.flatten()), b)
     return b.new_zeros(size, b.shape[1]).index_add_(0, ordered % size, merged.square_()).T[None]

@@ -16,8 +16,8 @@ BATCH_ELEMENTS = 2**24
 
 
 class Traits(NamedTuple):
-    queues: bool
-    """Whether operations run behind the host, so that reading a value makes it wait."""
+    is_asynchronous: bool
+    """Whether operations are queued, so that the host must synchronize to read a value."""
     chunk_elements: int
     """About the most numbers in a chunk of A and B. It is copied when memory is at its peak."""
     bucket_weight: int
@@ -28,7 +28,7 @@ class Traits(NamedTuple):
     """Whether products are much quicker in TF32."""
     roots_by_products: bool
     """Whether matrix products give a factor's root sooner than its eigendecomposition does."""
-    is_thrifty: bool
+    limits_update_cost: bool
     """Whether a large model's update is cut down where its products would rival the model's."""
     compiles: bool
     """Whether `fused=True` compiles the step."""
@@ -37,26 +37,26 @@ class Traits(NamedTuple):
 
 
 CPU = Traits(
-    queues=False,
+    is_asynchronous=False,
     chunk_elements=2**18,
     bucket_weight=16,
     example_elements=2**26,
     tensor_cores=False,
     roots_by_products=False,
-    is_thrifty=True,
+    limits_update_cost=True,
     compiles=False,
     polar_dtype=torch.float32,
 )
 """Small pieces stay in the cache, and cost little more to start."""
 
 ACCELERATOR = Traits(
-    queues=True,
+    is_asynchronous=True,
     chunk_elements=2**24,
     bucket_weight=1,
     example_elements=2**31,
     tensor_cores=True,
     roots_by_products=True,
-    is_thrifty=False,
+    limits_update_cost=False,
     compiles=True,
     polar_dtype=torch.bfloat16,
 )
@@ -67,10 +67,10 @@ def traits(device: torch.device) -> Traits:
     return CPU if device.type == "cpu" else ACCELERATOR
 
 
-def alike(
+def batches_by_kind(
     items: Iterable[_Item], kind: Callable[[_Item], Hashable], size: Callable[[_Item], int]
 ) -> Iterator[list[_Item]]:
-    """Yield the items in batches of one kind, in an order that is the same on every rank."""
+    """Yield the items in bounded batches of one kind, in the same order on every rank."""
     by_kind: dict[Hashable, list[_Item]] = {}
     for item in items:
         by_kind.setdefault(kind(item), []).append(item)
@@ -122,15 +122,15 @@ def full_precision(devices: Iterable[torch.device], allow_tf32: bool = False) ->
         yield
 
 
-class _Switch:
-    """The switch shares torch's process-wide matmul precision among the devices' threads."""
+class _PrecisionSwitch:
+    """This switch shares torch's process-wide matmul precision among the devices' threads."""
 
     def __init__(self) -> None:
         self._lock, self._restore = threading.Lock(), ExitStack()
         self._holders: Counter[bool] = Counter()
 
     def change_holders(self, tf32: bool, change: int) -> None:
-        """Count a holder in or out. While any holder needs exact products, all get them."""
+        """Add or remove a user of the setting. While any needs exact products, all get them."""
         with self._lock:
             before = min(+self._holders, default=None)
             self._holders[tf32] += change
@@ -165,4 +165,4 @@ def _restore_precision(backend: Any, precision: str) -> None:
         backend.fp32_precision = precision
 
 
-_switch = _Switch()
+_switch = _PrecisionSwitch()

@@ -96,7 +96,7 @@ def unmapped(tensor: Tensor) -> Tensor:
 
 
 def never_compile_alone(function: Callable[..., Any], like: object = None) -> None:
-    """Have the function traced as part of a compiled caller, and otherwise run as it stands.
+    """Let dynamo inline the function into a compiled caller, but never compile it by itself.
 
     Args:
         like: The function that it wraps. `torch.compile(module)` knows by the file of a `forward`
@@ -151,7 +151,7 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def replica_or(module: Any) -> Any:
-    """Return DataParallel's replica of the module, if our caller runs as its `forward`."""
+    """Return the DataParallel replica whose `forward` called us, or else the module."""
     caller = sys._getframe(2).f_locals.get("self")
     return caller if type(caller) is type(module) and "_is_replica" in vars(caller) else module
 

@@ -31,7 +31,7 @@ def streams_at(states: RandomStates) -> Iterator[None]:
 
 
 @contextmanager
-def own_stream(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
+def seeded_streams(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
     """Seed torch's generators of the CPU and these devices, and put them back afterwards."""
     states = {d: torch.Generator(d).manual_seed(seed).get_state() for d in {_CPU, *devices}}
     with streams_at(states):
@@ -46,7 +46,7 @@ def host_random_states() -> object:
 
 
 @contextmanager
-def host_streams_seeded(python_seed: int, numpy_seed: int | list[int]) -> Iterator[None]:
+def seeded_host_streams(python_seed: int, numpy_seed: int | list[int]) -> Iterator[None]:
     """Seed Python's and NumPy's generators, and put them back afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())

@@ -17,7 +17,7 @@ from kfacopt.diagnostics.statistics import MAX_SIDE, GradientRows, MetricNorms, 
 from kfacopt.estimation.cross_entropy import CrossEntropy
 from kfacopt.estimation.hessian import Loss
 from kfacopt.estimation.losses import known_loss
-from kfacopt.isolation import buffers_kept, own_stream
+from kfacopt.isolation import buffers_kept, seeded_streams
 from kfacopt.layers.base import Layer
 from kfacopt.layers.discovery import LayerTypes, Selection, unwrap
 from kfacopt.messages import check_count, check_number
@@ -64,7 +64,7 @@ def diagnose(
     check_count("batch_size", batch_size, optional=True)
     check_count("samples", samples, optional=True)
     reader = Reader(unwrap(model))
-    with own_stream(0, [p.device for p in model.parameters()]), buffers_kept([model]):
+    with seeded_streams(0, [p.device for p in model.parameters()]), buffers_kept([model]):
         pairs = [(x, y) for x, y in map(reader.pair, batches) if len(y)]
     known = known_loss(loss, class_dim or reader.class_dim)
     if (count := sum(len(y) for _, y in pairs)) < 2:
@@ -72,15 +72,15 @@ def diagnose(
     batch_size = batch_size or len(pairs[0][1])
 
     with stats.collect(model, only=only, layer_types=layer_types), buffers_kept([model]):
-        study = _Study(collection_of(model), known, count, max_bytes)
+        diagnosis = _Diagnosis(collection_of(model), known, count, max_bytes)
         with torch.enable_grad():
-            study.run(pairs, samples)
-    with full_precision(study.devices):
-        return study.report(lr, batch_size)
+            diagnosis.run(pairs, samples)
+    with full_precision(diagnosis.devices):
+        return diagnosis.report(lr, batch_size)
 
 
-class _Study:
-    """A study runs the passes, scaled so that `Σ g gᵀ` is N times the matrix of the mean loss."""
+class _Diagnosis:
+    """This runs the passes, scaled so that `Σ g gᵀ` is N times the matrix of the mean loss."""
 
     def __init__(self, collection: Collection, loss: Loss, count: int, max_bytes: float) -> None:
         self._collection, self._loss, self._count = collection, loss, count
@@ -107,14 +107,14 @@ class _Study:
         """Read the batches twice, with the same dropout masks, as the metrics need all moments."""
         weighted = list(zip(pairs, self._weights(pairs), strict=True))
         for index, ((x, y), weight) in enumerate(weighted):
-            with own_stream(index, self.devices):
+            with seeded_streams(index, self.devices):
                 self._send_all(self._reader.logits(x, y), y, weight, samples)
         reached = self._moments["fisher"].rows
         self._factored = [layer for layer in self._factored if reached.get(layer.name)]
         self._norms = MetricNorms(self._factored, self._moments["ggn"], self._moments["fisher"])
         for index, ((x, y), weight) in enumerate(weighted):
             with (
-                own_stream(index, self.devices),
+                seeded_streams(index, self.devices),
                 stats.collect(self._collection.model, self._norms),
             ):
                 self._send_loss(self._reader.logits(x, y), y, weight)
@@ -174,19 +174,11 @@ class _Study:
             roots[matrix] = dict(zip(by_layer, views, strict=True))
             for name, root in roots[matrix].items():
                 by_layer[name] |= {f"{matrix}/{k}": x for k, x in measures.of_matrix(root).items()}
-        steps = {
-            name: measures.stable_step(
-                float(values["ggn/trace"]), float(values["ggn/top"]), batch_size
-            )
-            for name, values in by_layer.items()
-        }
-        lr = lr or steps[None] / 2
+        lr = lr or measures.stable_step(by_layer[None], batch_size) / 2
         for name, values in by_layer.items():
-            g = roots["fisher"][name] * math.sqrt(self._count)
-            values |= measures.of_gradients(
-                g, roots["ggn"][name], float(values["ggn/top"]), lr, batch_size
-            )
-            values["step/stable"] = steps[name]
+            g, top = roots["fisher"][name] * math.sqrt(self._count), float(values["ggn/top"])
+            values |= measures.of_gradients(g, roots["ggn"][name], top, lr, batch_size)
+            values["step/stable"] = measures.stable_step(values, batch_size)
         for layer in self._factored:
             by_layer[layer.name] |= self._kronecker_measures(layer)
         on_host = {

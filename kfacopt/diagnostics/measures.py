@@ -26,8 +26,9 @@ def of_matrix(root: Tensor) -> Measures:
     }
 
 
-def stable_step(trace: float, top: float, batch_size: float) -> float:
+def stable_step(values: Measures, batch_size: float) -> float:
     """Return about the longest step that keeps SGD's second moments bounded on Gaussian data."""
+    trace, top = float(values["ggn/trace"]), float(values["ggn/top"])
     return ratio(2, (trace + 2 * top) / batch_size + top * (batch_size - 1) / batch_size)
 
 

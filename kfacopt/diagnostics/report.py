@@ -51,10 +51,7 @@ class Report:
     def stable_step(self, batch_size: float, layer: str | None = None) -> float:
         """Return about the longest stable step of SGD on the mean loss, for Gaussian inputs."""
         check_number("batch_size", batch_size, positive=True)
-        figures = self.total if layer is None else self.layers[layer]
-        return measures.stable_step(
-            float(figures["ggn/trace"]), float(figures["ggn/top"]), batch_size
-        )
+        return measures.stable_step(self.total if layer is None else self.layers[layer], batch_size)
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything as plain numbers and lists."""

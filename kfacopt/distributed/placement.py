@@ -1,7 +1,7 @@
-"""The one rule for which ranks share a model.
+"""Decides which ranks share a model.
 
 They are those of `process_group=`, or else those of DDP, or else those of the parameters' mesh.
-With none of these in a job of several ranks, it is an error. Nothing waits to see who answers.
+With none of these in a job of several ranks, it is an error. No collective is used to find out.
 """
 
 import warnings
@@ -89,7 +89,7 @@ class Placement:
             self._group = "all"
         elif self._group is None and mesh.ndim == 1:
             self._group = mesh.get_group()
-        places = self.ranks.places_of(tensor_peers(models))
+        places = self.ranks.group_ranks_of(tensor_peers(models))
         if self._group is None or places is None or mesh.size() > self.ranks.size:
             raise ValueError(
                 f"The model is sharded over ranks {mesh.mesh.flatten().tolist()}. Pass "

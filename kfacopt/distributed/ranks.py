@@ -19,7 +19,7 @@ BUCKET_BYTES = 2**25
 _IN_FLIGHT = 2
 
 _Transfer = tuple[Any, list[Tensor], Sequence[Tensor]]
-"""A collective under way, the tensors that it is for, and where each one's result will be."""
+"""A collective's async work handle, its tensors, and the buffers that will hold their results."""
 
 
 class Ranks:
@@ -40,8 +40,8 @@ class Ranks:
     ) -> None:
         """Replace each tensor by its sum over the ranks, on its owner, or on all if that is None.
 
-        Of those in the set `symmetric`, `[..., d, d]`, one triangle travels. Each bucket is on its
-        way while the next is packed.
+        Only one triangle is sent of a tensor in the set `symmetric`, `[..., d, d]`. Each bucket is
+        sent while the next is packed.
         """
 
         def start(owner: int | None, bucket: list[Tensor]) -> _Transfer:
@@ -54,7 +54,7 @@ class Ranks:
             results = flat.split([len(part) for part in parts])
             return (work, bucket, results) if owner in (None, self.rank) else (work, [], ())
 
-        for tensor, total in _arrivals(starmap(start, _buckets(owned))) if self.size > 1 else ():
+        for tensor, total in _completed(starmap(start, _buckets(owned))) if self.size > 1 else ():
             if tensor in symmetric:
                 _fill_from_triangle(tensor, total)
             else:
@@ -68,7 +68,7 @@ class Ranks:
             work = dist.broadcast(flat, self._global(owner), self._group, async_op=True)
             return work, bucket, flat.split([tensor.numel() for tensor in bucket])
 
-        for tensor, part in _arrivals(starmap(start, _buckets(owned))) if self.size > 1 else ():
+        for tensor, part in _completed(starmap(start, _buckets(owned))) if self.size > 1 else ():
             tensor.copy_(part.view_as(tensor))
 
     def divide(
@@ -79,7 +79,7 @@ class Ranks:
         The largest goes first, to the rank whose greatest share of any cost then stays the least.
 
         Args:
-            costs: Each job's, of one kind or of several, such as memory and work.
+            costs: Each job's costs, of one kind or of several, such as memory and work.
             fixed: The ranks of the jobs that have one already, by their index.
         """
         if self.size == 1 or not costs:
@@ -127,7 +127,7 @@ class Ranks:
         axis = max(range(whole.dim()), key=whole.size)
         return DTensor.from_local(whole, mesh).redistribute(placements=[Shard(axis)])
 
-    def places_of(self, global_ranks: Sequence[int]) -> list[int] | None:
+    def group_ranks_of(self, global_ranks: Sequence[int]) -> list[int] | None:
         """Return the group ranks of these global ranks, or None if any is outside the group."""
         members = (
             [self._global(n) for n in range(self.size)] if self.size > 1 else [dist.get_rank()]
@@ -188,8 +188,8 @@ def fingerprint(tensors: Iterable[Tensor]) -> int:
     return digest([(x[:: len(x) // 64 + 1].tolist(), x.abs().max().item()) for x in flat])
 
 
-def _arrivals(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each tensor with its result. Transfers start as they are drawn, a few at a time."""
+def _completed(transfers: Iterable[_Transfer]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each tensor with its result. Only a few transfers are in flight at a time."""
     transfers = iter(transfers)
     pending = deque(islice(transfers, _IN_FLIGHT))
     while pending:

@@ -17,7 +17,7 @@ class Route:
     """A route says how one parameter's shards reach its owner.
 
     Args:
-        shards: The one that each rank holds. Several may hold the same.
+        shards: The shard that each rank holds. Several ranks may hold the same one.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ def to_owners(parts: Mapping[Route, Tensor], ranks: Ranks) -> Pending:
 def from_owners(
     routes: Sequence[Route], wholes: Mapping[Route, Tensor], like: Tensor, ranks: Ranks
 ) -> Pending:
-    """Start the inverse of `to_owners`, with this rank's wholes. Every holder gets its shard."""
+    """Start the inverse of `to_owners`, which sends every rank its shard of each whole tensor."""
     parts = {route: like.new_empty(route.shard.sizes) for route in routes}
     outgoing = [
         (holder, whole[shard.index])

@@ -27,7 +27,7 @@ class Backward:
     the listener sends itself. Any other leaves no trace.
 
     Args:
-        cleanup: Takes the hooks, to remove them.
+        cleanup: Takes the callbacks that remove the hooks.
     """
 
     def __init__(self, listener: Listener, cleanup: ExitStack) -> None:
@@ -40,13 +40,13 @@ class Backward:
         # The key of a matrix is its first parameter.
         self._anchors: dict[Tensor, Tensor] = {}
         self._live: dict[Tensor, Tensor] = {}
-        self._held: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
+        self._pending_calls: dict[tuple[Tensor, int | None], dict[Forward, list[Call]]] = {}
         self._heads: weakref.WeakSet[Head] = weakref.WeakSet()
         cleanup.callback(_drop_logits, self._heads)
 
     @property
     def is_sending(self) -> bool:
-        """Whether the running backward pass was sent."""
+        """Whether the running backward pass is the listener's, and not the user's."""
         return self.sent.running_id is not None
 
     @contextmanager
@@ -60,7 +60,7 @@ class Backward:
             with self.sent.sending(starts):
                 yield [x for key, x in self._anchors.items() if self._listener.sends_to(key)]
         except RuntimeError as error:
-            self._held.clear()
+            self._pending_calls.clear()
             if "use_reentrant=True" in str(error):
                 raise self.refusal("reentrant checkpointing") from error
             raise
@@ -84,8 +84,8 @@ class Backward:
             self._cleanup.enter_context(anchor.register_hook(Hook(self._after_anchor, key)))
         return self._anchors[key]
 
-    def follow(self, key: Tensor, live: Tensor) -> None:
-        """Watch for the gradient of a matrix. `live` is the tensor that its module runs on."""
+    def watch_gradient(self, key: Tensor, live: Tensor) -> None:
+        """Hook a matrix's gradient accumulation. `live` is the tensor that its module runs on."""
         if key not in self._live:
             # Under FSDP, this comes only once the gradient has been reduced into the shard.
             self._on_accumulate(key, Hook(self._user.note_accumulated))
@@ -93,8 +93,8 @@ class Backward:
             self._live[key] = live
             self._on_accumulate(live, Hook(self._after_accumulate, key))
 
-    def guard(self, parameter: Tensor) -> None:
-        """Raise if a sent pass should add to this parameter's `.grad`."""
+    def forbid_sent_gradient(self, parameter: Tensor) -> None:
+        """Make any pass of the listener's raise if it adds to this parameter's `.grad`."""
         self._on_accumulate(parameter, Hook(self._refuse_if_sent))
 
     def hook_logits(self, forward: Forward, key: object, logits: Tensor) -> None:
@@ -115,7 +115,7 @@ class Backward:
         if self.may_overwrite and sent_id is None:
             grad, *captured = (x.clone() for x in (grad, *captured))
         for part in layer.parts(captured, grad.detach()):
-            by_forward = self._held.setdefault((key, sent_id), {})
+            by_forward = self._pending_calls.setdefault((key, sent_id), {})
             by_forward.setdefault(forward, []).append(Call(layer, *part))
             if not self._listener.joins_calls:
                 self._flush(key, sent_id)
@@ -133,7 +133,7 @@ class Backward:
 
     def _begin_user_pass(self) -> None:
         if self._user.starts_afresh():
-            self._held.clear()
+            self._pending_calls.clear()
             for head in self._heads:
                 head.is_handled = False
             self._listener.restart()
@@ -141,7 +141,7 @@ class Backward:
     def _at_logits(self, head: Head, output_nr: int, grads: tuple[Tensor | None, ...]) -> None:
         grad = grads[output_nr]
         if self.is_sending:
-            # Either the pass's own start, or an output that only feeds the one the loss reads.
+            # These logits start our pass or only feed those that do, so they need no second pass.
             head.is_handled |= grad is not None
             return
         if grad is None or not any(map(internals.will_accumulate, self._live.values())):
@@ -150,9 +150,8 @@ class Backward:
         if head.is_handled or head.logits is None:
             return
         head.is_handled, edge = True, GradientEdge(internals.running_node(), output_nr)
-        self._listener.logits_reached(
-            head, head.logits, grad.detach(), partial(self._send, edge, grad)
-        )
+        send = partial(self._send, edge, grad)
+        self._listener.logits_reached(head, head.logits, grad.detach(), send)
         if self._listener.sends and any(key is not live for key, live in self._live.items()):
             # FSDP gathers a head in a hook on the logits, which has run, and our pass has since
             # freed the head again. A pass that ends where it starts runs just those hooks.
@@ -178,7 +177,7 @@ class Backward:
         self._flush(key, self.sent.running_id)
 
     def _flush(self, key: Tensor, sent_id: int | None) -> None:
-        for forward, calls in self._held.pop((key, sent_id), {}).items():
+        for forward, calls in self._pending_calls.pop((key, sent_id), {}).items():
             self._listener.calls_reached(forward, calls, sent=sent_id is not None)
 
 

@@ -1,7 +1,7 @@
 """Puts the tap into compiled graphs, or keeps `torch.compile` out of the way.
 
-A graph holds no Python objects, so its taps report through a custom operator and a handle. What a
-handle means is in its value. So one graph serves every step that collects, and every region of a
+A graph holds no Python objects, so its taps report through a custom operator and a handle. The
+handle's value names the hook, so one graph serves every step that collects, and every region of a
 model that is compiled in regions.
 
 A graph can report only the user's backward pass through layers that are called as modules. It may
@@ -96,7 +96,7 @@ def _tap(y: Tensor, handle: Tensor, is_shared: bool, *captured: Tensor) -> Tenso
 
 def _trace_report(tap: Any, grad: Tensor) -> Tensor:
     """Put a report into the backward graph. This runs once, on autograd's nodes, during tracing."""
-    keep_unreduced([tap])  # nothing tells the graph's end, but later taps are reached first
+    keep_unreduced([tap])  # the graph's end is unknown here, but later taps are reached first
     handle, *captured = tap.saved_tensors
     return _report(handle, next(_numbers), *by_sample(tap, grad, captured))
 

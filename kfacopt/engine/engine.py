@@ -60,9 +60,9 @@ class Engine:
         self._modules: dict[nn.Module, TracedModule] = {}
         self._attributes: dict[Layer, str] = {}
         """The name under which each layer's module holds its first parameter."""
-        self._called: dict[nn.Module, dict[Tensor, Layer]] = {}
+        self._at_output: dict[nn.Module, dict[Tensor, Layer]] = {}
         """The layers that are tapped at each module's output."""
-        self._sought: dict[nn.Module, dict[object, Layer]] = {}
+        self._at_operations: dict[nn.Module, dict[object, Layer]] = {}
         """The layers whose operations are looked for while each module runs."""
         self._guarded: set[Tensor] = set()
         self._running: dict[int, _Running] = {}
@@ -97,13 +97,12 @@ class Engine:
             compiled.hold_eager(id(self))
             # A computed weight is used only once the call that computed it has ended.
             for module in (x for x in modules if not isinstance(x, ParametrizationList)):
-                self._seek(
-                    module, [x for p in module.parameters() for x in found_by_weight.get(p, ())]
-                )
+                held = [x for p in module.parameters() for x in found_by_weight.get(p, ())]
+                self._watch_operations(module, held)
         if self._listener.sends:
             for parameter in {p for p in model.parameters() if p.requires_grad} - self._guarded:
                 self._guarded.add(parameter)
-                self.backward.guard(parameter)
+                self.backward.forbid_sent_gradient(parameter)
 
     def watches(self, module: nn.Module) -> bool:
         return module in self._modules
@@ -119,7 +118,7 @@ class Engine:
         if not self.watches(module) or (finish := self._enter(module)) is None:
             return
         # FSDP has yet to gather the weights that are looked for.
-        self.is_incomplete |= module in self._sought
+        self.is_incomplete |= module in self._at_operations
         once = self.cleanup.enter_context(ExitStack())
         once.callback(finish, (), {}, None)  # torch skips a hook after an interrupt
         hook = Hook(self._end_joined_call, once, finish)
@@ -135,19 +134,19 @@ class Engine:
         if layer.module not in self._modules:
             self._wrap(layer.module)
         if layer.by_operator:
-            self._seek(layer.module, [layer])
+            self._watch_operations(layer.module, [layer])
             return
-        called = self._called.setdefault(layer.module, {})
+        called = self._at_output.setdefault(layer.module, {})
         called[layer.parameters[0]] = layer
         self._modules[layer.module].layers = [
             TracedLayer(x, self._attributes[x], Handle(Hook(self._report_compiled, x), True))
             for x in called.values()
         ]
 
-    def _seek(self, module: nn.Module, layers: Iterable[Layer]) -> None:
+    def _watch_operations(self, module: nn.Module, layers: Iterable[Layer]) -> None:
         for layer in layers:
             kind = layer.parameters[0], type(layer), layer.transposed
-            self._sought.setdefault(module, {})[kind] = layer
+            self._at_operations.setdefault(module, {})[kind] = layer
             self._modules[module].has_other_layers = True
 
     # A module's call
@@ -161,7 +160,7 @@ class Engine:
             return finish(*call)
 
     def _enter(self, module: nn.Module) -> Finish | None:
-        """Begin a module's call. Return what ends it, unless there is nothing to do."""
+        """Begin a module's call. Return the function that ends it, or None if it is not watched."""
         backward, thread = self.backward, threading.get_ident()
         if backward.is_sending and module.training:
             backward.sent.keep_buffers(module)
@@ -177,7 +176,7 @@ class Engine:
             self._latest, is_outermost = Forward(module), True
             self._running[thread] = _Running(self._latest)
             undo.callback(self._running.pop, thread)
-        if module in self._sought:
+        if module in self._at_operations:
             undo.enter_context(self._seeking(module))
         return partial(self._leave, module, undo, is_outermost)
 
@@ -188,8 +187,8 @@ class Engine:
         with undo:
             if output is None or not self._finalizer.alive:  # None: an exception
                 return output
-            for layer in self._called.get(module, {}).values():
-                if (live := self._trained(layer)) is not None:
+            for layer in self._at_output.get(module, {}).values():
+                if (live := self._live_parameter(layer)) is not None:
                     attach = partial(self._attach, None, live)
                     output = layer.tap_output(tuple(inputs), output, attach)
         if listener.flow is not None:
@@ -197,9 +196,8 @@ class Engine:
         if running is not None and is_more_than_a_loss(output):
             running.result = output
         if running is not None and getattr(module, "batch_first", True) is False:
-            running.forward.samples = next(
-                (y.shape[1] for y in tensors_in(output) if y.dim() == 3), 0
-            )
+            batch_sizes = (y.shape[1] for y in tensors_in(output) if y.dim() == 3)
+            running.forward.samples = next(batch_sizes, 0)
         if running is not None and is_outermost:
             self._end_forward(module, running, tuple(inputs), output)
         return output
@@ -207,8 +205,8 @@ class Engine:
     def _end_forward(self, model: nn.Module, running: _Running, inputs: Any, output: Any) -> None:
         listener, forward = self._listener, running.forward
         if listener.flow is not None:  # a weight that a fused loss takes has had no tap
-            for layer in (x for m in model.modules() for x in self._called.get(m, {}).values()):
-                self._trained(layer)
+            for layer in (x for m in model.modules() for x in self._at_output.get(m, {}).values()):
+                self._live_parameter(layer)
         ends = [x.grad_fn for x in tensors_in(output)]
         if running.has_shared_taps:
             keep_unreduced(ends)
@@ -228,23 +226,22 @@ class Engine:
     @contextmanager
     def _seeking(self, module: nn.Module) -> Iterator[None]:
         """Look for the module's weights. A backward pass does not inherit the forward's mode."""
-        sought = [(x, self._trained(x)) for x in self._sought[module].values()]
-        called = map(self._trained, self._called.get(module, {}).values())
+        sought = [(x, self._live_parameter(x)) for x in self._at_operations[module].values()]
+        called = map(self._live_parameter, self._at_output.get(module, {}).values())
         weights = Weights(module, sought, [x for x in called if x is not None])
         with ExitStack() as stack:
             if (key := (threading.get_ident(), internals.backward_id())) not in self._modes:
-                self._modes[key] = stack.enter_context(
-                    ProductMode(RULES, partial(self._attach, None))
-                )
+                mode = ProductMode(RULES, partial(self._attach, None))
+                self._modes[key] = stack.enter_context(mode)
                 stack.callback(self._modes.pop, key)
             stack.enter_context(self._modes[key].seeking(weights))
             yield
 
-    def _trained(self, layer: Layer) -> Tensor | None:
-        """Return what the module holds as the layer's first parameter, if that is being trained.
+    def _live_parameter(self, layer: Layer) -> Tensor | None:
+        """Return the tensor that the module now uses as the layer's first parameter, or None.
 
         FSDP runs a module on the gathered whole of a sharded parameter. Any other stand-in, as from
-        `functional_call`, is not ours.
+        `functional_call`, is not being trained, and gives None.
         """
         try:
             key, live = layer.parameters[0], attrgetter(self._attributes[layer])(layer.module)
@@ -273,13 +270,12 @@ class Engine:
             if layer.is_found:  # going without its curvature is better than a refusal
                 return y
             raise backward.refusal(f"the selective checkpoint of {layer.name!r}")
-        backward.follow(key, live)
+        backward.watch_gradient(key, live)
         captured = layer.to_save(inputs, y)
         if listener.keeps_calls:
             captured = tuple(tensor.clone() for tensor in captured)
-        running = self._running.get(threading.get_ident()) or _Running(
-            forward or self._forward_of_node()
-        )
+        if (running := self._running.get(threading.get_ident())) is None:
+            running = _Running(forward or self._forward_of_node())
         is_shared = bool(inputs) and may_be_shared(layer, inputs[0])
         running.has_shared_taps |= is_shared
         recomputed = internals.backward_id() is not None and not layer.in_derivative
@@ -308,9 +304,9 @@ class Engine:
         """Pass a compiled call to the listener at once, as the graph will reuse its memory."""
         backward, key = self.backward, layer.parameters[0]
         backward.met_compiled_code = True
-        if backward.is_sending or (live := self._trained(layer)) is None:
+        if backward.is_sending or (live := self._live_parameter(layer)) is None:
             return
-        backward.follow(key, live)
+        backward.watch_gradient(key, live)
         if not backward.is_wanted(key):
             return
         # Where the outermost module was compiled too, each forward's calls begin with its last.

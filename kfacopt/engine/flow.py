@@ -18,9 +18,9 @@ class _Sources(NamedTuple):
     """A tensor's sources are the matrices that it comes from, back to the last product."""
 
     weights: frozenset[object] = frozenset()
-    """Those that have been in no product yet, as for a transpose or an embedding's rows."""
+    """The matrices that have been in no product yet, as for a transpose or an embedding's rows."""
     outputs: frozenset[object] = frozenset()
-    """Those of the last products."""
+    """The matrices whose products it comes from, with no other product in between."""
 
 
 class Flow:
@@ -50,11 +50,11 @@ class Flow:
         if checkpoint is not None and not _is_checkpoint(checkpoint):
             return
         # A reentrant checkpoint builds its graph only now, from detached copies of its inputs.
-        inputs = _Sources() if checkpoint is None else self._entering(checkpoint)
+        inputs = _Sources() if checkpoint is None else self._sources_in(checkpoint)
         for node in filter(None, (output.grad_fn for output in outputs)):
             self._mark_sources(node, inputs)
             if checkpoint is not None:
-                self._links.append((self._token(checkpoint), self._sources(node).outputs))
+                self._links.append((self._placeholder(checkpoint), self._sources(node).outputs))
 
     def role(self, weight: Tensor) -> Role | None:
         """Return whether the weight is a head or hidden, or None if no graph has shown that."""
@@ -84,7 +84,7 @@ class Flow:
                 pending += unread
             elif self._key not in marks(pending.pop()):
                 leaf = getattr(node, "variable", None)
-                sources = self._leaving(node) if leaf is None else self._of_leaf(leaf, inputs)
+                sources = self._sources_out(node) if leaf is None else self._of_leaf(leaf, inputs)
                 marks(node)[self._key] = sources
 
     def _of_leaf(self, leaf: Tensor, inputs: _Sources) -> _Sources:
@@ -93,12 +93,12 @@ class Flow:
         self._used.add(leaf)
         return _Sources(weights=frozenset([leaf] if leaf.dim() > 1 else []))
 
-    def _leaving(self, node: Node) -> _Sources:
+    def _sources_out(self, node: Node) -> _Sources:
         """Record what the node does to the matrices that enter it, and return its sources."""
-        weights, outputs = self._entering(node)
+        weights, outputs = self._sources_in(node)
         if _is_checkpoint(node):
             self._has_checkpoints = True
-            return _Sources(weights, outputs | self._token(node))
+            return _Sources(weights, outputs | self._placeholder(node))
         if is_compiled := node.name() == "CompiledFunctionBackward" and bool(weights):
             self._compiled |= weights
         is_fused_product = is_fused(node) and (
@@ -118,14 +118,14 @@ class Flow:
         branches = sum(any(self._sources(operand)) for operand in _operands(node))
         return branches > 1 and bool(internals.result_shape(node))
 
-    def _entering(self, node: Node) -> _Sources:
+    def _sources_in(self, node: Node) -> _Sources:
         by_kind = zip(_Sources(), *map(self._sources, _operands(node)), strict=True)
         return _Sources(*(frozenset().union(*sets) for sets in by_kind))
 
     def _sources(self, node: Node) -> _Sources:
         return marks(node).get(self._key, _Sources())
 
-    def _token(self, checkpoint: Node) -> frozenset[object]:
+    def _placeholder(self, checkpoint: Node) -> frozenset[object]:
         """Return a placeholder for the last matrices inside a checkpoint, until they are seen."""
         return marks(checkpoint).setdefault((self._key, "token"), frozenset([object()]))
 

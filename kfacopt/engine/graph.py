@@ -72,7 +72,7 @@ def leaves_viewed_by(node: Node) -> Iterator[Tensor]:
         while source is not None and _VIEW.match(source.name()):
             source = source.next_functions[0][0]
         leaf = getattr(source, "variable", None)
-        # One that has its result's shape is added or multiplied entry by entry.
+        # A leaf of the result's shape is used elementwise, and so is no matrix in a product.
         if leaf is not None and internals.result_shape(node)[-leaf.dim() :] != list(leaf.shape):
             yield leaf
 

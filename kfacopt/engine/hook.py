@@ -1,4 +1,4 @@
-"""The two things that are put on a user's model: hooks, and wrappers of `forward`.
+"""Defines the hooks and the wrappers of `forward` that are put on a user's model.
 
 Neither keeps its owner alive, and neither does anything in a copy or a pickle of the model.
 """
@@ -48,7 +48,7 @@ class Watcher(NamedTuple):
     """A watcher is one engine's part in the calls of one module."""
 
     enter: Hook
-    """It is called before the module runs eagerly, and returns a `Finish` or None."""
+    """This hook is called before the module runs eagerly, and returns a `Finish` or None."""
     traced: Finish
     """This is the `Finish` that `torch.compile` traces."""
 

@@ -1,4 +1,4 @@
-"""What the engine tells, and to whom."""
+"""Defines `Listener`, to which the engine reports, and the records that it receives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ class Forward:
     shape: Sequence[int] | None = None
     """The output's shape, if the listener has to find out which positions the loss ignores."""
     ignored: Tensor | None = None
-    """Those positions, once the listener knows them."""
+    """The positions that the loss ignores, once the listener knows them."""
     samples: int = 0
     """The batch size, if a time-first module has shown it. The listener may set it too."""
 
@@ -39,7 +39,7 @@ class Head:
 
 
 class Listener(ABC):
-    """A listener receives each layer's calls. It overrides what else it needs."""
+    """A listener receives each layer's calls. Its other methods are optional."""
 
     sends = False
     """Whether it sends backward passes of its own."""
@@ -48,7 +48,7 @@ class Listener(ABC):
     joins_calls = False
     """Whether it needs all calls that share a weight together. If not, none is held back."""
     holds_calls = False
-    """Whether it reads the calls of the user's pass any later than they come."""
+    """Whether it reads a call of the user's pass later than the moment it is reported."""
     keeps_calls = False
     """Whether it reads calls after the backward pass, when their inputs may have been reused."""
     taps_derivatives = False
@@ -56,7 +56,7 @@ class Listener(ABC):
     uses: Uses | None = None
     """If set, the engine marks in it each use of a weight that it taps."""
     flow: Flow | None = None
-    """If set, the engine shows it every module's output."""
+    """If set, the engine passes it every module's output, to infer the matrices' roles."""
 
     @abstractmethod
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:

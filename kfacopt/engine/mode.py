@@ -20,7 +20,7 @@ _COPIES = {
     *("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone"),
     *("mul", "__mul__", "__rmul__", "div", "__truediv__", "_weight_norm"),
 }
-"""These give a weight in another precision, or at another scale. It keeps its A and B."""
+"""These functions only cast or rescale a weight, so their result is tapped as the weight is."""
 
 
 class Origin(NamedTuple):
@@ -33,9 +33,9 @@ class Origin(NamedTuple):
     flipped: bool = False
     """Whether the tensor has that parameter's last two axes swapped."""
     experts: Tensor | int | None = None
-    """Of a stack, the one matrix or the matrices that the tensor holds, if not all."""
+    """The indices of the experts that the tensor holds, or None for the whole stack."""
     first_expert: int = 0
-    """Under expert parallelism, the number of the first that this rank holds."""
+    """Under expert parallelism, the index of the first expert that this rank holds."""
 
 
 class Weights:

@@ -96,7 +96,7 @@ class UserPasses:
     def starts_afresh(self) -> bool:
         """Return True once in a pass that follows a failed pass or a clearing of the gradients.
 
-        Loops clear them in many ways, mostly without telling the optimizer, so this looks.
+        Loops clear them in many ways, mostly without telling the optimizer, so this reads `.grad`.
         """
         if self._running_id == internals.backward_id():
             return False
@@ -125,7 +125,7 @@ def _holds_gradient(parameter: Tensor, stamp: object) -> bool:
     grad: Any = parameter.grad
     if grad is None:
         return False
-    if grad.is_sparse or (traits(grad.device).queues and stamp == _stamp(parameter)):
+    if grad.is_sparse or (traits(grad.device).is_asynchronous and stamp == _stamp(parameter)):
         return True
     # Of a sharded gradient only this rank's part is read, as the other ranks may not be here.
     return bool((grad.to_local() if hasattr(grad, "to_local") else grad).any())
@@ -177,7 +177,7 @@ def _copied(value: object, undo: ExitStack) -> Any:
 
     def copied(x: Any) -> Any:
         if isinstance(x, nn.Parameter):
-            # It stays itself. Some kernels add to its `grad`, or to Megatron's `main_grad`.
+            # Its gradients are copied, as some kernels add to `grad` or Megatron's `main_grad`.
             for name in "grad", *(key for key, held in vars(x).items() if type(held) is Tensor):
                 undo.callback(setattr, x, name, held := getattr(x, name))
                 setattr(x, name, copied(held))
@@ -188,7 +188,7 @@ def _copied(value: object, undo: ExitStack) -> Any:
         return x
 
     def parts(x: Any) -> Mapping[Any, Any] | None:
-        """A callable object may hold state, as an FP8 quantizer does its largest gradient."""
+        """Return the contents, even of a callable, as an FP8 quantizer is one that has state."""
         is_code = isinstance(x, nn.Module | type | Node) or inspect.isroutine(x)
         is_object = callable(x) and not is_code and hasattr(x, "__dict__")
         return parts_of(SimpleNamespace(**vars(x)) if is_object else x)

@@ -29,10 +29,8 @@ def lstm(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenSt
 
 
 def gru(from_input: Tensor, from_state: Tensor, state: HiddenState) -> HiddenState:
-    (r, z, n), (state_r, state_z, state_n) = (
-        from_input.chunk(3, dim=-1),
-        from_state.chunk(3, dim=-1),
-    )
+    r, z, n = from_input.chunk(3, dim=-1)
+    state_r, state_z, state_n = from_state.chunk(3, dim=-1)
     new = (n + (r + state_r).sigmoid() * state_n).tanh()
     return [new + (z + state_z).sigmoid() * (state[0] - new)]
 
@@ -54,7 +52,7 @@ def one_step(
     x, given, *parameters = args
     state = [given] if isinstance(given, Tensor) else given
     if any(len(part) != len(x) for part in state):
-        return function(*args)  # for its error
+        return function(*args)  # so that torch raises its own error
     pairs = zip((x, state[0]), parameters, (*parameters[2:], None, None), strict=False)
     from_input, from_state = (mode.product(x, F.linear(x, w, b), w) for x, w, b in pairs)
     new = cell(from_input, from_state, state)
@@ -134,9 +132,9 @@ def _unroll(
         return partial(F.linear, weight=w.to(x.dtype), bias=None if b is None else b.to(x.dtype))
 
     def recurring(w: Tensor, b: Tensor | None) -> Callable[[int, Tensor], Tensor]:
-        """Return the product by time. All add the same zeros, whose one tap sees every B."""
+        """Return a function for one time's product. Each adds zeros whose one tap sees every B."""
         rows, linear = x.new_zeros(len(x), w.shape[1]), widened(w, b)
-        # By way of the weight, whose gradient then arrives after the tap has reported.
+        # The zeros depend on the weight, so that its gradient arrives after the tap has reported.
         zeros = w[:0].sum().to(x.dtype).expand(len(x), len(w))
         parts, starts = tapped(mode.later_product, rows, zeros, w), [0, *accumulate(sizes)]
 

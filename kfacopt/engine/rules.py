@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kfacopt.engine import recurrent
 from kfacopt.engine.mode import ProductMode
+from kfacopt.layers.base import Layer
 from kfacopt.layers.convolution import Convolution, Geometry, TransposedConvolution
 from kfacopt.layers.embedding import Bag, Embedding
 
@@ -40,7 +41,7 @@ def matmul(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) 
     if len(args) < 2 or not all(map(torch.is_tensor, (*args, y))):
         return y
     left, right = args[-2:]
-    if mode.is_weight(left) == mode.is_weight(right):  # of two, neither has a batch for its rows
+    if mode.is_weight(left) == mode.is_weight(right):  # a product of two weights has no samples
         return y
     if mode.is_weight(right):
         return _broadcast_product(mode, left, y, right.mT)
@@ -77,9 +78,8 @@ def einsum(mode: ProductMode, function: Function, /, *args: Any) -> Tensor:
     made = [a for a in weight_axes if a in result and a not in input_axes]
     stacked = [a for a in weight_axes if a in input_axes and a in result]
     rest = [a for a in result if a not in weight_axes]
-    is_plain = len(summed) == len(made) == 1 and len(weight_axes) == len(
-        set(weight_axes)
-    ) == 2 + len(stacked)
+    has_no_other_axes = len(weight_axes) == len(set(weight_axes)) == 2 + len(stacked)
+    is_plain = len(summed) == len(made) == 1 and has_no_other_axes
     if not (is_plain and sorted(input_axes) == sorted(stacked + rest + summed)):
         return y
     order = [result.index(a) for a in stacked + rest + made]
@@ -107,22 +107,12 @@ def grouped_mm(mode: ProductMode, function: Function, /, *args: Any, **kwargs: A
     return mode.routed_product(x, y, stack, experts) if x.dim() == 2 else y
 
 
-def convolution(mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any) -> Tensor:
-    names = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
-    return _tap_convolution(
-        mode, Convolution, function(*args, **kwargs), _named(names, args, kwargs)
-    )
-
-
-def transposed_convolution(
-    mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any
+def convolution(
+    kind: type[Layer], mode: ProductMode, function: Function, /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    names = "input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"
-    y = function(*args, **kwargs)
-    return _tap_convolution(mode, TransposedConvolution, y, _named(names, args, kwargs))
-
-
-def _tap_convolution(mode: ProductMode, kind: Any, y: Tensor, given: dict[str, Any]) -> Tensor:
+    last = ("output_padding", "groups", "dilation") if kind.transposed else ("dilation", "groups")
+    names = "input", "weight", "bias", "stride", "padding", *last
+    y, given = function(*args, **kwargs), _named(names, args, kwargs)
     x, weight = given.pop("input"), given.pop("weight")
     use: Any = mode.layer_of(weight, kind)
     if use is None or use.groups != given.get("groups", 1):
@@ -220,8 +210,8 @@ RULES: dict[str, Function] = {
     **dict.fromkeys(_PRODUCTS, matmul),
     "einsum": einsum,
     **dict.fromkeys(["grouped_mm", "_grouped_mm"], grouped_mm),
-    **{f"conv{n}d": convolution for n in (1, 2, 3)},
-    **{f"conv_transpose{n}d": transposed_convolution for n in (1, 2, 3)},
+    **{f"conv{n}d": partial(convolution, Convolution) for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": partial(convolution, TransposedConvolution) for n in (1, 2, 3)},
     "embedding": embedding,
     "__getitem__": index,
     "embedding_bag": embedding_bag,

@@ -46,18 +46,18 @@ class Uses:
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = set(parameters)
-        self._edges, self._tap, self._checked, self._inside = (object() for _ in range(4))
-        self._walker = object()
+        self._edges_key, self._tap_key, self._inside_key = object(), object(), object()
+        self._checked_key, self._walker = object(), object()
         self._on_stray: Hook | None = None
         self.arrivals: dict[Tensor, Tensor | None] = {}
         """For each parameter that is put here, its gradient in the user's latest pass."""
         self._sinks: dict[Node, Tensor] = {}
-        self._seen: dict[Node, list[Tensor]] = {}
+        self._marked_grads: dict[Node, list[Tensor]] = {}
         self._backward_id: int | None = None
 
     def mark(self, tap: Node, layer: Layer, forward: object, inputs: Iterable[Tensor]) -> None:
         """Account for the uses of the layer's parameters between its inputs and its tap."""
-        marks(tap)[self._tap] = layer, forward
+        marks(tap)[self._tap_key] = layer, forward
         before = {get_gradient_edge(x).node for x in inputs if x.requires_grad}
         parameters = set(layer.parameters)
         nodes = list(nodes_behind([tap], before.__contains__))
@@ -65,11 +65,11 @@ class Uses:
             self._mark_inside(nodes, layer)
         for node in nodes:
             for index, sink, parameter in self._edges_into(node, parameters):
-                if sink in before or index in marks(node).setdefault(self._edges, set()):
+                if sink in before or index in marks(node).setdefault(self._edges_key, set()):
                     continue
-                marks(node)[self._edges].add(index)
+                marks(node)[self._edges_key].add(index)
                 if self._on_stray is not None:
-                    node.register_hook(Hook(self._note_seen, index, sink))
+                    node.register_hook(Hook(self._note_gradient, index, sink))
                     self._check_in_backward(sink, parameter)
 
     def _mark_inside(self, nodes: Sequence[Node], layer: Layer) -> None:
@@ -89,7 +89,7 @@ class Uses:
             node, parameter = pending.pop()
             if node not in reached:
                 reached.add(node)
-                marks(node).setdefault(self._inside, {})[layer.call_id] = parameter
+                marks(node).setdefault(self._inside_key, {})[layer.call_id] = parameter
                 pending += [(consumer, parameter) for consumer in consumers[node]]
 
     def behind(self, tensors: Iterable[Tensor], only_new: bool = False) -> Graph:
@@ -99,24 +99,24 @@ class Uses:
         for node in new_nodes_behind(starts, self._walker) if only_new else nodes_behind(starts):
             notes = marks(node)
             graph.operations.append(node.name())
-            if self._tap in notes:
-                graph.taps[node] = notes[self._tap]
+            if self._tap_key in notes:
+                graph.taps[node] = notes[self._tap_key]
             sources = (source for source, _ in node.next_functions)
-            graph.strays += self._bypassed(sources, notes.get(self._inside, ()))
+            graph.strays += self._bypassed(sources, notes.get(self._inside_key, ()))
             for index, _, parameter in self._edges_into(node, self._parameters):
-                if index not in notes.get(self._edges, ()):
+                if index not in notes.get(self._edges_key, ()):
                     graph.strays.append(parameter)
             if is_fused(node):
                 graph.fused += leaves_viewed_by(node)
         return graph
 
     def _bypassed(self, sources: Iterable[Node | None], within: Container[object]) -> list[Tensor]:
-        """Return the parameters of the calls that these nodes lie inside, bar those `within`."""
+        """Return the parameters of the calls that these nodes are inside, except `within`."""
         bypassed = []
         for notes in (marks(source) for source in sources if source is not None):
-            if self._inside in notes:
-                exit_of = getattr(notes.get(self._tap, [None])[0], "call_id", None)
-                calls = notes[self._inside].items()
+            if self._inside_key in notes:
+                exit_of = getattr(notes.get(self._tap_key, [None])[0], "call_id", None)
+                calls = notes[self._inside_key].items()
                 bypassed += [p for call, p in calls if call not in within and call is not exit_of]
         return bypassed
 
@@ -125,11 +125,11 @@ class Uses:
         self._on_stray = Hook(on_stray)
         # A parameter's node lasts only while something holds it.
         self._sinks = {get_gradient_edge(p).node: p for p in self._parameters}
-        return [sink.register_prehook(Hook(self._compare, p)) for sink, p in self._sinks.items()]
+        return [sink.register_prehook(Hook(self._check_sum, p)) for sink, p in self._sinks.items()]
 
     def release(self) -> None:
-        """Let go of the parameters' nodes, which are tied to the present dtype and stream."""
-        self._sinks, self._seen = {}, {}
+        """Release the parameters' `AccumulateGrad` nodes, which are tied to a dtype and stream."""
+        self._sinks, self._marked_grads = {}, {}
 
     @staticmethod
     def _edges_into(node: Node, wanted: Collection[Tensor]) -> Iterator[tuple[int, Node, Tensor]]:
@@ -145,23 +145,23 @@ class Uses:
                 yield index, sink, cast(Tensor, leaf)
 
     def _check_in_backward(self, sink: Node, parameter: Tensor) -> None:
-        if sink not in self._sinks and self._checked not in marks(sink):
-            marks(sink)[self._checked] = sink.register_prehook(Hook(self._compare, parameter))
+        if sink not in self._sinks and self._checked_key not in marks(sink):
+            marks(sink)[self._checked_key] = sink.register_prehook(Hook(self._check_sum, parameter))
 
-    def _this_pass(self) -> dict[Node, list[Tensor]]:
+    def _grads_of_this_pass(self) -> dict[Node, list[Tensor]]:
         if self._backward_id != internals.backward_id():
-            self._backward_id, self._seen = internals.backward_id(), {}
-        return self._seen
+            self._backward_id, self._marked_grads = internals.backward_id(), {}
+        return self._marked_grads
 
-    def _note_seen(
+    def _note_gradient(
         self, index: int, sink: Node, grads: tuple[Tensor | None, ...], _: object
     ) -> None:
         if (grad := grads[index]) is not None:
-            self._this_pass().setdefault(sink, []).append(grad)
+            self._grads_of_this_pass().setdefault(sink, []).append(grad)
 
-    def _compare(self, parameter: Tensor, grads: tuple[Tensor | None, ...]) -> None:
+    def _check_sum(self, parameter: Tensor, grads: tuple[Tensor | None, ...]) -> None:
         """Report a stray use unless the gradient is the sum, in order, of the marked edges'."""
-        (total,), seen = grads, self._this_pass().pop(internals.running_node(), [])
+        (total,), seen = grads, self._grads_of_this_pass().pop(internals.running_node(), [])
         if parameter in self.arrivals and internals.running_node() in self._sinks:
             self.arrivals[parameter] = total
         if total is None or (len(seen) == 1 and seen[0] is total):

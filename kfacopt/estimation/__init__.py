@@ -1,1 +1,1 @@
-"""From A and B to an estimate of the curvature. It knows no hook, schedule or update."""
+"""Estimates the curvature from A and B, independently of hooks, schedules and update rules."""

@@ -15,7 +15,7 @@ from kfacopt.estimation.hessian import SATURATED, Hessian, Loss, MismatchError, 
 class CrossEntropy(Loss):
     """Cross-entropy has `H = w (diag p − p pᵀ)` at a position whose target has total weight w."""
 
-    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
+    def hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
         if logits.dim() == 1:
             logits, grad = logits.unsqueeze(0), grad.unsqueeze(0)
         if (axis := self._axes.get(source, self.class_dim)) is None:
@@ -35,7 +35,7 @@ class CrossEntropy(Loss):
 
     def _of_slice(self, axis: int, logits: Tensor, grad: Tensor) -> Hessian:
         p = logits.softmax(axis, dtype=working_dtype(logits))
-        # A position that is right beyond the reach of rounding has no gradient either, but counts.
+        # A prediction that rounds to one-hot may have no gradient, though it is not ignored.
         counted = grad.any(axis, keepdim=True) | (p.sign().sum(axis, keepdim=True) == 1)
         weight = label_weight = counted.to(p.dtype)
         if (classes := self._weights("weight", p)) is not None:
@@ -85,7 +85,7 @@ class CrossEntropy(Loss):
                 "-1 for a language model."
             )
         low[:, 0] = -SATURATED
-        weight = self._rise(low, -low, target)[:, :1].movedim(1, axis)
+        weight = self._gradient_change(low, -low, target)[:, :1].movedim(1, axis)
         return _softmax_root(logits, weight, axis)
 
     def _label_weights(
@@ -149,7 +149,7 @@ def _softmax_root(logits: Tensor, weight: Tensor, axis: int) -> Callable[[Tensor
 
 
 def _class_axis(logits: Tensor, grad: Tensor) -> int | None:
-    """Return the axis along which the gradient sums to zero, or None if it cannot show yet."""
+    """Return the axis along which the gradient sums to zero, or None if it is 0 or not finite."""
     wide = working_dtype(logits)
     tolerance = 0.01 if grad.dtype == wide else 0.1
     # Each reduction comes first, so that nothing of the gradient's size is made.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfacopt.devices import alike, traits
+from kfacopt.devices import batches_by_kind, traits
 
 ROUNDINGS = 512
 """No eigenvalue may be less than so many roundings of its matrix's Frobenius norm."""
@@ -26,23 +26,24 @@ def decompose(factors: Sequence[Tensor]) -> list[Eigen | None]:
     """
     results: list[Eigen | None] = [None] * len(factors)
     kinds = [(factor.shape[-1], factor.dtype, factor.device) for factor in factors]
-    for batch in alike(range(len(factors)), kinds.__getitem__, lambda i: factors[i].numel()):
+    indices = range(len(factors))
+    for batch in batches_by_kind(indices, kinds.__getitem__, lambda i: factors[i].numel()):
         matrices = [factors[index].flatten(0, -3) for index in batch]
-        together = _attempt(torch.cat(matrices), matrices[0].dtype)
+        together = _try_eigh(torch.cat(matrices), matrices[0].dtype)
         parts = zip(*(x.split(list(map(len, matrices))) for x in together or ()), strict=True)
         for index, matrix in zip(batch, matrices, strict=True):
-            if eigen := next(parts, None) or _attempt(matrix, torch.float64):
+            if eigen := next(parts, None) or _try_eigh(matrix, torch.float64):
                 shape = factors[index].shape
                 results[index] = Eigen(eigen[0].view(shape[:-1]), eigen[1].reshape(shape))
     return results
 
 
 def decomposition_cost(factors: Sequence[Tensor]) -> int:
-    """Return about how long they take. Below a width of 512, that grows as its square."""
+    """Return the relative time to decompose them, which is quadratic in widths below 512."""
     return sum(factor.numel() * (factor.shape[-1] + 512) for factor in factors)
 
 
-def _attempt(matrices: Tensor, dtype: torch.dtype) -> Eigen | None:
+def _try_eigh(matrices: Tensor, dtype: torch.dtype) -> Eigen | None:
     try:
         values, basis = _eigh(matrices, dtype)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
@@ -88,7 +89,7 @@ def negative_powers(matrices: Sequence[Tensor], exponents: Sequence[float]) -> l
             powers[index] = eigen.basis * scales @ eigen.basis.mT
     others = [index for index in range(len(matrices)) if index not in powers]
     kinds = [(x.shape[-1], x.dtype, x.device, p) for x, p in zip(matrices, exponents, strict=True)]
-    for batch in alike(others, kinds.__getitem__, lambda index: matrices[index].numel()):
+    for batch in batches_by_kind(others, kinds.__getitem__, lambda index: matrices[index].numel()):
         parts = [matrices[index].flatten(0, -3) for index in batch]
         results = by_products(torch.cat(parts), exponents[batch[0]]).split(list(map(len, parts)))
         powers |= {i: x.reshape(matrices[i].shape) for i, x in zip(batch, results, strict=True)}
@@ -96,7 +97,7 @@ def negative_powers(matrices: Sequence[Tensor], exponents: Sequence[float]) -> l
 
 
 def may_fail(matrices: Tensor) -> bool:
-    """Return whether their power comes from an eigendecomposition, which need not converge."""
+    """Return whether the matrices' power comes from `eigh`, which need not converge."""
     return matrices.shape[-1] > 1 and not traits(matrices.device).roots_by_products
 
 

@@ -100,7 +100,7 @@ class Estimator:
             (bb.data * scale, aa.data / rows.clamp_min(1).view(-1, 1, 1, 1))[:: -1 if flips else 1]
             for flips, (bb, aa, rows) in sorted(self._sums.items())
         ]
-        return _one_product(*products) if len(products) > 1 else next(iter(products), ())
+        return _merged_product(*products) if len(products) > 1 else next(iter(products), ())
 
     def _sums_for(self, flipped: bool) -> _Sums:
         if flipped not in self._sums:
@@ -139,7 +139,7 @@ def oriented_pairs(matrix: WeightMatrix, chunks: Sequence[Chunk]) -> list[Pair]:
     return [(c.a(), c.b()) if matrix.flips(c.call.layer) else (c.b(), c.a()) for c in chunks]
 
 
-def _one_product(*products: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _merged_product(*products: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Return the Kronecker product that has the same two partial traces as the sum of these."""
     left = torch.stack([b * trace(a).view(-1, 1, 1, 1) for b, a in products]).sum(0)
     right = torch.stack([a * trace(b).view(-1, 1, 1, 1) for b, a in products]).sum(0)
@@ -183,7 +183,7 @@ def padding_of(call: Call, *ignored: Tensor | None) -> Tensor | None:
             mask = mask.any().expand(call.samples, 1)
         if mask is None or not (call.samples and mask.numel()) or mask.numel() % call.samples:
             continue
-        if not (traits(mask.device).queues or mask.any()):
+        if not (traits(mask.device).is_asynchronous or mask.any()):
             continue
         if call.layer.sample_axis and mask.shape == (call.positions, call.samples):
             mask = mask.T

@@ -119,7 +119,7 @@ class Factor:
     def _add_dense_rows(self, rows: Tensor, weight: float) -> None:
         x = by_group(rows).unflatten(2, self.data.shape[1:3]).transpose(1, 2).flatten(0, 1)
         (_, count, width), total = x.shape, self._blocks
-        if traits(x.device).queues or min(count, width) < 2 * _PANEL:
+        if traits(x.device).is_asynchronous or min(count, width) < 2 * _PANEL:
             total.baddbmm_(x.mT, x, alpha=weight)
             return
         # The sum is symmetric, so only the panels of one triangle are multiplied.

@@ -51,7 +51,7 @@ def in_slices(
 
     Args:
         of_slice: Takes logits and their gradient, and keeps no tensor of their size.
-        axes: Those along which the loss may be cut. They are those of `ignored`.
+        axes: The axes along which the loss may be sliced, which are also the axes of `ignored`.
     """
     most, size = traits(logits.device).chunk_elements, logits.numel()
     if size <= most or not axes:
@@ -87,12 +87,9 @@ class Loss(ABC):
         self.module, self.class_dim, self.literal = module, class_dim, literal
         self._axes: dict[object, int | None] = {}
 
-    def hessian(self, logits: Tensor, grad: Tensor, source: object = None) -> Hessian:
-        """Return the Hessian where the loss has gradient `grad`. `source` made the logits."""
-        return self._hessian(logits, grad.to(logits.device), source)
-
     @abstractmethod
-    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian: ...
+    def hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
+        """Return the Hessian where the loss has gradient `grad`. `source` made the logits."""
 
     @abstractmethod
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -105,7 +102,7 @@ class Loss(ABC):
         """Return which positions the loss leaves out, if the target says."""
         return None
 
-    def _rise(self, low: Tensor, high: Tensor, target: Tensor) -> Tensor:
+    def _gradient_change(self, low: Tensor, high: Tensor, target: Tensor) -> Tensor:
         """Return how the gradient, `w · prediction − constant`, changes between two logits.
 
         Where the prediction goes from 0 to 1 this is w: torch's own account of the reduction,
@@ -150,7 +147,7 @@ def curvature_vectors(
     """Yield vectors v like the logits, with `Σ v vᵀ = I` in each sample. `R v` gives the GGN.
 
     Args:
-        samples: So many vectors of random signs, for which that holds in expectation. None is
+        samples: The number of random sign vectors, for which that holds in expectation. None is
             exact: a unit vector for each of a sample's outputs, in all samples at once.
         signed: Whether each sample's unit vector gets a random sign. That changes nothing while
             samples stay apart, and cancels their cross terms on average where they mix.

@@ -21,7 +21,7 @@ class _Elementwise(Loss):
     @abstractmethod
     def _diagonal(self, logits: Tensor, grad: Tensor) -> Tensor: ...
 
-    def _hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
+    def hessian(self, logits: Tensor, grad: Tensor, source: object) -> Hessian:
         has_weights = any(True for _ in self.module.buffers())  # which would have to be cut too
         axes = range(0 if has_weights else logits.dim() - 1)
         return in_slices(self._of_slice, logits, grad, axes)
@@ -50,7 +50,7 @@ class SquaredError(_Elementwise):
 
     def root(self, logits: Tensor, target: Tensor | None) -> Callable[[Tensor], Tensor]:
         zero = torch.zeros_like(logits, dtype=working_dtype(logits))
-        return self._rise(zero, zero + 1, zero).sqrt().mul
+        return self._gradient_change(zero, zero + 1, zero).sqrt().mul
 
 
 class BinaryCrossEntropy(_Elementwise):
@@ -71,7 +71,7 @@ class BinaryCrossEntropy(_Elementwise):
         logits = logits.to(working_dtype(logits))
         high = torch.full_like(logits, SATURATED)
         target = torch.zeros_like(high) if target is None else target.to(high)
-        weight = self._rise(-high, high, target)
+        weight = self._gradient_change(-high, high, target)
         return (weight * logits.sigmoid() * (-logits).sigmoid()).sqrt().mul
 
 

@@ -1,4 +1,4 @@
-"""What every layer type provides."""
+"""Defines `Layer`, the base class of every layer type."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from kfacopt.containers import tensors_in
 from kfacopt.layers.rows import LazyRows
 
 CallPart = tuple[Sequence[Tensor], Tensor, int | None]
-"""What was captured, the gradient, and the one group that they belong to, or None for all."""
+"""A call's captured tensors, its output gradient, and its one group, or None for all groups."""
 
 Attach = Callable[["Layer", Sequence[Tensor], Tensor], Tensor]
 """A function of one use of a layer, its inputs and its output that returns the tapped output."""
@@ -36,19 +36,19 @@ class Layer(ABC):
     """Whether the groups are separate layers that meet different rows, as experts are."""
 
     by_operator = False
-    """Whether its x and y are an operation's, and not the module's input and output."""
+    """Whether it is tapped at a torch function, rather than at its module's input and output."""
 
     is_found = False
-    """Whether those operations are looked for in any module that holds the weight."""
+    """Whether that function is looked for in every module that holds the weight."""
 
     is_bare = False
-    """Whether only its shape suggests that the weight multiplies anything."""
+    """Whether the weight is a plain `nn.Parameter`, taken for a matrix only by its shape."""
 
     held: Sequence[Tensor] = ()
     """What `capture` returned for this use, where autograd cannot be asked to save it."""
 
     in_derivative = is_adjoint = False
-    """Of one use: whether a derivative's graph made it, and whether it maps outputs to inputs."""
+    """Whether this use is in a derivative's graph, and whether it maps outputs to inputs."""
 
     call_id: object = None
     """An object that all outputs of one call share, if this use covers a whole module."""
@@ -78,7 +78,7 @@ class Layer(ABC):
 
     @property
     def units(self) -> int:
-        """How many separate layers the groups amount to. Each is normalized on its own."""
+        """The number of parts that are normalized separately: G, but 1 for a norm's channels."""
         return self.groups
 
     @property

@@ -91,7 +91,7 @@ def chunks(
     Args:
         most_rows: About how many of a call's rows to take, or None for all. Positions are left out
             first, and whole samples only if one position of each would be too many.
-        elements: In place of `CHUNK_ELEMENTS`.
+        elements: About the most numbers in a chunk. The default is `CHUNK_ELEMENTS`.
     """
     by_size: dict[tuple[int, int | None], list[Call]] = {}
     for call in calls:
@@ -112,7 +112,7 @@ def chunks(
 
 
 def _stride(samples: int, call: Call, most: int | None) -> int:
-    """Return the step between the samples taken. No image is skipped, as pixels are instead."""
+    """Return the stride over the samples. It is 1 for images, whose pixels are subsampled."""
     return 1 if most is None or call.layer.sliding else max(1, math.ceil(samples / most))
 
 

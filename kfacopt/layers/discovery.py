@@ -24,9 +24,9 @@ from kfacopt.layers.normalization import (
 
 LayerTypes = Mapping[type[nn.Module], type[Layer]]
 Selection = Iterable[str | nn.Module | Tensor]
-"""Modules, parameters, or the names of either."""
+"""A selection lists modules, parameters, or the names of either."""
 
-# A class from a library that we do not import goes by its qualified name.
+# A class is listed by its qualified name where that avoids importing its library.
 _KNOWN: Mapping[type | str, type[Layer]] = {
     nn.Linear: Linear,
     "transformers.pytorch_utils.Conv1D": TransposedLinear,
@@ -125,7 +125,7 @@ def survey(
     """Sort the parameters in the set `wanted` into matrices.
 
     Args:
-        sought: Those to take in even if only their operations can show them.
+        sought: The parameters to include even if only the functions that use them can be tapped.
     """
     result = Survey()
     uses: dict[Tensor, list[Layer]] = {}

@@ -1,4 +1,4 @@
-"""Layers for the weights that only the operations which use them can show."""
+"""Makes layers for weights that must be tapped at the torch functions that use them."""
 
 import copy
 
@@ -16,13 +16,13 @@ RECURRENT = nn.RNNBase, nn.RNNCellBase
 _MATRICES = Linear, TransposedLinear, Convolution, TransposedConvolution, Embedding
 _RESCALINGS = internals.WEIGHT_NORM, internals.SPECTRAL_NORM
 _WIDEST_KERNEL = 16
-"""A wider one is more likely a stack of stacks, whose factors would dwarf it."""
+"""A wider "kernel" is more likely a nested stack of matrices, whose factors would dwarf it."""
 
 
 def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list[Layer]:
     """Return layers for the module's matrices, going by their shapes and its `kind`, if any.
 
-    An operation need not show the bias, which is left out.
+    The bias is left out, as the function that takes the weight may not take the bias.
     """
     if isinstance(module, torch.jit.ScriptModule):  # no mode sees its operations
         return []
@@ -36,7 +36,7 @@ def found_layers(name: str, module: nn.Module, kind: type[Layer] | None) -> list
     is_parametrization = isinstance(module, nn.utils.parametrize.ParametrizationList)
     for key, parameter in () if is_parametrization else module.named_parameters(recurse=False):
         if parameter not in declared:
-            layers += _bare(f"{name}.{key}".lstrip("."), module, parameter)
+            layers += _bare_parameter_layers(f"{name}.{key}".lstrip("."), module, parameter)
     return [
         as_found(layer)
         for layer in layers
@@ -55,7 +55,7 @@ def is_vector(parameter: Tensor) -> bool:
     return sum(length > 1 for length in parameter.shape) < 2
 
 
-def _bare(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
+def _bare_parameter_layers(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
     # A first axis of 1 is for broadcasting, as a table of positions has.
     if is_vector(parameter) or len(parameter) == 1 or parameter.dim() > 5:
         return []
@@ -79,7 +79,7 @@ def _bare(name: str, module: nn.Module, parameter: nn.Parameter) -> list[Layer]:
 def _weight_of(module: nn.Module) -> nn.Parameter | None:
     """Return the weight, or the parameter that weight norm, spectral norm or pruning rescales.
 
-    Its step takes the factors of the weight that is computed. Other maps may not survive that.
+    Its step uses the computed weight's factors, which may not suit other parametrizations.
     """
     parameters = dict(module.named_parameters(recurse=False))
     if nn.utils.parametrize.is_parametrized(module, "weight"):

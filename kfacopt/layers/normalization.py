@@ -83,7 +83,7 @@ class SyncBatchNorm(GroupNorm):
         dtype, along = working_dtype(x), (-1, *[1] * (x.dim() - 2))
         scale, shift = self.module.weight.detach().view(along), self.module.bias
         unshifted = y.detach().to(dtype) - (0 if shift is None else shift.detach().view(along))
-        # A scale near zero, as some networks start with, hides it. This rank's statistics stand in.
+        # Some networks start with a scale of zero, so this rank's statistics are the fallback.
         axes = [0, *range(2, x.dim())]
         centred = x.to(dtype) - x.to(dtype).mean(axes, keepdim=True)
         local = centred / (centred.square().mean(axes, keepdim=True) + self.module.eps).sqrt()

@@ -1,4 +1,4 @@
-"""The part that each matrix plays in its model. No name or order of parameters counts."""
+"""Decides each matrix's role in its model, without using parameters' names or order."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -24,7 +24,7 @@ class Role(Enum):
 
 
 def role_by_type(matrix: WeightMatrix) -> Role | None:
-    """Return the role that the matrix's layers settle, or None if only its use can tell."""
+    """Return the role that follows from the layers' types, or None if the graph must decide."""
     layer = matrix.layer
     if layer.weight is None or isinstance(layer, Normalization):
         return Role.ADAMW

@@ -24,12 +24,8 @@ class OneHot:
     def shape(self) -> tuple[int, ...]:
         return (*self.ids.shape, self.size)
 
-    def __getitem__(self, samples: slice) -> "OneHot":
+    def __getitem__(self, samples: slice | Tensor) -> "OneHot":
         return OneHot(self.ids[samples], self.values[samples], self.size)
-
-    def dense(self) -> Tensor:
-        rows = self.values.new_zeros(self.shape)
-        return rows.scatter_(-1, self.ids.unsqueeze(-1), self.values.unsqueeze(-1))
 
 
 @dataclass(frozen=True)
@@ -103,13 +99,14 @@ def take(rows: LazyRows, samples: slice, positions: Tensor | None, dtype: torch.
 
 def of_samples(rows: LazyRows, index: Tensor) -> LazyRows:
     """Return the rows of the indexed samples, without gathering patches."""
-    if isinstance(rows, OneHot):
-        return OneHot(rows.ids[index], rows.values[index], rows.size)
     return replace(rows, source=rows.source[index]) if isinstance(rows, Patches) else rows[index]
 
 
 def dense(rows: Rows) -> Tensor:
-    return rows.dense() if isinstance(rows, OneHot) else rows
+    if not isinstance(rows, OneHot):
+        return rows
+    zeros = rows.values.new_zeros(rows.shape)
+    return zeros.scatter_(-1, rows.ids.unsqueeze(-1), rows.values.unsqueeze(-1))
 
 
 def with_ones(rows: Tensor) -> Tensor:

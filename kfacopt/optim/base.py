@@ -44,7 +44,7 @@ class CurvatureOptimizer(Optimizer):
     """Preconditions each layer's gradient by its curvature. Other parameters take AdamW steps."""
 
     _family: ClassVar[str]
-    """The name of the class of ours that this is, or derives from."""
+    """The name of the kfacopt optimizer that this class is, or derives from."""
     _agreed_on: object = None
 
     def __init__(
@@ -85,7 +85,7 @@ class CurvatureOptimizer(Optimizer):
         process_group: ProcessGroup | None = None,
         shard: bool | None = None,
     ) -> None:
-        """Under the defaults, the training loop needs no other change.
+        """Build the optimizer. Under the defaults, the training loop needs no other change.
 
         Args:
             params: The model, or its parameters or parameter groups as for any optimizer. Without a
@@ -222,7 +222,7 @@ class CurvatureOptimizer(Optimizer):
             self._refresh(sums, awaiting)
             self._apply()
             if adaptive is not None:
-                adaptive.adapt(loss.detach(), self.param_groups, self.state)
+                adaptive.adapt(loss.detach())
             for group in self.param_groups:
                 group["step"] += 1
             if not is_new:
@@ -230,7 +230,7 @@ class CurvatureOptimizer(Optimizer):
         finally:
             self._collector.start(planner.plan, is_new)
 
-        self._lend_bases()
+        self._broadcast_bases()
         problems, planner.problems = planner.problems, []
         for problem in problems:
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
@@ -256,7 +256,7 @@ class CurvatureOptimizer(Optimizer):
         self._start_collecting()
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and primitives alone, which load with `weights_only=True`.
+        """Return the state as tensors and primitives alone, which load with `weights_only=True`.
 
         With `shard`, it holds this rank's part. If the parameters are sharded too, all ranks must
         call it together.
@@ -270,13 +270,13 @@ class CurvatureOptimizer(Optimizer):
         for key, parameter in enumerate(p for group in self.param_groups for p in group["params"]):
             if key in states:
                 state = planner.owners.to_save(parameter, states[key], ranks, spreads)
-                states[key] = checkpoint.unshared(state)
+                states[key] = checkpoint.without_views(state)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from any release's `state_dict()`, or AdamW's. A refusal changes nothing."""
         self._sync()
-        with checkpoint.together(self._planner):
+        with checkpoint.failing_together(self._planner):
             state_dict, settings = checkpoint.checked(state_dict, self.param_groups)
             checkpoint.check_settings(settings, self._planner.settings)
         states = checkpoint.states_for(self._planner, state_dict)
@@ -286,7 +286,7 @@ class CurvatureOptimizer(Optimizer):
         self._agreed_on = None
         self._momenta = dict(enumerate(group["momentum"] for group in self.param_groups))
         self._start_collecting()
-        self._lend_bases()
+        self._broadcast_bases()
 
     def summary(self) -> Summary:
         """Return a printable table of how each layer is trained."""
@@ -304,7 +304,7 @@ class CurvatureOptimizer(Optimizer):
         self._sync_to_read()
         ours = {key: vars(self)[key] for key in ("_objective", "_momenta", "_is_fused")}
         ours |= {"_planner": copy.copy(self._planner), "_closed": self._collector.is_closed}
-        state = defaultdict(dict, {p: checkpoint.unshared(x) for p, x in self.state.items()})
+        state = defaultdict(dict, {p: checkpoint.without_views(x) for p, x in self.state.items()})
         return {**super().__getstate__(), **ours, "state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -332,7 +332,7 @@ class CurvatureOptimizer(Optimizer):
             return {}
         with full_precision(self._planner.plan.devices):
             awaiting = refresh.average(self._planner, sums)
-        self._planner.reviewed()
+        self._planner.update_treatments()
         return awaiting
 
     def _refresh(self, sums: Sums | None, awaiting: Mapping[TrainedMatrix, Averaged]) -> None:
@@ -345,7 +345,7 @@ class CurvatureOptimizer(Optimizer):
                 refresh.decompose_matrices(planner, due)
                 if sums is not None and awaiting:
                     refresh.measure_scales(planner, sums, awaiting)
-            planner.reviewed()
+            planner.update_treatments()
 
     def _apply(self) -> None:
         """Move the parameters."""
@@ -355,21 +355,20 @@ class CurvatureOptimizer(Optimizer):
         with full_precision(plan.devices, allow_tf32=not settings.is_natural):
             plan.apply(settings.rule, owners.exchange, self._is_fused)
         if owners.are_used:
-            owners.recall(self.state, ranks)
+            owners.drop_foreign_state(self.state, ranks)
 
     def _start_collecting(self, is_late: bool = False) -> None:
         if not self._collector.is_closed:
             self._collector.start(self._planner.current(), is_new=True, is_late=is_late)
 
-    def _lend_bases(self) -> None:
-        """This comes ahead of a step that collects, while all ranks are here."""
+    def _broadcast_bases(self) -> None:
+        """Broadcast the eigenbases ahead of a step that collects, while all ranks are here."""
         planner = self._planner
         if self._collector.sums is not None and planner.owners.held:
-            measured = (
-                x for x, treatment in planner.plan.treatments.items() if treatment.is_measured
-            )
+            treatments = planner.plan.treatments
+            measured = (matrix for matrix in treatments if treatments[matrix].is_measured)
             with torch.no_grad():
-                planner.owners.lend(measured, planner.placement.ranks)
+                planner.owners.broadcast_bases(measured, planner.placement.ranks)
 
     # Following the user's changes
 
@@ -386,7 +385,7 @@ class CurvatureOptimizer(Optimizer):
             self._start_collecting(is_late=True)
 
     def _sync_to_read(self) -> None:
-        """This is `_sync` for a call that one rank may make alone. It changes no collective."""
+        """Follow the user's changes without affecting any collective, as one rank may be alone."""
         if self._planner.placement.ranks.size == 1:
             self._sync()
         else:

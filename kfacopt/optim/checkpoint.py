@@ -108,7 +108,7 @@ def check_settings(saved: Settings, ours: Settings) -> None:
             )
 
 
-def unshared(state: State) -> State:
+def without_views(state: State) -> State:
     """Return the state with copies of a bucket's views, each of which would pickle the whole."""
 
     def is_view(x: object) -> bool:
@@ -126,39 +126,34 @@ def states_for(planner: Planner, saved: Mapping[str, Any]) -> dict[Tensor, State
     for theirs, ours in zip(saved["param_groups"], planner.optimizer.param_groups, strict=True):
         for key, parameter in zip(theirs["params"], ours["params"], strict=True):
             states[parameter] = saved["state"].get(key, {})
-    with together(planner):
+    with failing_together(planner):
         parts = [x for state in states.values() for x in state.values() if is_sharded(x)]
         size = max((x.device_mesh.size() for x in parts), default=1)
         if size > ranks.size or (owners.held and any(map(is_another_ranks, parts))):
-            raise _partial(f"was saved as one of {size} ranks' parts")
+            raise _incomplete(f"was saved as one of {size} ranks' parts")
         if parts and saved["param_groups"][0]["step"]:
             _check_not_truncated(states.values())
     with ExitStack() as undo:
         undo.callback(setattr, owners, "held", owners.held)
-        owners.follow(states, ranks)
-        owners.to_load(states, ranks)
+        owners.assign_from_checkpoint(states, ranks)
+        owners.gather_loaded(states, ranks)
         missing = _held_elsewhere(planner, states)
         states |= {parameter: {} for parameter in missing}
-        with together(planner):
+        with failing_together(planner):
             matrices = planner.matrices(plan.survey, plan.trainable, states)
-            owners.mark(matrices, ranks)
+            owners.set_owners(matrices, ranks)
             by_parameter = {matrix.parameter: matrix for matrix in matrices}
             for index, (p, state) in enumerate(states.items()):
                 name = plan.survey.names.get(p, index)
                 if state and "momentum" not in owners.foreign(p, state, ranks) | state.keys():
-                    raise _partial(f"has no momentum for parameter {name!r}")
+                    raise _incomplete(f"has no momentum for parameter {name!r}")
                 if state:
                     _check_state(state, p, by_parameter.get(p), name)
         undo.pop_all()
     if missing:
-        names = listed(
-            [
-                plan.survey.names.get(p, f"parameter {n}")
-                for n, p in enumerate(states)
-                if p in missing
-            ]
-        )
-        warnings.warn(_ONE_PART.format(names), RuntimeWarning, stacklevel=3)
+        known = plan.survey.names
+        names = [known.get(p, f"parameter {n}") for n, p in enumerate(states) if p in missing]
+        warnings.warn(_ONE_PART.format(listed(names)), RuntimeWarning, stacklevel=3)
     return {
         p: {k: _copy(k, x, p) for k, x in state.items()} for p, state in states.items() if state
     }
@@ -176,15 +171,15 @@ def _held_elsewhere(planner: Planner, states: Mapping[Tensor, State]) -> set[Ten
     return set(compress(states, lacks))
 
 
-def together(planner: Planner) -> AbstractContextManager[None]:
-    """Where matrices have owners, one rank's ValueError within this is every rank's."""
+def failing_together(planner: Planner) -> AbstractContextManager[None]:
+    """Return a context that raises one rank's ValueError on all, if matrices have owners."""
     if not (planner.plan.trainable and planner.owners.are_used):
         return nullcontext()
     return planner.placement.ranks.failing_together(planner.plan.trainable[0].device)
 
 
 def _check_not_truncated(states: Iterable[State]) -> None:
-    """After a step, some parameter has curvature or Adam's second moment."""
+    """Raise if no parameter has curvature or Adam's second moment, as one must after a step."""
     if not any("layout" in state or "second_moment" in state for state in states):
         raise ValueError(
             "Cannot load the checkpoint: torch.distributed.checkpoint has read only the momentum, "
@@ -195,7 +190,7 @@ def _check_not_truncated(states: Iterable[State]) -> None:
 def _check_state(
     state: State, parameter: Tensor, matrix: TrainedMatrix | None, name: object
 ) -> None:
-    """Raise unless the keys and shapes are right and all is finite. Others' entries are let by."""
+    """Raise unless the keys and shapes are right and all is finite. Unknown keys are allowed."""
     for key in "adam_steps", *(["layout"] if "offered" in state else []):
         if not isinstance(state.get(key), int) or state[key] < 0:
             raise _damaged(f"parameter {name!r} has no {key}")
@@ -248,7 +243,7 @@ def _refusal(cause: str) -> ValueError:
     )
 
 
-def _partial(cause: str) -> ValueError:
+def _incomplete(cause: str) -> ValueError:
     return ValueError(
         f"Cannot load the checkpoint: it {cause}. It is damaged, or one rank's part of a sharded "
         "run. Load that on the same rank of as many, with the model given, or save and load with "

@@ -19,7 +19,7 @@ from kfacopt.preconditioners.matrix import TrainedMatrix
 
 
 class Collector:
-    """The engine is on for a step that collects, or that must find modules or the other ranks.
+    """The collector attaches an engine for each step that collects, or must find modules or ranks.
 
     Args:
         agree: Checks that the ranks are alike.
@@ -28,7 +28,7 @@ class Collector:
     def __init__(self, planner: Planner, objective: Objective, agree: Callable[[], None]) -> None:
         self._planner, self._objective, self._agree = planner, objective, agree
         self.is_closed = True
-        """Whether no engine may go on."""
+        """Whether attaching an engine is forbidden, as during construction and after `close()`."""
         self.started_with = planner.plan
         """The plan at the last `start`. A call that one rank makes alone may have built another."""
         self.sums: Sums | None = None
@@ -36,7 +36,7 @@ class Collector:
         self._is_searching = self._saw_forward = self._search_failed = self._seeks_ranks = False
 
     def start(self, plan: Plan, is_new: bool, is_late: bool = False) -> None:
-        """Put on what the coming step needs.
+        """Attach an engine to the model if the coming step needs one.
 
         Args:
             is_new: Whether the parameters may have changed.
@@ -132,11 +132,9 @@ class Collector:
             sums.uses = Uses(plan.trainable)
 
     def _adopt(self, module: nn.Module) -> None:
-        """This runs before each module, for as long as some parameters' modules are unknown."""
-        planner = self._planner
-        if self.started_with.looks_outdated(
-            planner.optimizer.param_groups, planner.optimizer.state
-        ):
+        """Watch a module that is about to run, if it holds parameters whose module was unknown."""
+        planner, optimizer = self._planner, self._planner.optimizer
+        if self.started_with.looks_outdated(optimizer.param_groups, optimizer.state):
             self.start(planner.current(), is_new=True)
         elif self._engine is not None and self._engine.watches(module):
             return
@@ -149,5 +147,5 @@ class Collector:
 
 
 def _may_show_role(matrix: TrainedMatrix) -> bool:
-    """A matrix that a step has passed by may never be used, and is not worth an eager step."""
+    """Return whether an eager step could show the role. A matrix unused so far may stay unused."""
     return matrix.lacks_role and bool(matrix.state["rows"] or not matrix.state["offered"])

@@ -1,6 +1,6 @@
 """Levenberg-Marquardt: trust the curvature as far as it predicts the loss."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from kfacopt.devices import full_precision, working_dtype
 from kfacopt.distributed.dtensors import gather_full
 from kfacopt.isolation import buffers_kept, random_states, streams_at
 from kfacopt.optim.planner import Planner
-from kfacopt.preconditioners.curvature import Eigenbasis, State
+from kfacopt.preconditioners.curvature import Eigenbasis
 from kfacopt.preconditioners.subgroup import gradient
 
 _FACTOR = 2.0
@@ -33,11 +33,9 @@ class AdaptiveDamping:
         self._before = {p: p.detach().clone() for p in plan.trainable}
 
     @torch.no_grad()
-    def adapt(
-        self, loss: Tensor, groups: Iterable[dict[str, Any]], state: Mapping[Any, State]
-    ) -> None:
+    def adapt(self, loss: Tensor) -> None:
         """Scale every group's damping by how the step did, and take back an uphill step."""
-        predicted = self._predicted_decrease()
+        optimizer, predicted = self._planner.optimizer, self._predicted_decrease()
         with self._replay():
             losses = torch.stack([loss, self._closure().detach()]).to(working_dtype(loss))
         ranks = self._planner.placement.ranks
@@ -48,7 +46,7 @@ class AdaptiveDamping:
             factor = _FACTOR
             for parameter, value in self._before.items():
                 parameter.copy_(value)
-                if (momentum := state[parameter].get("momentum")) is not None:
+                if (momentum := optimizer.state[parameter].get("momentum")) is not None:
                     momentum.zero_()
         elif predicted <= 0:
             factor = 1.0
@@ -56,7 +54,7 @@ class AdaptiveDamping:
             factor = 1 / _FACTOR
         else:
             factor = _FACTOR if actual < 0.25 * predicted else 1.0
-        for group in groups:
+        for group in optimizer.param_groups:
             group["damping"] = min(max(group["damping"] * factor, _LIMITS[0]), _LIMITS[1])
 
     def _predicted_decrease(self) -> float:

@@ -23,13 +23,13 @@ from kfacopt.preconditioners.subgroup import BETA2
 FORMAT_VERSION = 3
 
 MARK = "migrating"
-"""In a state that `complete` has yet to fit to its layer, which a forward may have to show."""
+"""The key that marks a state which `complete` must fit to its layer, once that layer is known."""
 
 _KEPT_SETTINGS = "optimizer", "curvature", "sharing"
 _NORMALIZED_DAMPING = {"KFAC": 0.03, "EKFAC": 0.01, "DiagGGN": 1e-4}
 _HOW_ADAMW_RAN = "foreach", "fused", "capturable", "differentiable"
 _STILL_READ = "kfacopt.engine.hook", "kfacopt.curvature.operator"
-"""The modules whose objects such a pickle may hold outside its optimizers."""
+"""The modules whose objects an old pickle may hold outside its optimizers."""
 _GUESS_WEIGHT = 30
 """How many of Adam's steps a second moment counts for, if it is only the momentum's square."""
 

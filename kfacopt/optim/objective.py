@@ -18,7 +18,7 @@ from kfacopt.optim.options import caller_named
 
 OneLoss = str | Callable[..., Any] | None
 Losses = OneLoss | Sequence[OneLoss] | Mapping[str, OneLoss]
-"""One, or one for each head, arranged as the model's output is."""
+"""This is one loss, or one for each head, arranged as the model's output is."""
 
 # For the empirical Fisher at true scale, these count positions, and any other loss samples.
 _COUNTED = CrossEntropy, SquaredError, BinaryCrossEntropy
@@ -106,7 +106,7 @@ class Objective:
         return (vars(self),)
 
     def __setstate__(self, state: tuple[dict[str, Any]] | dict[str, Any]) -> None:
-        """Of an optimizer's pickle, this is restored first. Earlier releases wrote a bare dict."""
+        """Refuse an earlier release's bare dict. An optimizer's pickle restores this first."""
         if isinstance(state, dict):
             raise pickle.UnpicklingError(
                 "This optimizer was pickled whole by an earlier kfacopt. Open the file with "

@@ -33,10 +33,10 @@ class Defaults(NamedTuple):
     max_factor_dim: int | None = None
     factor_decay: float = 0.65
     factor_every: int = 37
-    """A prime, so that a layer used on every second or third step is not always missed."""
+    """It is a prime, so that a layer used on every second or third step is not always missed."""
     eigen_every: int = 37
     ramps: tuple[int, int] = 1, 1
-    """Until they have settled, those two intervals stay within the steps taken over these."""
+    """Until it has settled, each of the two intervals is at most the step count over its ramp."""
 
 
 def defaults_for(optimizer: str, update: str, curvature: str) -> Defaults:
@@ -138,23 +138,23 @@ class Settings:
         return step % every == 0
 
     def weight(self, collections: int) -> float:
-        """Return that of new sums in an average of so many collections. The first count alike."""
+        """Return the new sums' weight in the running average, which starts as a plain mean."""
         return max(1 / (collections + 1), 1 - self.factor_decay)
 
 
 settings_of = lru_cache(typed=True)(Settings)
-"""It takes a group's `settings`, and does not check them again at every step."""
+"""This caches the `Settings` of a group's dict, so that they are not checked at every step."""
 
 
 def _interval(settled: int, within: int) -> int:
-    """A default interval starts at 1, and doubles while it stays `within` so many steps."""
+    """Return the largest power of two up to `within`, but at least 1 and at most `settled`."""
     return min(settled, 1 << max(0, within.bit_length() - 1))
 
 
 Group = dict[str, Any]
 
 SHARED = "format_version", "settings", "seed", "step"
-"""What all groups hold alike."""
+"""The keys whose values are the same in all groups."""
 
 _REFUSED = {
     "amsgrad": "no running maximum is kept",
@@ -208,7 +208,7 @@ def given_roles(groups: Sequence[Group]) -> dict[Tensor, Role]:
 
 
 def with_one_momentum(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Group:
-    """The group with its defaults. `momentum` and `betas[0]` are one thing, and either sets it."""
+    """Return the checked group with its defaults. `momentum` and `betas[0]` set each other."""
     group = {**defaults, **given}
     check_group(group)
     if "betas" in given and given.get("momentum", given["betas"][0]) != given["betas"][0]:
@@ -220,7 +220,7 @@ def with_one_momentum(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> 
 
 
 def sync_momentum(group: Group, before: float | None) -> None:
-    """Whichever of `momentum` and `betas[0]` is no longer as `before` sets the other."""
+    """Copy whichever of `momentum` and `betas[0]` has changed from `before` to the other."""
     if "betas" in group:
         beta1, beta2 = group["betas"]
         if float(beta1) != before:

@@ -25,7 +25,7 @@ _LEAST_SPLIT = 1024
 
 
 def costs(matrix: TrainedMatrix) -> tuple[int, int]:
-    """Return how many numbers its owner holds, and about the multiply-adds of one step."""
+    """Return how many numbers the matrix's owner holds, and about the multiply-adds of one step."""
     memory = sum(math.prod(x) for shapes in owned_shapes(matrix).values() for x in shapes.values())
     widths = sum(side.width for side in matrix.preconditioner.sides.values())
     # Owners are chosen before the roles are known.
@@ -43,7 +43,7 @@ def owned_shapes(matrix: TrainedMatrix) -> dict[Tensor, Shapes]:
 
 
 class Owners:
-    """This says who holds what. A matrix with any history keeps its owner, so no state moves.
+    """This assigns matrices to ranks. A matrix with history keeps its owner, so no state moves.
 
     Args:
         shard: Whether matrices have owners even where no parameter is sharded.
@@ -64,8 +64,8 @@ class Owners:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"exchange": Exchange(), "_routed": None}
 
-    def fit(self, placement: Placement) -> bool:
-        """Return False if the process group has been made, or found, since they were chosen."""
+    def match(self, placement: Placement) -> bool:
+        """Return whether the owners were chosen for the present number of ranks."""
         return not self._shard or self._size == placement.ranks.size
 
     def choose(
@@ -93,14 +93,13 @@ class Owners:
             for index, matrix in enumerate(matrices)
             if matrix.parameter in self.held and matrix.has_history
         }
-        for matrix, owner in zip(
-            matrices, ranks.divide(list(map(costs, matrices)), fixed), strict=True
-        ):
+        owners = ranks.divide(list(map(costs, matrices)), fixed)
+        for matrix, owner in zip(matrices, owners, strict=True):
             self.held |= {p: (owner, shapes) for p, shapes in owned_shapes(matrix).items()}
-        self.mark(matrices, ranks)
-        self.recall(state, ranks)
+        self.set_owners(matrices, ranks)
+        self.drop_foreign_state(state, ranks)
 
-    def mark(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
+    def set_owners(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
         for matrix in matrices:
             if matrix.parameter in self.held:
                 matrix.owner = self.held[matrix.parameter][0]
@@ -122,19 +121,16 @@ class Owners:
         self._routed = key
 
     def foreign(self, parameter: Tensor, state: State, ranks: Ranks) -> set[str]:
-        """Return the keys of its state that are another rank's."""
+        """Return the keys of the parameter's state whose tensors another rank holds."""
         owner, shapes = self.held.get(parameter, (ranks.rank, {}))
         return set() if owner == ranks.rank else _owned_keys(shapes, state)
 
-    def lend(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
-        """Send all ranks the matrices' eigenbases, in a collective, to keep until `recall`."""
+    def broadcast_bases(self, matrices: Iterable[TrainedMatrix], ranks: Ranks) -> None:
+        """Send all ranks the matrices' eigenbases, to keep until `drop_foreign_state`."""
         lent = []
         for matrix in matrices:
-            if (
-                matrix.owner is not None
-                and matrix.preconditioner.has_scales
-                and matrix.state["ready"]
-            ):
+            needs_basis = matrix.preconditioner.has_scales and matrix.state["ready"]
+            if matrix.owner is not None and needs_basis:
                 for key, shape in matrix.shapes().items():
                     if key.endswith(("_basis", "_eigenvalues")):
                         if not matrix.is_held:
@@ -143,8 +139,8 @@ class Owners:
         ranks.broadcast_from_owners(lent)
         self.has_lent = True
 
-    def recall(self, state: Mapping[Any, State], ranks: Ranks) -> None:
-        """Drop all that is another rank's.
+    def drop_foreign_state(self, state: Mapping[Any, State], ranks: Ranks) -> None:
+        """Drop the tensors that belong to other ranks.
 
         A sharded parameter keeps the keys, as torch reads a flattened checkpoint by them.
         """
@@ -174,7 +170,7 @@ class Owners:
             kept[key] = ranks.spread(whole) if whole.numel() >= _LEAST_SPLIT else whole
         return kept
 
-    def follow(self, states: Mapping[Tensor, State], ranks: Ranks) -> None:
+    def assign_from_checkpoint(self, states: Mapping[Tensor, State], ranks: Ranks) -> None:
         """Give each matrix to the rank whose checkpoint holds its state, in a collective."""
         # One whose layer is not known yet shows its owner by its momentum.
         held: dict[Tensor, Shapes] = {p: {"momentum": tuple(p.shape)} for p in states}
@@ -189,14 +185,14 @@ class Owners:
             }
 
     def check_rank(self, ranks: Ranks) -> None:
-        """Raise if this is a copy of another rank's."""
+        """Raise if another rank pickled this object."""
         if self.held and (self._rank, self._size) != (ranks.rank, ranks.size):
             raise ValueError(
                 f"This optimizer was pickled by rank {self._rank} of {self._size}, and holds only "
                 "that rank's part. Save it with torch.distributed.checkpoint."
             )
 
-    def to_load(self, states: MutableMapping[Tensor, State], ranks: Ranks) -> None:
+    def gather_loaded(self, states: MutableMapping[Tensor, State], ranks: Ranks) -> None:
         """Undo `to_save`, in place. It is a collective if anything was spread."""
         for parameter, saved in states.items():
             foreign = self.foreign(parameter, saved, ranks)
@@ -210,6 +206,6 @@ class Owners:
 
 
 def _owned_keys(shapes: Shapes, state: State) -> set[str]:
-    """While a parameter takes AdamW steps for want of curvature, all ranks take them."""
+    """Return the keys that only the owner holds. All ranks hold an AdamW fallback's moments."""
     falls_back = "second_moment" in state and "second_moment" not in shapes
     return shapes.keys() - (_MOMENTS if falls_back else ())

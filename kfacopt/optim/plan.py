@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfacopt.devices import alike, traits
+from kfacopt.devices import batches_by_kind, traits
 from kfacopt.distributed.dtensors import is_sharded
 from kfacopt.layers.discovery import Survey
 from kfacopt.layers.roles import Role
@@ -50,7 +50,7 @@ class Plan:
 
     @cached_property
     def matrices(self) -> dict[Tensor, TrainedMatrix]:
-        """Each is under its first parameter."""
+        """The matrices, keyed by their first parameters."""
         return {matrix.parameter: matrix for matrix in self.treatments}
 
     @cached_property
@@ -67,7 +67,7 @@ class Plan:
             columns = zip(*(member.layer.parameters for member in members), strict=True)
             return Bucket(members, list(map(self._subgroup, columns)), self.treatments[members[0]])
 
-        return list(map(bucket, alike(self.treatments, kind, _largest_tensor)))
+        return list(map(bucket, batches_by_kind(self.treatments, kind, _largest_tensor)))
 
     def matches(self, groups: Sequence[Group], state: Mapping[Any, State]) -> bool:
         """Return whether the parameters, their groups and their state are as the plan has them."""
@@ -94,7 +94,7 @@ class Plan:
         return is_swapped or any(state.get(p) is not x or not fits(x, p) for p, x in saved)
 
     def trainable_among(self, groups: Sequence[Group]) -> list[Tensor]:
-        """Return the parameters that have state. A frozen one keeps its own, as it may be thawed.
+        """Return the parameters that have state. A frozen one keeps it, in case it is unfrozen.
 
         But one that shares its matrix with a parameter still in training has to leave that matrix.
         """
@@ -140,7 +140,7 @@ class Plan:
 
     @cached_property
     def _subgroups(self) -> list[Subgroup]:
-        return list(map(self._subgroup, alike(self.states, self._place, Tensor.numel)))
+        return list(map(self._subgroup, batches_by_kind(self.states, self._place, Tensor.numel)))
 
     @cached_property
     def _numbers(self) -> dict[Tensor, int]:
@@ -170,6 +170,6 @@ def _form(parameter: Tensor, group: Group, state: State) -> object:
 
 
 def _largest_tensor(matrix: TrainedMatrix) -> int:
-    """Return its number of entries. A thin layer's factors outgrow its weight."""
+    """Return the matrix's size in a bucket, by its largest tensor, which may be a factor."""
     entries = max(map(math.prod, (matrix.parameter.shape, *matrix.shapes().values())))
     return entries * traits(matrix.parameter.device).bucket_weight

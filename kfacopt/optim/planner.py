@@ -57,7 +57,7 @@ class Planner:
     ) -> None:
         self.owners, self.placement = Owners(shard), Placement(process_group, model)
         self.models = [] if model is None else [unwrap(model)]
-        """The one that was given, or the outermost modules that have been called."""
+        """The model that was given, or the outermost modules that have been called."""
         self._layer_types = checked_types(layer_types)
         self._skipped = selected(skip, self.models, "skip")
         self.is_private = False
@@ -83,7 +83,7 @@ class Planner:
         self.optimizer: Optimizer = weakref.proxy(optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy keeps just enough of the plan to know which frozen parameters have state."""
+        """Keep just enough of the plan for a copy to know which frozen parameters have state."""
         plan = Plan(
             parameters=self.plan.parameters,
             states={p: {} for p in self.plan.states},
@@ -97,9 +97,9 @@ class Planner:
 
     def current(self) -> Plan:
         """Return a plan for the parameters as they are now."""
-        optimizer = self.optimizer
-        is_current = self.plan.matches(optimizer.param_groups, optimizer.state)
-        if not (is_current and self.plan.models == self.models and self.owners.fit(self.placement)):
+        optimizer, plan = self.optimizer, self.plan
+        is_current = plan.matches(optimizer.param_groups, optimizer.state)
+        if not (is_current and plan.models == self.models and self.owners.match(self.placement)):
             self.build()
         return self.plan
 
@@ -107,10 +107,11 @@ class Planner:
         """Return a plan that has the modules adopted so far. This is cheap at any moment."""
         return self.plan if len(self.plan.models) == len(self.models) else self.build()
 
-    def reviewed(self) -> Plan:
-        """Return a plan whose treatments follow from the state as it is now."""
+    def update_treatments(self) -> None:
+        """Rebuild the plan if the state now calls for another treatment of any matrix."""
         rule, pairs = self.settings.rule, self.plan.treatments.items()
-        return self.plan if all(rule.treatment(x) == old for x, old in pairs) else self.build()
+        if any(rule.treatment(matrix) != old for matrix, old in pairs):
+            self.build()
 
     def adopt(self, module: nn.Module) -> list[Layer] | None:
         """Take on a module that is about to run, if it holds a parameter not yet placed.
@@ -126,7 +127,7 @@ class Planner:
             return None
         dtensors.refuse_other_kinds([module], new)
         if self.models and not self.in_lockstep and parameters.isdisjoint(self._placed):
-            # One more of many parts. To build a plan for each would take quadratic time.
+            # A model may be called in many parts, and a plan for each would take quadratic time.
             self.models.append(module)
             self._placed |= parameters
             self.unplaced -= new
@@ -149,10 +150,10 @@ class Planner:
         generation, survey, roles = old.generation, old.survey, given_roles(groups)
         if not old.has_same_parameters(groups, state):
             generation = object()
-            self._take_on(parameters, trainable)
+            self._change_parameters(parameters, trainable)
         if generation is not old.generation or old.models != self.models:
             survey = self._survey(self.models, set(trainable), roles)
-            self._place(trainable)
+            self._update_placement(trainable)
         for parameter in trainable:
             state[parameter].setdefault("adam_steps", 0)
             move_state(state[parameter], parameter)
@@ -179,7 +180,7 @@ class Planner:
             matrix.is_private = self.is_private
         return matrices
 
-    def _take_on(self, parameters: list[Tensor], trainable: list[Tensor]) -> None:
+    def _change_parameters(self, parameters: list[Tensor], trainable: list[Tensor]) -> None:
         """Follow a change of parameters. One that is new, resized or stateless starts afresh."""
         groups, state = self.optimizer.param_groups, self.optimizer.state
         if not self.models and (root := dtensors.fsdp_root(trainable)):
@@ -214,7 +215,7 @@ class Planner:
             found.reasons |= dict.fromkeys(vectors, BY_DESIGN)
         return found
 
-    def _place(self, trainable: Sequence[Tensor]) -> None:
+    def _update_placement(self, trainable: Sequence[Tensor]) -> None:
         # A frozen layer that is split takes part in backward passes too.
         self._placed = {p for model in self.models for p in model.parameters()}
         self.unplaced = set(trainable) - self._placed - self.bare
@@ -242,7 +243,7 @@ class Planner:
             states = [state[p] for p in matrix.layer.parameters]
             migrate.complete(matrix, states)
             is_alike = matrix.choices().items() <= matrix.state.items()
-            # As when it was loaded before its layer was known. One with no history loses nothing.
+            # State that was loaded before its layer was known has not been checked until now.
             if (misfit := matrix.misfit()) and is_alike and matrix.has_history:
                 self.warn_of(_MISFIT, [matrix])
             for saved in states if misfit or not is_alike else states[1:]:
@@ -250,7 +251,7 @@ class Planner:
                     del saved[key]
             if misfit or not is_alike:
                 matrix.state.update(matrix.new_state())
-        self.owners.recall(state, ranks)
+        self.owners.drop_foreign_state(state, ranks)
 
 
 def watched_layers(plan: Plan) -> list[Layer]:

@@ -46,13 +46,13 @@ _FAILED = (
 
 
 class Usage(NamedTuple):
-    """What became of one matrix in a step that collects. Each is a sum over the ranks."""
+    """This records how one matrix was used in a step. Each field is a sum over the ranks."""
 
     has_gradient: Any = 0
     was_seen: Any = 0
     rows: Any = 0
     is_stray: Any = 0
-    """Whether a use of its weight went by its layers."""
+    """Whether its weight had a use that none of its layers tapped."""
     is_fused: Any = 0
     is_flipped: Any = 0
     is_head: Any = 0
@@ -63,7 +63,7 @@ class Usage(NamedTuple):
 
 
 class BatchFacts(NamedTuple):
-    """What holds for all matrices in that step. Each is a sum over the ranks."""
+    """This records what holds for all matrices in a step. Each field is a sum over the ranks."""
 
     count: Any
     """What a mean over the step's data divides by."""
@@ -99,9 +99,9 @@ def average(planner: Planner, sums: Sums) -> dict[TrainedMatrix, Averaged]:
         _usage(x, treatment, sums, estimators.get(x)) for x, treatment in plan.treatments.items()
     ]
     overall = BatchFacts(sums.count, sums.empty_batches, sums.is_incomplete, sums.had_forward)
-    batch, usages = _summed(overall, rows, estimators, planner)
+    batch, usages = _sum_and_read(overall, rows, estimators, planner)
     by_matrix = dict(zip(plan.treatments, usages, strict=True))
-    _take_note(planner, batch, by_matrix)
+    _record_use(planner, batch, by_matrix)
 
     scale, averaged = sums.objective.scale(batch.count, placement.data_size), {}
     seen = [matrix for matrix in estimators if by_matrix[matrix].was_seen]
@@ -117,9 +117,8 @@ def average(planner: Planner, sums: Sums) -> dict[TrainedMatrix, Averaged]:
 def decompose_matrices(planner: Planner, due: Mapping[TrainedMatrix, Power]) -> None:
     powers = {matrix.preconditioner: power for matrix, power in due.items()}
     owners = {matrix.preconditioner: matrix.owner for matrix in due if matrix.owner is not None}
-    succeeded = dict(
-        zip(due, refresh_together(powers, planner.placement.ranks, owners), strict=True)
-    )
+    results = refresh_together(powers, planner.placement.ranks, owners)
+    succeeded = dict(zip(due, results, strict=True))
     for matrix in filter(succeeded.get, due):
         matrix.state.update(due[matrix]._asdict(), ready=True, stale=False)
     planner.warn_of(_FAILED, (matrix for matrix in due if not succeeded[matrix]))
@@ -129,7 +128,7 @@ def measure_scales(
     planner: Planner, sums: Sums, awaiting: Mapping[TrainedMatrix, Averaged]
 ) -> None:
     """Measure EKFAC's scales from the calls that were kept, now that the bases are new."""
-    planner.owners.lend(awaiting, planner.placement.ranks)
+    planner.owners.broadcast_bases(awaiting, planner.placement.ranks)
     estimators = {}
     for matrix in (x for x in awaiting if x.owner is None or x.state["ready"]):
         assert isinstance(matrix.preconditioner, Eigenbasis)
@@ -137,7 +136,7 @@ def measure_scales(
         for joined in sums.kept.get(matrix.parameter, ()):
             estimators[matrix].add_output_grads(joined)
     rows = [Usage(total=_total(estimator)) for estimator in estimators.values()]
-    _, usages = _summed(BatchFacts(0, 0, 0, 0), rows, estimators, planner)
+    _, usages = _sum_and_read(BatchFacts(0, 0, 0, 0), rows, estimators, planner)
     finite = {x for x, usage in zip(estimators, usages, strict=True) if math.isfinite(usage.total)}
     for matrix in (matrix for matrix in finite if matrix.is_held):
         matrix.preconditioner.update(estimators[matrix], *awaiting[matrix])
@@ -147,7 +146,7 @@ def measure_scales(
 def _usage(
     matrix: TrainedMatrix, treatment: Treatment, sums: Sums, estimator: Estimator | None
 ) -> Usage:
-    """Return this rank's."""
+    """Return how the matrix was used on this rank."""
     key, flow = matrix.parameter, sums.flow if matrix.lacks_role else None
     has_gradient = any(p.grad is not None for p in matrix.layer.parameters)
     role = None if flow is None else flow.role(key)
@@ -169,7 +168,7 @@ def _total(estimator: Estimator) -> Tensor:
     return torch.stack([x.sum() for x in estimator.sums]).sum()
 
 
-def _summed(
+def _sum_and_read(
     batch: BatchFacts,
     usages: Sequence[Usage],
     estimators: Mapping[TrainedMatrix, Estimator],
@@ -182,9 +181,8 @@ def _summed(
     table = table.to(like.device, non_blocking=like.is_cuda)  # MPS would read freed memory
     if on_device := {n: x.to(table) for n, x in enumerate(values) if isinstance(x, Tensor)}:
         places = torch.tensor(list(on_device), device="cpu")
-        table[places.to(like.device, non_blocking=like.is_cuda)] = torch.stack(
-            list(on_device.values())
-        )
+        tensors = torch.stack(list(on_device.values()))
+        table[places.to(like.device, non_blocking=like.is_cuda)] = tensors
     owners = {estimator: matrix.owner for matrix, estimator in estimators.items()}
     sum_over_ranks(estimators.values(), planner.placement.ranks, [table], owners)
     numbers = iter(table.tolist())
@@ -194,22 +192,22 @@ def _summed(
     return batch, [x._replace(was_seen=x.was_seen and x.has_gradient and has_data) for x in usages]
 
 
-def _take_note(planner: Planner, batch: BatchFacts, usages: Mapping[TrainedMatrix, Usage]) -> None:
+def _record_use(planner: Planner, batch: BatchFacts, usages: Mapping[TrainedMatrix, Usage]) -> None:
     """Enter each matrix's role and rows in its state, and act on any use that went unseen."""
-    is_excused = batch.is_empty or batch.is_incomplete  # so that seeing nothing means nothing
-    is_offered = not is_excused or any(usage.was_seen for usage in usages.values())
+    is_partial = batch.is_empty or batch.is_incomplete  # then a matrix may rightly go unseen
+    is_offered = not is_partial or any(usage.was_seen for usage in usages.values())
     warnings = {}
     for matrix, usage in usages.items():
         state, is_new = matrix.state, not matrix.state["offered"] or matrix.lacks_role
         state["offered"] |= is_offered
         if (is_shown := bool(usage.is_head or usage.is_hidden)) or usage.is_likely_head:
             state.update(has_role=is_shown, is_head=not usage.is_hidden)
-        is_unseen = usage.has_gradient and matrix.is_unknown and not (usage.was_seen or is_excused)
+        is_unseen = usage.has_gradient and matrix.is_unknown and not (usage.was_seen or is_partial)
         is_stray = usage.is_stray and (is_new or matrix.is_unknown) and not matrix.weights.is_found
         if planner.settings.is_natural:
             warnings[matrix] = _MISSING if is_unseen else _stray_warning(usage, is_stray)
         else:
-            warnings[matrix] = _follow_unseen(matrix, usage, batch, is_unseen, is_stray)
+            warnings[matrix] = _handle_unseen_use(matrix, usage, batch, is_unseen, is_stray)
         state["is_flipped"] |= bool(usage.is_flipped)
         if usage.was_seen and (rows := usage.rows / matrix.layer.separate_layers):
             state["rows"] = (state["rows"] + rows) / 2 if state["rows"] else rows
@@ -217,7 +215,7 @@ def _take_note(planner: Planner, batch: BatchFacts, usages: Mapping[TrainedMatri
         planner.warn_of(message, (matrix for matrix in usages if warnings[matrix] is message))
 
 
-def _follow_unseen(
+def _handle_unseen_use(
     matrix: TrainedMatrix, usage: Usage, batch: BatchFacts, is_unseen: bool, is_stray: bool
 ) -> str | None:
     """Look for the matrix's operations from now on, or give up on it. Return any warning."""
@@ -225,12 +223,8 @@ def _follow_unseen(
     # A user's layer type reads its module, and so cannot describe an operation.
     can_seek = all(type(layer).__module__.startswith("kfacopt.") for layer in layers)
     # A weight that one module uses in its own call has its curvature from there.
-    if (
-        is_stray
-        and (is_unseen or len(layers) > 1)
-        and can_seek
-        and matrix.visibility is Visibility.CALLED
-    ):
+    misses_uses = is_stray and (is_unseen or len(layers) > 1)
+    if misses_uses and can_seek and matrix.visibility is Visibility.CALLED:
         matrix.state.update(visibility=int(Visibility.SOUGHT), offered=False)
         return None
     if not is_unseen:
@@ -240,7 +234,7 @@ def _follow_unseen(
         return None if batch.had_forward else _MISSING
     is_idle = matrix.layer.is_bare and not usage.is_fused
     matrix.state["visibility"] = int(Visibility.UNMULTIPLIED if is_idle else Visibility.OPAQUE)
-    # For these there is nothing that the user could mend, and `summary()` tells.
+    # The user can do nothing about these, so only `summary()` reports them.
     is_expected = matrix.weights.is_found or usage.is_fused or isinstance(matrix.layer, Embedding)
     is_taken_by_loss = usage.is_likely_head and not (usage.is_head or usage.is_hidden)
     return None if is_taken_by_loss or (is_sought and is_expected) else _MISSING

@@ -39,7 +39,7 @@ class Sums(Listener):
 
     Its random numbers depend on the run's seed, the step and the rank alone, so a checkpoint needs
     no generator state, and a batch that is thrown away uses none up.
-    A matrix goes by its first parameter.
+    Each matrix is keyed by its first parameter.
     """
 
     refusal = (
@@ -65,7 +65,7 @@ class Sums(Listener):
         """The parameters that had a use which no layer accounts for."""
         self.fused: set[Tensor] = set()
         """The parameters that a custom kernel took."""
-        self._is_idling = self._met_change = False
+        self._is_sending_zeros = self._saw_change = False
         self.restart()
 
     def restart(self) -> None:
@@ -77,7 +77,7 @@ class Sums(Listener):
         self.flipped: set[Tensor] = set()
         """The bare matrices that turned out to be stored as `[inputs, outputs]`."""
         self.rows: dict[Tensor, Tensor | int] = {}
-        """How many each matrix has met, padding aside."""
+        """The number of rows that each matrix has received, without padding."""
         self.kept: dict[Tensor, list[list[Chunk]]] = {}
         """The calls of the matrices that await their basis."""
         self.empty_batches: Tensor | float = 0
@@ -87,8 +87,8 @@ class Sums(Listener):
 
     @property
     def is_outdated(self) -> bool:
-        """Whether the matrices have changed since it began, as when a parameter is thawed."""
-        return self._met_change or self._generation is not self._planner.plan.generation
+        """Whether the matrices have changed since it began, as when a parameter is unfrozen."""
+        return self._saw_change or self._generation is not self._planner.plan.generation
 
     @property
     def count(self) -> Tensor | float:
@@ -163,12 +163,12 @@ class Sums(Listener):
             check_exact_passes(logits, 'curvature="exact"', 'Use curvature="sampled" for one pass.')
         try:
             with full_precision([logits.device]):
-                hessian = loss.hessian(logits, grad, forward.module)
+                hessian = loss.hessian(logits, grad.to(logits.device), forward.module)
         except MismatchError as error:
             if self._settings.is_exact:
                 raise
             self.mismatch = error.args[1]
-            self._idle(send, logits)
+            self._send_zeros(send, logits)
             return
         self.empty_batches = _added(self.empty_batches, hessian.divisor == 0)
         self._divisor = _added(self._divisor, hessian.divisor if self.sends else hessian.terms)
@@ -178,7 +178,7 @@ class Sums(Listener):
             count, generator = None if exact else 1, self._generator(logits.device, of_vectors=True)
             for vector in curvature_vectors(hessian.logits, count, generator, dtype=grad.dtype):
                 vector = hessian.root(vector).view(logits.shape)
-                send(_as_long_as(vector, grad) if heads else vector)
+                send(_with_norm_of(vector, grad) if heads else vector)
         if exact and self._planner.in_lockstep:
             passes = math.prod(hessian.logits.shape[1:])
             for _ in range(passes, self._planner.placement.ranks.largest(passes, logits.device)):
@@ -186,7 +186,7 @@ class Sums(Listener):
 
     def calls_reached(self, forward: Forward, calls: Sequence[Call], sent: bool) -> None:
         key = calls[0].layer.parameters[0]
-        if (matrix := self._matrix_of(key)) is None or self.is_outdated or self._is_idling:
+        if (matrix := self._matrix_of(key)) is None or self.is_outdated or self._is_sending_zeros:
             return
         if any(is_sharded(x) for call in calls for x in (call.grad, *call.captured)):
             calls = [
@@ -212,22 +212,21 @@ class Sums(Listener):
         return self._planner.placement.data_rank == self._planner.placement.ranks.rank
 
     def _matrix_of(self, parameter: Tensor) -> TrainedMatrix | None:
-        matrix = self._planner.with_adopted().matrices.get(parameter)
-        if matrix is not None and not (
-            fits(matrix.state, parameter) and matrix.layer.shape == matrix.shape
-        ):
-            self._met_change = True  # its state was emptied, or its layer resized or given memory
+        if (matrix := self._planner.with_adopted().matrices.get(parameter)) is None:
+            return None
+        if not (fits(matrix.state, parameter) and matrix.layer.shape == matrix.shape):
+            self._saw_change = True  # its state was emptied, or its layer resized or given memory
             return None
         return matrix
 
-    def _idle(self, send: Callable[[Tensor], None], logits: Tensor) -> None:
+    def _send_zeros(self, send: Callable[[Tensor], None], logits: Tensor) -> None:
         """Make the pass that another rank may be making, and take nothing from it."""
         if self._planner.in_lockstep:
-            self._is_idling = True
+            self._is_sending_zeros = True
             try:
                 send(torch.zeros_like(logits))
             finally:
-                self._is_idling = False
+                self._is_sending_zeros = False
 
     def _add(self, matrix: TrainedMatrix, calls: Sequence[Call], sent: bool, gives_b: bool) -> None:
         key, estimator = matrix.parameter, self.estimator(matrix)
@@ -243,7 +242,7 @@ class Sums(Listener):
                         self.kept.setdefault(key, []).append(joined)
 
     def _gives_output_grads(self, forward: Forward, key: Tensor, sent: bool) -> bool:
-        """A sent pass always comes first. Where none has, the user's gives the empirical Fisher."""
+        """Return whether this pass's B counts. The user's does if no sent pass came before it."""
         if sent:
             self._sent_to.add((forward, key))
         elif self.sends and not self._settings.is_exact and (forward, key) not in self._sent_to:
@@ -263,7 +262,7 @@ class Sums(Listener):
             self.rows[key] = self.rows.get(key, 0) + counted
 
     def _most_rows(self, layer: Layer) -> int | None:
-        """Return how many to take of one call. A sample would miss an embedding's rare tokens."""
+        """Return how many of a call's rows to use. A subset would miss an embedding's rare ids."""
         most = self._settings.max_patches
         if most is None or layer.sliding:
             return most
@@ -271,7 +270,7 @@ class Sums(Listener):
         return _ROWS_PER_PATCH * most if is_sampled else None
 
     def _generator(self, device: torch.device, of_vectors: bool = False) -> torch.Generator:
-        """Ranks that split a layer must send the same vectors, though only one picks rows."""
+        """Return a generator. Ranks that split a layer share one for the vectors that they send."""
         source = torch.device("cpu") if device.type == "meta" else device
         placement = self._planner.placement
         key = source, of_vectors and placement.data_size < placement.ranks.size
@@ -283,14 +282,14 @@ class Sums(Listener):
         return self._generators[key]
 
 
-def _as_long_as(vector: Tensor, grad: Tensor) -> Tensor:
-    """The heads' weights in the loss are unknown, so each counts as much as its gradient does."""
+def _with_norm_of(vector: Tensor, grad: Tensor) -> Tensor:
+    """Scale the vector to the gradient's norm, as the heads' weights in the loss are unknown."""
     length, wanted = (torch.linalg.vector_norm(x, dtype=working_dtype(x)) for x in (vector, grad))
     return vector * (wanted.to(length.device) / length).nan_to_num_(0, 0)
 
 
 def _added(total: Tensor | float, term: Tensor | float) -> Tensor | float:
-    """Forwards may end on different devices."""
+    """Return the sum on the total's device, as forwards may end on different devices."""
     if isinstance(total, Tensor) and isinstance(term, Tensor):
         term = term.to(total.device)
     return total + term

@@ -16,10 +16,10 @@ from kfacopt.preconditioners.policy import Treatment
 from kfacopt.preconditioners.subgroup import Subgroup
 
 Source = Callable[["Bucket", Subgroup], Sequence[Tensor]]
-"""It gives a tensor for each parameter, entry by entry, so that a shard's needs no other shard."""
+"""A source gives a tensor for each parameter. It is elementwise, so it works on a shard alone."""
 
 Direction = Callable[["Bucket", Tensor], Tensor]
-"""It takes a bucket and the `[K·G, O, I]` matrices of a source, and returns the step's."""
+"""A direction maps a bucket and its source's `[K·G, O, I]` matrices to those of the step."""
 
 Steps = Iterator[tuple["Bucket", Subgroup, Sequence[Tensor]]]
 
@@ -53,11 +53,11 @@ class Bucket:
         self.selected: list[Subgroup] = []
         """The parameters that take this step."""
         self.norms: Sequence[Tensor] = ()
-        """Those of this step's gradients and of the momenta before it, as `measure` gives them."""
+        """The norms of this step's gradients and of the momenta before it, set by `measure`."""
         self._positions: list[int] = []
 
     def hold(self, state: State) -> None:
-        """Take these tensors, and a preconditioner that has all the members' groups end to end."""
+        """Set the state, and make one preconditioner over all members' concatenated groups."""
         self.state, self.preconditioner = state, copy.copy(self.members[0].preconditioner)
         self.preconditioner.state = state
         self.preconditioner.groups *= len(self.members)
@@ -68,7 +68,7 @@ class Bucket:
 
     @property
     def form(self) -> Hashable:
-        """Buckets whose forms and tensors' shapes are equal take the same operations."""
+        """A key that buckets share if, given tensors of equal shapes, they run the same steps."""
         return self.treatment._replace(reason=""), self.members[0].geometry, len(self.members)
 
     def owns_state(self) -> bool:
@@ -80,7 +80,7 @@ class Bucket:
         )
 
     def select(self) -> list[Subgroup]:
-        """Settle which parameters take this step, and return them. They give up AdamW's steps."""
+        """Choose and return the parameters that take this step, and reset their AdamW state."""
         can_step = [member.can_step for member in self.members]
         subgroups = [subgroup.with_gradients(can_step) for subgroup in self.subgroups]
         self._positions = [n for n, subgroup in enumerate(subgroups) if subgroup.places]
@@ -102,7 +102,7 @@ class Bucket:
         return self.layer.pack(parts).flatten(0, 1)
 
     def unstack(self, matrices: Tensor) -> Iterator[list[Tensor]]:
-        """This is the inverse of `stack`."""
+        """Yield a tensor for each selected parameter. This is the inverse of `stack`."""
         stacks = self.unpack(matrices)
         for n, subgroup in zip(self._positions, self.selected, strict=True):
             # A GPU takes a list in one kernel only if it is laid out as the parameters are.
@@ -114,7 +114,7 @@ class Bucket:
         return self.layer.unpack(matrices.unflatten(0, (len(self.members), -1)))
 
     def measure(self) -> None:
-        """Set `norms` to two tensors `[K]` on the device. Of stacks, each expert's, as `[K·G]`."""
+        """Set `norms` to two tensors on the device: `[K]`, or `[K·G]` for stacks of experts."""
         parts = []
         for subgroup in self.selected:
             tensors = subgroup.gradients() + subgroup.momenta()
@@ -138,7 +138,7 @@ class Bucket:
     def _leave_adamw(self, state: State) -> None:
         keeps_room = self.members[0].may_need_adamw
         if state["adam_steps"] or not keeps_room:
-            if self.preconditioner.true_scale:  # the natural update's is no mean of gradients
+            if self.preconditioner.true_scale:  # the natural update's momentum is of steps
                 state["momentum"].zero_()
             state["adam_steps"] = 0
             state["second_moment"].zero_() if keeps_room else state.pop("second_moment")
@@ -160,10 +160,10 @@ class Exchange:
         """Send other ranks the weights that were stepped here alone."""
 
     def total(self, terms: Sequence[Tensor], like: Tensor) -> Tensor:
-        """Return the sum of what all the matrices' holders have worked out."""
+        """Return the sum of the terms, over all ranks if the matrices have owners."""
         return torch.stack([zeros(like), *(term.to(like.device) for term in terms)]).sum()
 
 
 def gradients(bucket: Bucket, subgroup: Subgroup) -> Sequence[Tensor]:
-    """This is the `Source` for a rule that takes no momentum of them."""
+    """Return the plain gradients. This is the `Source` for a rule without gradient momentum."""
     return subgroup.gradients()

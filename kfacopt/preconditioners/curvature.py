@@ -39,14 +39,14 @@ from kfacopt.layers.base import Layer
 State = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
-_CAUTION = 2
+_ROWS_PER_SAMPLE = 2
 """How many rows count as one independent sample. A sequence's or an image's are much alike."""
 
 _FLOOR = 0.01
-"""This share of the mean bounds a ratio along directions that the factors had not yet met."""
+"""The share of the mean that is added to both terms of a ratio, to bound it where they are 0."""
 
-_OWN_SHARE = 0.01
-"""How much an entry's own square adds to a diagonal."""
+_SQUARE_WEIGHT = 0.01
+"""The weight with which an entry's present square is added to a diagonal curvature."""
 
 
 class Power(NamedTuple):
@@ -94,10 +94,10 @@ class Preconditioner:
         """Move the averages toward one step's sums. `scale` makes `Σ b bᵀ` the curvature's."""
         for average, factor in zip(self.factors(), estimator.factors(scale), strict=False):
             new = factor if self.true_scale else normalize(factor, trace(factor), self.layer)
-            self._move(average, new, weight)
+            self._update_average(average, new, weight)
 
     def is_made_for(self, power: Power) -> bool:
-        """Return whether the last refresh serves this power."""
+        """Return whether the last refresh's results are valid for this damping and exponents."""
         return True
 
     @staticmethod
@@ -114,7 +114,7 @@ class Preconditioner:
         is_whole = matrices.shape[1:] == (self.outputs, self.inputs)
         return matrices if is_whole else matrices[:, : self.outputs, : self.inputs]
 
-    def _move(self, average: Tensor, new: Tensor, weight: float) -> None:
+    def _update_average(self, average: Tensor, new: Tensor, weight: float) -> None:
         new.nan_to_num_(0, 0, 0)
         if self.layer.is_stack:  # an expert that met no row keeps its average
             has_rows = new.any(dim=tuple(range(1, new.dim())), keepdim=True)
@@ -134,7 +134,7 @@ class Roots(Preconditioner):
         return super().shapes() | roots | {"variance": (self.layer.separate_layers,)}
 
     def update(self, estimator: Estimator, scale: float, weight: float) -> None:
-        """`variance` is that of such an average, if each row's were 1."""
+        """Move the averages, and track the variance that they would have if each row's were 1."""
         super().update(estimator, scale, weight)
         weights = estimator.rows.sign() * weight
         new = weights.square() / estimator.rows.clamp_min(1)
@@ -192,7 +192,7 @@ def shrinkage(factor: Tensor, size: int, variance: Tensor) -> Tensor:
     relative = divide(factor, trace(factor) / size)
     squares = torch.linalg.vector_norm(relative, dim=(1, 2, 3)).square_()
     traces = relative.diagonal(dim1=2, dim2=3).sum(2)
-    chance = _CAUTION * variance * (traces.square().sum(1) + squares)
+    chance = _ROWS_PER_SAMPLE * variance * (traces.square().sum(1) + squares)
     return (chance / (squares - size).clamp_min(1e-6)).clamp_max(1)
 
 
@@ -214,7 +214,7 @@ class Eigenbasis(Preconditioner):
 
     @classmethod
     def of(cls, estimator: Estimator) -> "Eigenbasis":
-        """Return one that holds an estimator's factors, and is ready for `refresh`."""
+        """Return an eigenbasis that holds an estimator's factors, and is ready for `refresh`."""
         eigenbasis = cls(estimator.layer, estimator.sides, {}, true_scale=True, has_scales=False)
         state, like = eigenbasis.state, estimator.rows
         state.update(zip(eigenbasis.shapes(), estimator.factors(), strict=False))
@@ -251,8 +251,8 @@ class Eigenbasis(Preconditioner):
     def update(self, estimator: Estimator, scale: float, weight: float) -> None:
         super().update(estimator, scale, weight)
         if estimator.squares is not None:
-            scales = self._on_our_scale(self._pooled(estimator.squares) * scale)
-            self._move(self.spectrum(), scales, weight)
+            scales = self._normalized(self._pool_null_spaces(estimator.squares) * scale)
+            self._update_average(self.spectrum(), scales, weight)
 
     @staticmethod
     def refresh(powers: Mapping["Eigenbasis", Power]) -> list[bool]:
@@ -275,7 +275,7 @@ class Eigenbasis(Preconditioner):
         if not self.sides:
             # A diagonal is a few steps old. A token or unit that has come alive since then would
             # take up the layer's whole step, so each entry's own square counts for a little too.
-            damped.add_(self._on_our_scale(matrices.square()), alpha=_OWN_SHARE)
+            damped.add_(self._normalized(matrices.square()), alpha=_SQUARE_WEIGHT)
         return damped
 
     def scale(self, matrices: Tensor, scales: Tensor) -> Tensor:
@@ -287,11 +287,11 @@ class Eigenbasis(Preconditioner):
         bb, aa = (eigen.values.flatten(1) for eigen in self.eigens())
         return bb.unsqueeze(2) * aa.unsqueeze(1)
 
-    def _on_our_scale(self, scales: Tensor) -> Tensor:
+    def _normalized(self, scales: Tensor) -> Tensor:
         count = self.outputs * self.inputs
         return scales if self.true_scale else to_unit_mean(scales, count, self.layer)
 
-    def _pooled(self, scales: Tensor) -> Tensor:
+    def _pool_null_spaces(self, scales: Tensor) -> Tensor:
         """Average the scales over each factor's null space, whose basis is rounding's choice."""
         for values in (eigen.values.unsqueeze(-1) for eigen in self.eigens()):
             if values.shape[2] > 1:
@@ -320,11 +320,11 @@ class Eigenbasis(Preconditioner):
         if self.has_scales:
             scales, floor = self._products_and_floor()
             if ratio is not None:
-                scales = self._on_our_scale((ratio * (scales + floor) - floor).clamp_min_(0))
+                scales = self._normalized((ratio * (scales + floor) - floor).clamp_min_(0))
             self.spectrum().copy_(scales)
 
     def _products_and_floor(self) -> tuple[Tensor, Tensor]:
-        products = self._on_our_scale(self._eigenvalue_products())
+        products = self._normalized(self._eigenvalue_products())
         means = (x.mean((1, 2), keepdim=True) for x in (products, self.spectrum()))
         tiny = torch.finfo(products.dtype).tiny
         return products, (_FLOOR * torch.maximum(*means)).clamp_min(tiny)

@@ -17,14 +17,14 @@ from kfacopt.distributed.transfer import Pending, Route, from_owners, to_owners
 from kfacopt.preconditioners.bucket import Bucket, Direction, Exchange, Source, Steps
 
 ROUND_ELEMENTS = 2**24
-"""An owner takes on about so many weights at a time, or one bucket if that has more."""
+"""The most weights that an owner works on in one round, unless a single bucket has more."""
 
 
 class OwnerExchange(Exchange):
-    """A bucket is worked out by whoever holds its curvature. Shards are sent there and back.
+    """This exchange computes a bucket's step on its owner. Shards are sent there and back.
 
     Args:
-        routes: Those of the matrices' sharded parameters.
+        routes: The route of each sharded parameter.
     """
 
     def __init__(self, ranks: Ranks, routes: Mapping[Tensor, Route]) -> None:
@@ -37,21 +37,21 @@ class OwnerExchange(Exchange):
         if not routed:
             return
         self._measure(routed)
-        # While one round is worked out, the next is on its way and the last on its way back.
+        # Each round's computation overlaps with the transfers of the next round and the last.
         batches = rounds(routed)
-        coming = self._send(batches[0], source)
-        going: Callable[[], Iterable[Any]] = tuple
+        wait_for_wholes = self._send(batches[0], source)
+        wait_for_steps: Callable[[], Iterable[Any]] = tuple
         for batch, following in zip(batches, [*batches[1:], None], strict=True):
-            wholes = coming()
+            wholes = wait_for_wholes()
             if following:
-                coming = self._send(following, source)
-            returning = self._work_out(batch, wholes, direction)
-            yield from going()
-            going = returning
-        yield from going()
+                wait_for_wholes = self._send(following, source)
+            returning = self._compute_steps(batch, wholes, direction)
+            yield from wait_for_steps()
+            wait_for_steps = returning
+        yield from wait_for_steps()
 
     def share_weights(self, buckets: Sequence[Bucket]) -> None:
-        """A weight that is not sharded has been stepped by its owner alone."""
+        """Broadcast the weights that are not sharded, as only their owners have stepped them."""
         self._ranks.broadcast_from_owners(
             (bucket.owner, parameter)
             for bucket in buckets
@@ -73,10 +73,10 @@ class OwnerExchange(Exchange):
         }
         return to_owners(shards, self._ranks)
 
-    def _work_out(
+    def _compute_steps(
         self, batch: Sequence[Bucket], wholes: Mapping[Route, Tensor], direction: Direction
     ) -> Callable[[], Steps]:
-        """Start sending the steps back. The function returned waits for this rank's parts."""
+        """Compute the steps and start sending them. The result waits for this rank's shards."""
         routes = {
             bucket: [[self._routes[p] for p in subgroup.parameters] for subgroup in bucket.selected]
             for bucket in batch
@@ -98,7 +98,7 @@ class OwnerExchange(Exchange):
         return steps_here
 
     def _measure(self, buckets: Sequence[Bucket]) -> None:
-        """Do `Bucket.measure` for them all, by one all-reduce. One of a shard's holders counts."""
+        """Set the buckets' `norms` by one all-reduce. A replicated shard is counted once."""
         totals = {
             bucket: zeros(first.parameter, 2, len(bucket.members), first.layer.separate_layers)
             for bucket in buckets

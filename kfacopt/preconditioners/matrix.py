@@ -20,17 +20,17 @@ class Visibility(IntEnum):
     """How a matrix's uses are seen. Checkpoints hold the number."""
 
     CALLED = 0
-    """As calls of its module."""
+    """Its module's calls are tapped."""
     SOUGHT = 1
-    """As operations."""
+    """The torch functions that use it are tapped."""
     OPAQUE = 2
-    """Not at all, though it is taken to multiply something, as in a fused kernel."""
+    """No use can be tapped, but it is assumed to be in a product, as inside a fused kernel."""
     UNMULTIPLIED = 3
     """It is a bare parameter that met no matrix product, such as a table of positions."""
 
 
 MOMENTS = {"momentum", "second_moment", "adam_steps"}
-"""The entries that are each parameter's own. All others are its matrix's."""
+"""The state's keys that belong to each parameter. All other keys belong to its matrix."""
 
 FIRST_VALUES: State = {
     "offered": False,  # whether it has been through a step that collects
@@ -41,7 +41,7 @@ FIRST_VALUES: State = {
     "has_role": False,  # whether a forward pass has shown if it is a head
     "is_head": False,
     "is_flipped": False,  # whether its rows stand for its inputs, as a bare parameter's may
-    **Power()._asdict(),  # that of the last decomposition
+    **Power()._asdict(),  # the damping and exponents of the last decomposition
 }
 """The numbers in a new matrix's state. Every rank has them, whichever holds its tensors."""
 
@@ -60,7 +60,7 @@ class TrainedMatrix:
     extras: State = field(default_factory=dict)
     """The update's own entries in the state, each with its first value or its tensor's shape."""
     is_private: bool = False
-    """Whether its uses may not be looked at. It then steps as one whose uses cannot be seen."""
+    """Whether a `PrivateOptimizer` forbids tapping it. It then steps as an opaque matrix does."""
     owner: int | None = None
     """The rank that holds its tensors, unless all do."""
     is_held: bool = True
@@ -74,14 +74,14 @@ class TrainedMatrix:
 
     @property
     def layout(self) -> int:
-        """Equal layouts have state of the same meaning. Some checkpointers take only numbers."""
+        """The layer's layout, coded as an integer because some checkpointers take only numbers."""
         layer = self.layer
         flags = (layer.weight is not None) + 2 * (layer.bias is not None) + 4 * layer.transposed
         return 8 * layer.groups + flags
 
     @property
     def geometry(self) -> Hashable:
-        """Matrices that are equal in this are laid out alike."""
+        """A key that matrices share if they can be stacked in one tensor."""
         layer, shapes = self.layer, (p.shape for p in self.layer.parameters)
         return type(layer), self.layout, layer.units, layer.is_bare, *shapes
 
@@ -100,17 +100,16 @@ class TrainedMatrix:
 
     @property
     def can_step(self) -> bool:
-        """Until then its parameters take AdamW steps."""
+        """Whether the update rule can step it. Until then its parameters take AdamW steps."""
         state = self.state
         if state["ready"] or (self.is_optional and state["rows"]):
             return True
-        return self.visibility is Visibility.OPAQUE or (
-            state["offered"] and not self.keeps_curvature
-        )
+        needs_no_curvature = state["offered"] and not self.keeps_curvature
+        return self.visibility is Visibility.OPAQUE or needs_no_curvature
 
     @property
     def is_unknown(self) -> bool:
-        """Whether no use of it has been seen yet, or is known to be missed."""
+        """Whether it has had no statistics yet, and has not been marked as impossible to tap."""
         was_seen = self.state["collections"] or self.state["rows"] or self.can_step
         return not was_seen and self.visibility < Visibility.OPAQUE
 
@@ -139,7 +138,7 @@ class TrainedMatrix:
         return self.shapes() if self.is_held else {}
 
     def choices(self) -> State:
-        """Return the entries that say what is kept. State that differs in them does not fit."""
+        """Return the entries that decide what is kept. Saved state fits only if it has the same."""
         return {"layout": self.layout, "optional": self.is_optional, "is_adapter": self.is_adapter}
 
     def new_state(self) -> State:

@@ -45,9 +45,8 @@ class Natural(UpdateRule):
                 terms.extend(float(x.group["lr"]) ** 2 * part.sum() for x, part in products)
             return step
 
-        solved = [
-            (subgroup, list(x)) for _, subgroup, x in exchange.steps(buckets, gradients, solve)
-        ]
+        solutions = exchange.steps(buckets, gradients, solve)
+        solved = [(subgroup, list(steps)) for _, subgroup, steps in solutions]
         if self.kl_clip is not None and buckets:
             total = exchange.total(terms, buckets[0].members[0].parameter)
             factor = (self.kl_clip / total.clamp_min(self.kl_clip)).sqrt()

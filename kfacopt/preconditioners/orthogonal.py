@@ -20,7 +20,7 @@ from kfacopt.preconditioners import fused, step_size, tables
 from kfacopt.preconditioners.bucket import Bucket, Exchange
 from kfacopt.preconditioners.curvature import Eigenbasis, Preconditioner, Roots, State
 from kfacopt.preconditioners.matrix import TrainedMatrix
-from kfacopt.preconditioners.polar import inverse_root, narrowed, polar
+from kfacopt.preconditioners.polar import in_polar_dtype, inverse_root, polar
 from kfacopt.preconditioners.policy import SMALL_MODEL, Treatment, choose_treatment
 from kfacopt.preconditioners.rule import UpdateRule
 from kfacopt.preconditioners.subgroup import Subgroup
@@ -32,7 +32,7 @@ GGN_EXPONENT = 0.75
 """A head's power of the GGN. So high a power of the empirical Fisher would be unstable."""
 
 MOMENTUM_WARM_UP = 200
-"""The steps over which a momentum that starts low grows to the others'."""
+"""The number of steps over which a momentum that warms up grows to its full value."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +58,15 @@ class Orthogonal(UpdateRule):
         size = sum(math.prod(layer.shape) for layer in layers if not has_vocabulary(layer))
         chooses = self.max_factor_dim is None
 
-        def kept(weights: WeightMatrix) -> TrainedMatrix:
+        def trained_matrix(weights: WeightMatrix) -> TrainedMatrix:
             layer, weight = weights.layer, weights.layer.parameters[0]
             saved, is_table = state[weight], isinstance(layer, Embedding)
-            is_costly = size > SMALL_MODEL and traits(weight.device).is_thrifty
+            is_costly = size > SMALL_MODEL and traits(weight.device).limits_update_cost
             is_optional, is_adapter = chooses and (is_table or is_costly), weight in adapters
             if saved.get("offered"):
                 # A resume may change the device, what is frozen, and what has been called.
-                is_optional, is_adapter = (
-                    saved.get("optional", is_optional),
-                    saved.get("is_adapter", is_adapter),
-                )
+                is_optional = saved.get("optional", is_optional)
+                is_adapter = saved.get("is_adapter", is_adapter)
             extras = step_size.new_state(layer)
             if chooses and is_table:
                 extras |= tables.new_state(layer.shape[2])
@@ -81,7 +79,7 @@ class Orthogonal(UpdateRule):
             role = given_roles.get(weight, Role.HIDDEN if is_adapter else role_by_type(weights))
             return TrainedMatrix(weights, preconditioner, role, is_optional, is_adapter, extras)
 
-        return list(map(kept, candidates))
+        return list(map(trained_matrix, candidates))
 
     def treatment(self, matrix: TrainedMatrix) -> Treatment:
         return choose_treatment(matrix)._replace(exponents=self.exponents(matrix))
@@ -125,7 +123,7 @@ class Orthogonal(UpdateRule):
 
     def _sized_step(self, bucket: Bucket, momentum: Tensor) -> Tensor:
         if bucket.is_fused:
-            return fused.call(self._sized_step, bucket, momentum)  # type: ignore[no-any-return]
+            return fused.call(self._sized_step, bucket, momentum)
         return step_size.sized(bucket, self.direction(bucket, momentum), momentum)
 
 
@@ -176,7 +174,7 @@ def _orthogonalised(bucket: Bucket, momentum: Tensor) -> Tensor:
     if height is not None:
         step = short.multiply(polar(whole, height, partner=half).mT)
         return curvature.cropped(step if tall else step.mT)
-    whole, half = narrowed(whole), narrowed(half)
-    mixing = narrowed(short.multiply(inverse_root(whole.bmm(half.mT)).to(momentum.dtype)))
+    whole, half = in_polar_dtype(whole), in_polar_dtype(half)
+    mixing = in_polar_dtype(short.multiply(inverse_root(whole.bmm(half.mT)).to(momentum.dtype)))
     step = whole.mT.bmm(mixing) if tall else mixing.mT.bmm(whole)
     return curvature.cropped(step).to(momentum.dtype)

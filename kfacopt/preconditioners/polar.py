@@ -21,10 +21,10 @@ Polar Express (Amsel et al., 2025). Together they take that range to within 4% o
 """
 
 _ALIGNED_HEIGHT = 128
-"""Lower bands are too little work to be worth aligning for tensor cores."""
+"""Bands of fewer rows are too little work to be worth aligning for tensor cores."""
 
 
-def narrowed(x: Tensor) -> Tensor:
+def in_polar_dtype(x: Tensor) -> Tensor:
     """Return x in the precision that its device takes `polar`'s products in."""
     return x.to(traits(x.device).polar_dtype) if x.dtype == torch.float32 else x
 
@@ -57,7 +57,7 @@ def polar(x: Tensor, height: int | None = None, partner: Tensor | None = None) -
     """
     count, rows, columns = x.shape
     if height is None:
-        y = narrowed(x)
+        y = in_polar_dtype(x)
         return (inverse_root(y @ y.mT) @ y if rows <= columns else y @ inverse_root(y.mT @ y)).to(x)
     parts = bands(x, height)
     gram = parts.bmm((parts if partner is None else bands(partner, height)).mT)

@@ -26,7 +26,7 @@ STEP_RMS = {Role.HIDDEN: 0.7, Role.HEAD: 0.7, Role.EMBEDDING: 2.8}
 """The root mean square of a step, in units of `lr`, set so that AdamW's `lr` suits."""
 
 LEAST_STEP_RMS = 0.3
-"""Of a hidden matrix with few rows, and of an adapter's, whose two matrices move one product."""
+"""The size for a hidden matrix with few rows, and for an adapter, whose two halves both move."""
 
 BASE_RANK, MOST_GAIN = 32, 2.0
 """A step of this rank has its role's size, and one of a higher rank up to so many times that."""
@@ -55,7 +55,7 @@ class Treatment(NamedTuple):
     warms_momentum: bool = False
     """Whether its momentum starts low. That helps a matrix without curvature, but not a kernel."""
     reason: str = ""
-    """For people, where any of that is not the usual."""
+    """The note that `summary()` shows if the treatment is not the usual one."""
 
 
 def choose_treatment(matrix: TrainedMatrix) -> Treatment:

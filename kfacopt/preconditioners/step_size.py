@@ -34,7 +34,7 @@ BALANCE, FLOOR = 0.75, 1e-4
 
 SLACK = 16
 MEMORY = 1000
-"""That of v, in steps, as for Adam's second moment."""
+"""The number of steps that v averages over, as Adam's second moment does."""
 
 TOKEN_CAP = 3.2
 """The most that a token's embedding moves, as a root mean square over `lr`. It is about Adam's."""
@@ -101,7 +101,7 @@ def _keep_masked_entries(parts: Tensor, squares: Tensor, totals: Tensor) -> Tens
 
 
 def _scale_and_share(
-    history: Tensor, norms: Sequence[Tensor], of_nesterov: Tensor, beta: float
+    history: Tensor, norms: Sequence[Tensor], nesterov_square: Tensor, beta: float
 ) -> tuple[Tensor, Tensor]:
     """Update the `[K, 3]` history from the `[K]` norms of g and m, and M's squared norms.
 
@@ -111,15 +111,15 @@ def _scale_and_share(
         `min(1 / SLACK, ‖M‖ / √v)²`, and the share.
     """
     (gradient, before), (count, mean_square, share) = norms, history.unbind(1)
-    of_gradient = gradient.square().nan_to_num_(0, 0)
-    seen = of_gradient.sign()
-    mean_square.lerp_(of_gradient, seen / count.add_(seen).clamp(1, MEMORY))
+    gradient_square = gradient.square().nan_to_num_(0, 0)
+    seen = gradient_square.sign()
+    mean_square.lerp_(gradient_square, seen / count.add_(seen).clamp(1, MEMORY))
     # M = (1 − β²) g + β² m, so the law of cosines gives ⟨g, m⟩ without a pass over them.
-    rest = of_nesterov - (1 - beta**2) ** 2 * of_gradient
+    rest = nesterov_square - (1 - beta**2) ** 2 * gradient_square
     # Where there is no momentum, the division leaves a sign of 0.
     agreement = rest.div_(beta**4 * before).sub_(before).nan_to_num_(0, 0, 0).sign_()
     share.addcmul_(agreement.sub_(THRESHOLD), seen, value=RATE).clamp_(0, 1)
-    return (of_nesterov / mean_square).clamp_max_(SLACK**-2).mul_(seen), share
+    return (nesterov_square / mean_square).clamp_max_(SLACK**-2).mul_(seen), share
 
 
 def _cap_tokens(direction: Tensor, gain: float) -> None:

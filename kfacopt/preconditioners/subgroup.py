@@ -29,7 +29,7 @@ class Subgroup(NamedTuple):
     places: Sequence[int]
     """Where each parameter is in the subgroup that this one was selected from."""
     numbers: Sequence[int]
-    """Where each is among all of the optimizer's."""
+    """Each parameter's index among all of the optimizer's parameters."""
     is_sharded: bool
     is_traced: bool = False
     """Whether its settings are tensors of a graph, which foreach operations do not take."""
@@ -42,7 +42,7 @@ class Subgroup(NamedTuple):
         return Subgroup(parameters, states, self.group, at, numbers, self.is_sharded)
 
     def gradients(self) -> list[Tensor]:
-        """Return the gradients of what is minimised."""
+        """Return the gradients, negated if the group has `maximize`."""
         grads = list(map(gradient, self.parameters))
         if self.is_sharded:
             grads = self.local(list(map(laid_out_as, grads, self.parameters)))
@@ -133,6 +133,6 @@ def round_into(parameter: Tensor, exact: Tensor, seed: int) -> None:
     noise = torch.randint(
         spacing, bits.shape, generator=generator, dtype=bits.dtype, device=bits.device
     )
-    is_nan = exact.isnan()  # a GPU's has all bits set, and would carry into the sign
+    is_nan = exact.isnan()  # a GPU's NaN has all bits set, and would carry into the sign
     bits.add_(noise.masked_fill_(is_nan, 0)).bitwise_and_(-spacing)
     parameter.copy_(exact)

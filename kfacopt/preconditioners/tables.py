@@ -12,7 +12,7 @@ from kfacopt.preconditioners.curvature import State
 from kfacopt.preconditioners.policy import STEP_RMS
 
 MEMORY = 100
-"""That of the running mean, in steps."""
+"""The number of steps that the running mean averages over."""
 
 
 def new_state(rows: int) -> State:
@@ -42,7 +42,7 @@ def step(buckets: Sequence[Bucket], exchange: Exchange) -> None:
 
 
 def _size(bucket: Bucket) -> float:
-    """A role's size holds with or without curvature. A head's step is about RMSprop's."""
+    """Return the step's size relative to a head's, which is about RMSprop's."""
     return bucket.treatment.step_rms / STEP_RMS[Role.HEAD]
 
 

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kfacopt.containers import leaves_of, map_leaves
-from kfacopt.devices import traits
+from kfacopt.devices import full_precision, traits
 from kfacopt.engine.graph import nodes_behind
+from kfacopt.layers.call import Call
 from kfacopt.privacy.examples import Stack
 from kfacopt.privacy.traces import undoing_assignments
 from kfacopt.privacy.wrapped import Trainable
-from kfacopt.samples.batch import Batch, Gathering, Gradients, explicit, stacked
+from kfacopt.samples.batch import Batch, Gradients, explicit, stacked, terms_of
+from kfacopt.samples.factored import Factored
 from kfacopt.samples.mapped import DivergedError, TooLargeError, mapped_gradients
 
 LossOf = Callable[[Any], Tensor]
@@ -101,18 +103,27 @@ class ExampleGradients:
     def _with_vmap(
         self, loss_of: LossOf, stack: Stack, whitened: Collection[Tensor]
     ) -> tuple[Part, int]:
-        trainable, gathering = self._trainable, Gathering(whitened)
+        trainable, calls = self._trainable, list[Call]()
+        formed: list[tuple[Tensor, Factored]] = []
+
+        def receive(call: Call) -> None:
+            if call.layer.parameters[0] in whitened:
+                calls.append(call)
+            else:  # so that its A and B can be freed at once
+                with full_precision([call.grad.device]):
+                    formed.extend((p, term.compact()) for p, term in terms_of(call))
+
         with undoing_assignments(trainable.model):
             losses, others, elements = mapped_gradients(
                 lambda *row: _scalar(loss_of(stack.example(*row))),
                 stack.tensors,
                 trainable.names,
                 trainable.layers,
-                gathering.add,
+                receive,
                 2 * traits(trainable.device).example_elements,
             )
-        gathering.formed += explicit(others)
-        return Part(gathering.batch(len(stack)), losses, stack.indices), elements
+        gradients = Batch(calls, len(stack), formed=formed + explicit(others))
+        return Part(gradients, losses, stack.indices), elements
 
     def _in_a_loop(self, loss_of: LossOf, stack: Stack) -> Part:
         parameters = list(self._trainable.names)

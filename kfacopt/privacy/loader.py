@@ -11,7 +11,7 @@ from typing import Any
 from kfacopt.containers import leaves_of
 from kfacopt.distributed.placement import Placement
 from kfacopt.distributed.ranks import digest
-from kfacopt.isolation import host_streams_seeded, own_stream
+from kfacopt.isolation import seeded_host_streams, seeded_streams
 from kfacopt.privacy.examples import Examples, join_examples
 from kfacopt.privacy.noise import secret_streams
 
@@ -46,7 +46,7 @@ class Fetcher:
         """Return the length, and a digest of some examples that differs if their order does."""
 
         def read(index: int) -> list[object]:
-            with own_stream(0, ()), host_streams_seeded(0, 0):
+            with seeded_streams(0, ()), seeded_host_streams(0, 0):
                 leaves = leaves_of(self._fetch(index))
             values = (x.tolist() if hasattr(x, "tolist") else x for x in leaves)
             # Other objects print their address, which differs between processes.
@@ -109,7 +109,7 @@ class Draws:
     def __init__(self) -> None:
         self.queue: deque[Draw] = deque()
         self.dataset_digest: object = None
-        """On several ranks, what tells this rank's data set from another."""
+        """The data set's length and digest, which the ranks compare if there are several."""
         self._shapes: dict[object, list[int]] = {}
         self._steps = 0
         """How many steps the pass over the loader has had."""

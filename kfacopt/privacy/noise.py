@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kfacopt import internals
-from kfacopt.devices import alike, traits, working_dtype
-from kfacopt.isolation import host_streams_seeded, streams_at
+from kfacopt.devices import batches_by_kind, traits, working_dtype
+from kfacopt.isolation import seeded_host_streams, streams_at
 
 
 def noise_like(tensors: Sequence[Tensor], deviation: float, secure: bool) -> dict[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def noise_like(tensors: Sequence[Tensor], deviation: float, secure: bool) -> dic
         secure: Whether every random bit comes from the operating system's cryptographic generator.
     """
     noise: dict[Tensor, Tensor] = {}
-    for group in alike(tensors, lambda x: (x.device, working_dtype(x)), Tensor.numel):
+    for group in batches_by_kind(tensors, lambda x: (x.device, working_dtype(x)), Tensor.numel):
         sizes = [tensor.numel() for tensor in group]
         flat = group[0].new_empty(sum(sizes), dtype=working_dtype(group[0]))
         if deviation:
@@ -49,7 +49,7 @@ def secret_streams(devices: Iterable[torch.device]) -> Iterator[None]:
     """
     states = {d: secret_generator(d).get_state() for d in {torch.device("cpu"), *devices}}
     words = [secrets.randbits(32) for _ in range(4)]
-    with streams_at(states), host_streams_seeded(secrets.randbits(128), words):
+    with streams_at(states), seeded_host_streams(secrets.randbits(128), words):
         yield
 
 

@@ -20,7 +20,7 @@ from kfacopt.estimation.estimator import Estimator, oriented_pairs, sum_over_ran
 from kfacopt.estimation.factor import Factor, Kronecker, choose_structures, to_unit_mean
 from kfacopt.estimation.hessian import curvature_vectors
 from kfacopt.estimation.losses import known_loss
-from kfacopt.isolation import own_stream
+from kfacopt.isolation import seeded_streams
 from kfacopt.layers.base import Layer
 from kfacopt.layers.call import Call, Chunk, chunks
 from kfacopt.layers.discovery import WeightMatrix
@@ -113,7 +113,7 @@ class Whitening:
     def refit(self, trainable: Trainable, step: int, ranks: Ranks) -> None:
         """Estimate the factors again from the next public batch. Every rank must call this."""
         devices = trainable.devices
-        with own_stream(hash((self._seed, step, ranks.rank)) % 2**63, devices):
+        with seeded_streams(hash((self._seed, step, ranks.rank)) % 2**63, devices):
             recorder = Recorder(trainable.model, trainable.names, trainable.layer_types)
             with closing(recorder):
                 batch = self._public_pass(recorder, trainable.device)
@@ -210,9 +210,8 @@ def _root(eigen: Eigen, damping: float, size: int, layer: Layer) -> Factor:
     """
     values = to_unit_mean(eigen.values, size, layer)
     gain = (values.sum() / (values / (values + damping)).sum()).sqrt()
-    return Factor.of(
-        eigen.basis * (values + damping).pow(-0.5).unsqueeze(2) @ eigen.basis.mT * gain
-    )
+    scales = (values + damping).pow(-0.5).unsqueeze(2)
+    return Factor.of(eigen.basis * scales @ eigen.basis.mT * gain)
 
 
 def _times(rows: Rows, root: Factor, size: int) -> Rows:

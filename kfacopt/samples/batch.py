@@ -73,25 +73,6 @@ class Batch:
         return {parameter: Factored.sum(parts) for parameter, parts in terms.items()}
 
 
-class Gathering:
-    """A gathering collects calls, and frees at once those whose weight is not in `whole`."""
-
-    def __init__(self, whole: Collection[Tensor]) -> None:
-        self._whole = whole
-        self._calls: list[Call] = []
-        self.formed: list[tuple[Tensor, Factored]] = []
-
-    def add(self, call: Call) -> None:
-        if call.layer.parameters[0] in self._whole:
-            self._calls.append(call)
-        else:
-            with full_precision([call.grad.device]):
-                self.formed += [(p, term.compact()) for p, term in terms_of(call)]
-
-    def batch(self, samples: int) -> Batch:
-        return Batch(self._calls, samples, formed=self.formed)
-
-
 def terms_of(call: Call) -> Iterator[tuple[Tensor, Factored]]:
     """Yield what the call adds to each of its parameters' per-sample gradients."""
     layer = call.layer

@@ -167,14 +167,12 @@ class Factored:
         else:
             held = groups * min(rows, columns) * contractions.ENTRY_COST
             factored = count * self._positions * (self.size + held)
-        if self.is_explicit or factored >= self.size * (
-            self._positions + count + contractions.ENTRY_COST
-        ):
+        formed = self.size * (self._positions + count + contractions.ENTRY_COST)
+        if self.is_explicit or factored >= formed:
             # Each product reads all the vectors, so it takes as many gradients as vectors.
             parts = self.parts(self.size, least=count)
-            return torch.cat(
-                [vectors @ contractions.sample_gradients(p).flatten(1).T for _, p in parts], 1
-            )
+            products = [vectors @ contractions.sample_gradients(p).flatten(1).T for _, p in parts]
+            return torch.cat(products, 1)
         matrices = vectors.view(count, *self.shape)
         extra = count * self._positions * groups * min(rows, columns)
         terms = ([contractions.bilinear(matrices, *x) for x in p] for _, p in self.parts(extra, 64))
@@ -216,5 +214,4 @@ def _norm_bounds(rows: LazyRows, dtype: torch.dtype) -> Tensor:
     if isinstance(rows, Patches):
         return _norm_bounds(rows.source, dtype) * math.sqrt(math.prod(rows.kernel))
     values = (rows.values if isinstance(rows, OneHot) else rows).to(dtype)
-    lengths: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.dim())))
-    return lengths
+    return torch.linalg.vector_norm(values, dim=tuple(range(1, values.dim())))

@@ -57,7 +57,7 @@ def mapped_gradients(
 
     Args:
         loss_of: Gives a scalar from one row of each of the `tensors`.
-        layers: Under its weight, a known layer, whose bias is then a column of its calls.
+        layers: The known layers, by weight. A known layer's bias is a column of its matrix.
         receive: Is given each call as the backward pass reaches it. Row n is example n.
         limit: The most numbers that several examples may make together.
 
@@ -116,7 +116,7 @@ class _Stacked(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Autograd records what the function does, and not this call."""
+        """Save nothing, as autograd records the function's operations and not this call."""
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
@@ -125,13 +125,12 @@ class _Stacked(torch.autograd.Function):
             raise RuntimeError("This vmap is not the one over the examples.")
         pairs = zip(tensors, axes[2:], strict=True)
         count = info.batch_size
-        return function(
-            *(x.expand(count, *x.shape) if a is None else x.movedim(a, 0) for x, a in pairs)
-        ), 0
+        stacked = (x.expand(count, *x.shape) if a is None else x.movedim(a, 0) for x, a in pairs)
+        return function(*stacked), 0
 
 
 class _PerExample(TorchFunctionMode):
-    """This mode keeps trainable parameters from operations. A rule declines by returning None."""
+    """This mode taps or replaces each use of a parameter. A rule declines by returning None."""
 
     def __init__(
         self,
@@ -165,10 +164,8 @@ class _PerExample(TorchFunctionMode):
         rule = None if attribute else _RULES.get(func)
         if rule is None or (result := rule(self, *args, **kwargs)) is None:
             if torch.is_grad_enabled():
-                args, kwargs = (
-                    self._with_copies(args),
-                    {key: self._with_copies(x) for key, x in kwargs.items()},
-                )
+                args = self._with_copies(args)
+                kwargs = {key: self._with_copies(x) for key, x in kwargs.items()}
             result = func(*args, **kwargs)
         for x in result if isinstance(result, tuple) else [result]:
             self._meter.add(x.numel() if is_mapped(x) else 0)
@@ -183,8 +180,7 @@ class _PerExample(TorchFunctionMode):
         return self._copies.get(id(x), x)
 
     def _stacked(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        result: Tensor = _Stacked.apply(function, self._place, *map(self._with_copies, tensors))
-        return result
+        return _Stacked.apply(function, self._place, *map(self._with_copies, tensors))
 
     def _layer(self, kind: type[Layer], weight: Any, bias: Any = None) -> Any:
         """Return a layer for one use of a trained weight, with the bias if that is a column."""
@@ -199,8 +195,7 @@ class _PerExample(TorchFunctionMode):
 
         def run(x: Tensor) -> Tensor:
             y = function(x, *(p.detach() for p in layer.parameters))
-            tapped: Tensor = Tap.apply(y, self._anchor, report, False, *layer.to_save([x], y))
-            return tapped
+            return Tap.apply(y, self._anchor, report, False, *layer.to_save([x], y))
 
         def report(tap: Any, grad: Tensor) -> None:
             (x,), grad = tap.saved_tensors, grad.detach()

@@ -80,11 +80,8 @@ def examine(
     failures = []
     for samples, layout in _candidate_layouts(outputs, axes, len(first_input)):
         problem = problem_behind(recorder, graph, layout, samples)
-        if (
-            problem is None
-            and returns_loss
-            and samples not in first_input.shape[: 1 + is_time_first]
-        ):
+        fits_input = samples in first_input.shape[: 1 + is_time_first]
+        if problem is None and returns_loss and not fits_input:
             return SampleLayout(len(first_input), None)
         if problem is None and not (graph.strays or _fails_replay(recorder, graph, first)):
             return SampleLayout(samples, None)
@@ -118,7 +115,7 @@ def _fails_replay(recorder: Recorder, graph: Graph, output: Tensor) -> bool:
         return False
     passed, key = _cache_entry(recorder.model, graph, "replay")
     if key not in passed:
-        ((_, (vector,)),) = islice(_halves([(output, 0)], 1), 1)
+        ((_, (vector,)),) = islice(_noise_by_halves([(output, 0)], 1), 1)
         calls, replayed = recorder.send([output], [vector]), list(recorder.replayed)
         # The outputs may agree though the module mixes, as behind a gate that starts at zero.
         with recorder.engine.backward.sending([output.grad_fn]), recorder.engine.backward.paused():
@@ -164,9 +161,8 @@ def _candidate_layouts(
             alike = [(y, other) for y in others if y.shape[other:][:1] == (samples,)]
             if alike or other == axis:
                 yield samples, [(first, axis), *alike]
-    if (
-        first.dim() > 2 and len(first) != first.shape[1] == input_length
-    ):  # stacked heads, or for CTC
+    # Stacked heads have the samples second, as do the logits for a CTC loss.
+    if first.dim() > 2 and len(first) != first.shape[1] == input_length:
         yield input_length, [(y, 1) for y in outputs if y.shape[1:2] == (input_length,)]
     if 0 < input_length < len(first) and len(first) % input_length == 0:  # flattened, or squeezed
         yield input_length, [(first, 0)]
@@ -201,7 +197,7 @@ def _probe(recorder: Recorder, outputs: Outputs, samples: int) -> tuple[str | No
     weight that starts at zero.
     """
     has_gradient: dict[str, bool] = {}
-    for chosen, vectors in _halves(outputs, samples):
+    for chosen, vectors in _noise_by_halves(outputs, samples):
         reached = _send(recorder, outputs, vectors, lambda call: _nonzero_rows(_backprops(call)))
         if problem := row_count_problem(((name, len(rows)) for name, rows in reached), samples):
             return problem, False
@@ -232,7 +228,7 @@ def _keeps_apart(recorder: Recorder, outputs: Outputs, samples: int, default: bo
         return torch.stack(rows) if rows else grad.new_zeros(0, samples, dtype=torch.bool)
 
     crossings = []
-    for chosen, vectors in _halves(outputs, samples):
+    for chosen, vectors in _noise_by_halves(outputs, samples):
         if calls := [rows for _, rows in _send(recorder, outputs, vectors, by_axis) if len(rows)]:
             crossings.append((calls[-1] & ~chosen).any(1))
     return not reduce(torch.logical_or, crossings).all() if crossings else default
@@ -244,13 +240,12 @@ def _may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> boo
     Half of the samples send back NaN, which unlike a number gets past a weight or mask of zero. It
     must reach every operation, none of which may pick rows by index, and no other sample's row.
     """
-    doubts: list[bool] = []
+    may_mix: list[bool] = []
 
     def note(name: str, grads: Sequence[Tensor | None]) -> None:
         if given := [grad for grad in grads if grad is not None and grad.numel()]:
-            doubts.append(
-                name.startswith(_INDEXING_OPERATIONS) or not any(x.isnan().any() for x in given)
-            )
+            picks_rows = name.startswith(_INDEXING_OPERATIONS)
+            may_mix.append(picks_rows or not any(x.isnan().any() for x in given))
 
     def has_nan(call: Call) -> Tensor:
         return _backprops(call).isnan().flatten(1).any(1)
@@ -259,11 +254,11 @@ def _may_begin_to_mix(recorder: Recorder, outputs: Outputs, samples: int) -> boo
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         for node in nodes_behind(y.grad_fn for y, _ in outputs):
             stack.enter_context(node.register_prehook(partial(note, node.name())))
-        for chosen, noise in islice(_halves(outputs, samples), 2):
+        for chosen, noise in islice(_noise_by_halves(outputs, samples), 2):
             vectors = [x.masked_fill_(x != 0, torch.nan) for x in noise]
             reached = _send(recorder, outputs, vectors, has_nan)
-            doubts += [bool(rows[~chosen].any()) for _, rows in reached]
-    return any(doubts)
+            may_mix += [bool(rows[~chosen].any()) for _, rows in reached]
+    return any(may_mix)
 
 
 def _send(
@@ -283,8 +278,8 @@ def _send(
     return [(name, rows.cpu()) for name, rows in reached]
 
 
-def _halves(outputs: Outputs, samples: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Yield the halves of `log₂ N` splits, which part every pair, each with noise in its rows."""
+def _noise_by_halves(outputs: Outputs, samples: int) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Yield the halves of `log₂ N` splits that separate every pair, with noise in their rows."""
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(samples, generator=generator, device="cpu")
     for bit, side in product(range(max(1, samples - 1).bit_length()), (0, 1)):
@@ -294,7 +289,7 @@ def _halves(outputs: Outputs, samples: int) -> Iterator[tuple[Tensor, list[Tenso
 
 def _noise_in_rows(y: Tensor, chosen: Tensor, axis: int, generator: torch.Generator) -> Tensor:
     shape = y.movedim(axis, 0).shape
-    # Random, so that no invariance hides it; one sample's worth, as the logits may be huge.
+    # No invariance can hide random noise. All samples share it, as the logits may be huge.
     noise = torch.randn(y.numel() // len(chosen), generator=generator, device="cpu").to(y)
     return torch.outer(chosen.to(y), noise).view(shape).movedim(0, axis)
 

@@ -50,11 +50,8 @@ class Recorder(Listener):
             for p in layer.parameters
         }
         for name, module in self.model.named_modules():
-            uncovered = {
-                k: p
-                for k, p in direct_parameters(module)
-                if p in wanted and (module, p) not in covered
-            }
+            direct = direct_parameters(module)
+            uncovered = {key: p for key, p in direct if p in wanted and (module, p) not in covered}
             if uncovered and "parametrizations" not in name.split("."):
                 layers.append(Replayed(name, module, uncovered))
         self.layers = layers
@@ -78,9 +75,8 @@ class Recorder(Listener):
     def watch_stacks(self) -> list[WeightMatrix]:
         """Report the routed rows of stacked experts too, for their factors. Return the stacks."""
         wanted = {parameter for parameter in self.replayed if parameter.dim() == 3}
-        stacks = [
-            x for x in survey([self.model], wanted, {}, sought=wanted).matrices if x.layer.is_stack
-        ]
+        matrices = survey([self.model], wanted, {}, sought=wanted).matrices
+        stacks = [matrix for matrix in matrices if matrix.layer.is_stack]
         self.engine.watch(self.model, [layer for stack in stacks for layer in stack.layers])
         return stacks
 
@@ -138,9 +134,8 @@ def send(
     with ExitStack() as stack:
         ends: list[Any] = []
         for recorder, receive in receivers.items():
-            ends += stack.enter_context(
-                recorder.engine.backward.sending(y.grad_fn for y in outputs)
-            )
+            sending = recorder.engine.backward.sending(y.grad_fn for y in outputs)
+            ends += stack.enter_context(sending)
             ends += recorder.further_ends(outputs)
             recorder._receive = receive
             stack.callback(setattr, recorder, "_receive", None)

@@ -97,9 +97,8 @@ class Replayed(Layer):
 
     def _axis(self, index: int) -> int:
         """Return the sample axis of the input or output at this index."""
-        return int(
-            isinstance(self.module, nn.RNNBase) and (index > 0 or not self.module.batch_first)
-        )
+        module = self.module
+        return int(isinstance(module, nn.RNNBase) and (index > 0 or not module.batch_first))
 
     def to_save(self, inputs: Sequence[Tensor], y: Tensor) -> tuple[Tensor, ...]:
         """Return copies, as the model may overwrite what this module's backward does not need."""
@@ -114,9 +113,9 @@ class Replayed(Layer):
             for index, x in enumerate(inputs)
         ]
         # A shared input, such as a mask, may be as long as the batch by chance.
-        guesses = [axes] + (
-            [[axes[0]] + [None] * len(axes[1:])] if any(a is not None for a in axes[1:]) else []
-        )
+        guesses = [axes]
+        if any(axis is not None for axis in axes[1:]):
+            guesses.append([axes[0], *[None] * len(axes[1:])])
         for guess in guesses:
             try:
                 with plain_kernels(self.module):

@@ -11,7 +11,7 @@ from kfacopt.estimation.hessian import check_exact_passes, curvature_vectors
 from kfacopt.estimation.losses import known_loss
 from kfacopt.messages import check_count
 from kfacopt.samples.mixing import batch_norm_problem, problem_behind
-from kfacopt.samples.recorder import Reached, Receiver, send
+from kfacopt.samples.recorder import Reached, Receiver, Recorder, send
 from kfacopt.stats.collection import Collection, open_collections
 from kfacopt.stats.passes import marked_outputs
 
@@ -46,7 +46,7 @@ def backward_ggn(
             Its reduction sets the scale; `"none"` counts as a sum.
         target: As the loss takes it. It matters only for class weights and ignored positions.
         class_dim: The axis of cross-entropy's classes: -1 for a language model's `[N, T, V]`. None
-            is the one that fits the target. If 1 and -1 both do, it is 1, with a warning.
+            is the one that fits the target. If 1 and -1 both do, it raises.
         samples: How many random passes to estimate from, drawn from torch's random stream. None
             is exact, and takes a pass for each of a sample's outputs, up to 1,024.
         retain_graph: Whether the forward is needed again.
@@ -79,19 +79,13 @@ def _require_collections() -> Sequence[Collection]:
 
 
 def _one_pass(output: Tensor, vector: Tensor, retain_graph: bool) -> dict[Collection, Reached]:
-    by_collection: dict[Collection, Reached] = {
-        collection: [] for collection in _require_collections()
-    }
+    by_collection: dict[Collection, Reached] = {key: [] for key in _require_collections()}
 
     def receiver(reached: Reached) -> Receiver:
         return lambda forward, call: reached.append((forward, call))
 
-    send(
-        {key: receiver(reached) for key, reached in by_collection.items()},
-        [output],
-        [vector],
-        retain_graph,
-    )
+    receivers: dict[Recorder, Receiver] = {key: receiver(x) for key, x in by_collection.items()}
+    send(receivers, [output], [vector], retain_graph)
     return by_collection
 
 

@@ -103,9 +103,7 @@ class Collection(Recorder):
     ) -> None:
         super().__init__(model, parameters, layer_types)
         self.statistics: list[Statistic] = []
-        self._records: weakref.WeakKeyDictionary[Forward, _ForwardRecord] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._records = weakref.WeakKeyDictionary[Forward, _ForwardRecord]()
         self._order = count()
         self._backward_id: int | None = None
         self._reached: Reached = []

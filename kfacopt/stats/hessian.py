@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -51,17 +52,14 @@ def hessian_diagonal(
     model = unwrap(model)
     chosen = model.parameters() if only is None else selected(only, [model], "only")
     recorder = Recorder(model, [p for p in chosen if p.requires_grad], None)
-    try:
-        # The fused kernels of attention and of recurrent layers have no second derivative.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), plain_kernels(model):
-            value = loss(call_model(model, inputs))
-            with on_copies([value.grad_fn]):
-                if samples is None:
-                    diagonals = _exact(recorder, value)
-                else:
-                    diagonals = _estimate(list(recorder.names), value, samples)
-    finally:
-        recorder.close()
+    # The fused kernels of attention and of recurrent layers have no second derivative.
+    with closing(recorder), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), plain_kernels(model):
+        value = loss(call_model(model, inputs))
+        with on_copies([value.grad_fn]):
+            if samples is None:
+                diagonals = _exact(recorder, value)
+            else:
+                diagonals = _estimate(list(recorder.names), value, samples)
     return {name: diagonals[parameter] for parameter, name in recorder.names.items()}
 
 
@@ -81,9 +79,8 @@ def _estimate(parameters: list[Tensor], value: Tensor, samples: int) -> dict[Ten
     totals = {p: zeros(p, *p.shape) for p in parameters}
     for _ in range(samples if any(grad.requires_grad for grad in grads) else 0):
         signs = [random_signs(p, None) for p in parameters]
-        along = torch.stack(
-            [(g * v).sum().to(value) for g, v in zip(grads, signs, strict=True)]
-        ).sum()
+        dots = [(g * v).sum().to(value) for g, v in zip(grads, signs, strict=True)]
+        along = torch.stack(dots).sum()
         products = torch.autograd.grad(along, parameters, retain_graph=True, materialize_grads=True)
         for total, v, product in zip(totals.values(), signs, products, strict=True):
             total.addcmul_(v, product, value=1 / samples)
@@ -121,9 +118,8 @@ def _entry_by_entry(value: Tensor, parameter: Tensor) -> Tensor:
 def _shortcuts(recorder: Recorder, value: Tensor) -> dict[GradientEdge, Call]:
     """Return the calls whose diagonal is cheaper, and still exact, by way of their outputs."""
     graph = recorder.uses.behind([value])
-    uses = Counter(
-        [*graph.strays, *(p for layer, _ in graph.taps.values() for p in layer.parameters)]
-    )
+    tapped = [p for layer, _ in graph.taps.values() for p in layer.parameters]
+    uses = Counter([*graph.strays, *tapped])
     calls = {call.layer: call for call in recorder.send([value], [torch.ones_like(value)])}
 
     def qualifies(call: Call, tap: Any) -> bool:

@@ -29,7 +29,7 @@ class Statistic:
     _needs_samples: ClassVar[bool] = True
     """Whether it is wrong unless every row belongs to one sample."""
     _one_pass: ClassVar[bool] = False
-    """Whether it is about one gradient for each sample."""
+    """Whether it needs exactly one gradient for each sample, and so one backward pass."""
     _passes = 0
     _names: dict[Tensor, str]
     _matrices: list[WeightMatrix]
