@@ -71,8 +71,7 @@ def fine_tune(name: str, folder: str) -> str:
         save_strategy="no",
         report_to="none",
     )
-    # Trainer makes the groups and their weight decay, but passes the rate only to its own AdamW.
-    options = {"lr": settings.learning_rate, "loss": "cross_entropy"}
+    options = {"loss": "cross_entropy"}
     trainer = Trainer(
         model,
         settings,

@@ -188,3 +188,8 @@ def fill_cpu_generator(generator: torch.Generator, entropy: Callable[[int], byte
     state, header, size = generator.get_state(), 24, 624 * 8
     state[header : header + size] = torch.frombuffer(bytearray(entropy(size)), dtype=torch.uint8)
     generator.set_state(state)
+
+
+def is_compilers_error(error: Exception) -> bool:
+    """Return whether `torch.compile` raised this while it compiled, and so before anything ran."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)

@@ -332,3 +332,13 @@ def test_scaler_step():
     assert "optimizer.step(" in inspect.getsource(
         getattr(torch.amp.GradScaler, internals.SCALER_STEP)
     )
+
+
+def test_is_compilers_error():
+    def backend(graph, inputs):
+        raise OSError("no compiler")
+
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert internals.is_compilers_error(caught.value)
+    assert not internals.is_compilers_error(RuntimeError("out of memory"))

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from benchmarks import data, models
-from benchmarks.features import rounds
 from benchmarks.memory import peak_bytes
 from benchmarks.tables import Table
 from kfacopt import curvature
@@ -87,10 +86,10 @@ def kronfluence_scorer(
     return scores
 
 
-def our_scorer(model: nn.Module, train: Pair, **options) -> Callable[[Pair, float], Tensor]:
+def our_scorer(model: nn.Module, train: Pair, **options) -> Callable[..., Tensor]:
     G = curvature.fit(model, batches(train), "cross_entropy", progress=False, **options)
-    return lambda queries, damping: curvature.influence(
-        G, batches(train), batches(queries), damping, progress=False
+    return lambda queries, damping, **options: curvature.influence(
+        G, batches(train), batches(queries), damping, progress=False, **options
     )
 
 
@@ -148,44 +147,6 @@ def scoring(table: Table, name: str, model: nn.Module, train: Pair, queries: Pai
     table.add(name, f"fit, and influence on {len(queries[0])} queries", *cells)
 
 
-def datamodeling(train: Pair, queries: Pair, subsets: int = 100, seeds: int = 3) -> None:
-    """The linear datamodeling score of Park et al. (2023), each method at its best damping.
-
-    It is the rank correlation, over random halves of the data, between a query's loss after
-    retraining and minus the half's summed scores, averaged over the queries.
-    """
-
-    def learn(pair: Pair) -> nn.Module:
-        layers = nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 10)
-        return trained(nn.Sequential(*layers), pair, epochs=20)
-
-    def losses(kept: Tensor) -> Tensor:
-        runs = (learn((train[0][kept], train[1][kept]))(queries[0]) for _ in range(seeds))
-        return sum(rounds.losses(logits.detach(), queries[1]) for logits in runs)
-
-    def ranks(x: Tensor) -> Tensor:
-        return F.normalize(x.argsort(0).argsort(0) - (subsets - 1) / 2, dim=0)
-
-    def lds(scores: Tensor) -> float:
-        return float((ranks(-halves.float() @ scores.T) * truth).sum(0).mean())
-
-    halves = torch.rand(subsets, len(train[0])).argsort(1) < len(train[0]) // 2
-    truth, model = ranks(torch.stack([losses(kept) for kept in halves])), learn(train)
-    asked, known = (
-        torch.cat([x.flatten(1) for x in rounds.sample_gradients(model, *pair).values()], 1)
-        for pair in (queries, train)
-    )
-    table = Table(["scores", "linear datamodeling score"])
-    with tempfile.TemporaryDirectory() as folder:
-        scorers = {
-            "kfacopt": our_scorer(model, train),
-            "kronfluence": kronfluence_scorer(model, train, folder, Classification()),
-        }
-        for name, scores in scorers.items():
-            table.add(name, f"{max(lds(scores(queries, 10.0**-k)) for k in range(1, 7)):.3f}")
-    table.add("gradient products", f"{lds(asked @ known.T):.3f}")
-
-
 def main(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     images, labels = data.fashion_mnist(options.fashion_mnist, "train")
@@ -200,11 +161,10 @@ def main(options: argparse.Namespace) -> None:
         model, (x, y) = cases[name]
         train = x[: options.examples], y[: options.examples]
         trained(model, train, epochs=1)
-        fitting(table, name, model, train, options.repeats)
+        if options.repeats:
+            fitting(table, name, model, train, options.repeats)
         if options.influence:
             scoring(table, name, model, train, (x[-32:], y[-32:]))
-    if options.retrain:
-        datamodeling((images[:2000], labels[:2000]), (images[-200:], labels[-200:]))
 
 
 if __name__ == "__main__":
@@ -213,9 +173,8 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--models", nargs="*", default=["lenet-5", "gpt"])
     parser.add_argument("--examples", type=int, default=4096)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="of each fit; 0 times none")
     parser.add_argument("--influence", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--retrain", action=argparse.BooleanOptionalAction, default=True)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # the peers' own
     main(parser.parse_args())

@@ -3,11 +3,11 @@
 import inspect
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice, pairwise
 from operator import length_hint
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -131,7 +131,7 @@ def in_order(batches: Iterable[Any]) -> Iterable[Any]:
     is_random = isinstance(getattr(sampler, "sampler", sampler), _RANDOM) or not loader.in_order
     if not is_random and all(first < second for first, second in pairwise(indices)):
         return batches
-    if sorted(indices) != list(range(len(loader.dataset))):
+    if sorted(indices) != list(range(len(cast(Sized, loader.dataset)))):
         raise ValueError(_UNORDERED)
     keys = "collate_fn", "num_workers", "pin_memory", "worker_init_fn"
     return data.DataLoader(loader.dataset, size, **{key: getattr(loader, key) for key in keys})

@@ -145,11 +145,10 @@ class CurvatureOptimizer(Optimizer):
                 the result. They always do where the parameters are sharded.
         """
         # Trainer gives its rate only to optimizers that it knows, and its decay only in groups.
-        arguments: Any = getattr(caller_named("create_optimizer"), "args", None)
-        if hasattr(arguments, "learning_rate"):
-            lr = arguments.learning_rate if lr is DEFAULT_LR else lr
+        if (trainer := caller_named("create_optimizer", "transformers.")) is not None:
+            lr = trainer.args.learning_rate if lr is DEFAULT_LR else lr
             if isinstance(params, nn.Module) and weight_decay is DEFAULT_DECAY:
-                weight_decay = arguments.weight_decay
+                weight_decay = trainer.args.weight_decay
         if isinstance(params, nn.Module):
             model, params = params if model is None else model, params.parameters()
         if not isinstance(model, nn.Module | None):
@@ -233,7 +232,7 @@ class CurvatureOptimizer(Optimizer):
         self._broadcast_bases()
         problems, planner.problems = planner.problems, []
         for problem in problems:
-            warnings.warn(problem, RuntimeWarning, stacklevel=2)
+            warnings.warn(problem, RuntimeWarning, stacklevel=1)  # the callers are torch's wrappers
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

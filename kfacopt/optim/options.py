@@ -229,10 +229,14 @@ def sync_momentum(group: Group, before: float | None) -> None:
             group["betas"] = group["momentum"], beta2
 
 
-def caller_named(method: str) -> Any:
-    """Return the nearest object up the stack that is running this method, or None."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((x.f_locals.get("self") for x in frames if x.f_code.co_name == method), None)
+def caller_named(method: str, package: str = "") -> Any:
+    """Return the nearest object up the stack that runs this method of that package, or None."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__", "").startswith(
+            package
+        ):
+            return frame.f_locals.get("self")
+    return None
 
 
 def _plain(value: object) -> object:

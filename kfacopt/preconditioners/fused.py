@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from kfacopt import internals
 from kfacopt.containers import tensors_in
 from kfacopt.devices import working_dtype
 from kfacopt.preconditioners.bucket import Bucket
@@ -70,7 +71,7 @@ def call(
     try:  # any call may be the one that compiles, as another optimizer can put that off
         return compiled(*inputs)
     except RuntimeError as error:
-        if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        if not internals.is_compilers_error(error):
             raise
         cause = str(error).strip().splitlines()[0]
         warnings.warn(f"fused=True steps eagerly, as compiling failed: {cause}", stacklevel=2)

@@ -98,10 +98,11 @@ def _step_rms(matrix: TrainedMatrix, rows: int) -> float:
         return size
     width = min(matrix.layer.shape[1:])
     gain = min(math.sqrt(min(width, rows / ROWS_PER_WIDTH) / BASE_RANK), MOST_GAIN)
-    if gain >= 1 or matrix.role is Role.EMBEDDING:
+    if matrix.role is Role.EMBEDDING:
         return size * max(gain, 1)
     # In a small batch, most of the directions that `polar` raises in a wide matrix are noise.
-    return max(size * math.sqrt(min(1, NARROW / width)), LEAST_STEP_RMS)
+    least = max(size * math.sqrt(min(1, NARROW / width)), LEAST_STEP_RMS)
+    return max(size * gain, least)
 
 
 def _within_cost(treatment: Treatment, layer: Layer, rows: int) -> Treatment:

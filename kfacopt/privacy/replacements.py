@@ -32,9 +32,9 @@ def replace_batch_norm(model: nn.Module, groups: int = 32) -> nn.Module:
         norm = nn.GroupNorm(count, model.num_features, model.eps, model.affine)
         norm.weight, norm.bias = model.weight, model.bias
         return norm.train(model.training)
-    for name, child in model.named_children():
-        if (replaced := replace_batch_norm(child, groups)) is not child:
-            setattr(model, name, replaced)
+    for name, part in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(part, BATCH_NORMS):
+            model.set_submodule(name, replace_batch_norm(part, groups))
     return model
 
 

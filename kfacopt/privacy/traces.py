@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kfacopt import internals
-from kfacopt.containers import leaves_of
+from kfacopt.containers import parts_of
 from kfacopt.isolation import attributes_kept
 from kfacopt.samples.mapped import is_mapped
 from kfacopt.samples.mixing import batch_norm_problem
@@ -126,8 +126,7 @@ class _Snapshot:
                 old.data = self._copies.get(name, old.data)
                 self._assign(name, old)
         for name, extra in _extra_states(self._model).items():
-            pairs = zip(leaves_of(extra), leaves_of(self._extra_states[name]), strict=False)
-            if not all(_same(*pair) for pair in pairs):
+            if not _same(extra, self._extra_states[name]):
                 changed.append(f"{name}._extra_state".lstrip("."))
                 self._model.get_submodule(name).set_extra_state(self._extra_states[name])
         return changed
@@ -162,8 +161,13 @@ def _checksums(x: Tensor) -> Tensor:
 
 
 def _same(x: Any, y: Any) -> bool:
+    if (parts := parts_of(x)) is not None:
+        others = parts_of(y) or {}
+        return [*parts] == [*others] and all(map(_same, parts.values(), others.values()))
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-        return repr(x) == repr(y)
+        # The text of a NumPy array is rounded and cut short.
+        first, second = ((repr(z), getattr(z, "tobytes", bytes)()) for z in (x, y))
+        return first == second
     if is_mapped(x) or (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
         return False
     x, y = x.to_dense(), y.to_dense()

@@ -1,5 +1,6 @@
 """Unmodified frameworks drive the optimizers, on one rank and on two."""
 
+import argparse
 import os
 from functools import partial
 
@@ -65,6 +66,16 @@ def test_trainers_rate_and_decay_are_taken(tmp_path):
     AcceleratorState._reset_state(reset_partial_state=True)
     assert optimizer() == [(1e-5, 0.3), (1e-5, 0)]
     assert optimizer(lr=0.003, model=gpt2()) == [(0.003, 0.3)]
+
+
+def test_another_objects_arguments_are_not_taken_for_trainers():
+    class Script:
+        args = argparse.Namespace(learning_rate=1.0)
+
+        def create_optimizer(self):
+            return KFAC(torch.nn.Linear(2, 2))
+
+    assert Script().create_optimizer().defaults["lr"] == 3e-3
 
 
 def on_a_rank(rank, size, folder, port):

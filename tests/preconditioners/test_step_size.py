@@ -149,7 +149,7 @@ def test_an_ill_conditioned_regression_still_converges_further_than_under_adamw(
 
 @pytest.mark.parametrize(
     ("width", "rows", "hidden", "embedding"),
-    [(16, 4096, 0.7, 2.8), (64, 512, 0.99, 3.96), (256, 4096, 1.4, 5.6), (256, 64, 0.35, 2.8)],
+    [(16, 4096, 0.7, 2.8), (64, 512, 0.99, 3.96), (256, 4096, 1.4, 5.6), (256, 32, 0.35, 2.8)],
 )
 def test_the_size_grows_with_the_width_as_far_as_the_rows_allow(width, rows, hidden, embedding):
     model = nn.Sequential(nn.Embedding(300, width), nn.Linear(width, width), nn.Linear(width, 2))

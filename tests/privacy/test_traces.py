@@ -101,3 +101,27 @@ def test_a_model_whose_batch_norms_were_replaced_trains():
     assert replace_batch_norm(model) is model
     step_on(private(model, inner), model, x)
     assert (flat(model) != before).all()
+
+
+@pytest.mark.parametrize(
+    ("empty", "write"),
+    [
+        ([], lambda seen, x: seen.append(x.tolist())),
+        ({}, lambda seen, x: seen.update({x[0].item(): []})),
+        (torch.zeros(9999, device="cpu").numpy(), lambda seen, x: seen.put(5000, x[0].item())),
+    ],
+    ids=["list", "keys", "array"],
+)
+def test_extra_state_that_grows_or_changes_within_is_refused(empty, write):
+    model = Remembering(lambda module, x: write(store["seen"], x))
+    store = {"seen": copy.deepcopy(empty)}
+    model.get_extra_state, model.set_extra_state = lambda: store, store.update
+    with pytest.raises(RuntimeError, match="changed '_extra_state'"):
+        private(model).backward(lambda one: model(one).sum(), zoo.noise(3))
+    assert list(store["seen"]) == list(empty)
+
+
+def test_a_batch_norm_that_is_used_twice_is_replaced_twice():
+    first, second = replace_batch_norm(nn.Sequential(norm := nn.BatchNorm1d(3), norm))
+    assert type(first) is type(second) is nn.GroupNorm
+    assert first.weight is second.weight is norm.weight
