@@ -1,22 +1,28 @@
-"""KFAC against AdamW and Muon on a small GPT, trained on the English of Python's own manual."""
+"""KFAC against AdamW and a tuned Muon on a small GPT, trained on Python's own manual."""
 
 import argparse
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 from tqdm import tqdm
 
-from benchmarks.race import workloads
-from benchmarks.race.contestants import CONTESTANTS
+from benchmarks.race import contestants, workloads
 from benchmarks.race.training import Run
 
 ADAMW_LRS = (0.0035, 0.007, 0.014)
-MUON_LRS = (0.005, 0.01, 0.02)
-SHARES = {"Muon": 0.6, "KFAC": 0.4}
-"""Of AdamW's steps: a tenth more than each needs, as a loss settles only as the rate decays."""
+MUON_LRS = (0.014, 0.028, 0.057)
+OPTIMIZERS = {
+    "AdamW": contestants.adamw,
+    # These are about what tuning finds for Muon on the race's decoders.
+    "Muon": partial(contestants.muon, momentum=0.8, embedding_rate=4, head_rate=0.25),
+    "KFAC": contestants.kfac,
+}
+SHARE = 0.4
+"""Of AdamW's steps: a little more than the others need, as a loss settles only at a run's end."""
 COLORS = {"AdamW": "tab:blue", "Muon": "tab:green", "KFAC": "tab:red"}
 POINTS = 20
 
@@ -49,7 +55,7 @@ def best_run(
     workload: workloads.Workload, name: str, lrs: Sequence[float], steps: int
 ) -> tuple[float, Curve]:
     """The learning rate that ends lowest, and its curve."""
-    contestant = CONTESTANTS[name.lower()]
+    contestant = OPTIMIZERS[name]
     curves = {lr: follow(Run(workload, contestant, lr, steps), f"{name}, lr={lr}") for lr in lrs}
     return min(curves.items(), key=lambda item: item[1][-1][1])
 
@@ -67,7 +73,7 @@ def plot(runs: dict[str, tuple[float, Curve]], target: float, path: Path) -> Non
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000, help="AdamW's; the others get fewer")
+    parser.add_argument("--steps", type=int, default=800, help="AdamW's; the others get fewer")
     parser.add_argument("--plot", type=Path, default="demo.png")
     options = parser.parse_args(arguments)
     workload = manual()
@@ -76,10 +82,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runs = {"AdamW": best_run(workload, "AdamW", ADAMW_LRS, options.steps)}
     adamws_lr, (*_, (seconds, target)) = runs["AdamW"]
     for name, lrs in ("Muon", MUON_LRS), ("KFAC", [adamws_lr]):
-        runs[name] = best_run(workload, name, lrs, math.ceil(SHARES[name] * options.steps))
+        runs[name] = best_run(workload, name, lrs, math.ceil(SHARE * options.steps))
 
     print(f"\nAdamW's loss is {target:.3f}, after {seconds:.1f} s.")
-    for name in SHARES:
+    for name in "Muon", "KFAC":
         curve = runs[name][1]
         passed = next((time for time, loss in curve if loss <= target), None)
         outcome = "did not reach it"

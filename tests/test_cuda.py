@@ -164,7 +164,7 @@ def test_the_default_update_on_tensor_cores_stays_near_the_cpus():
     twin, start = copy.deepcopy(model).cuda(), flat(model)
     train(model, KFAC(model), [batch])
     train(twin, KFAC(twin), on_gpu([batch]))
-    assert (flat(twin).cpu() - flat(model)).norm() < 0.05 * (flat(model) - start).norm()
+    assert (flat(twin).cpu() - flat(model)).norm() < 0.15 * (flat(model) - start).norm()
 
 
 def test_the_fused_step_equals_the_eager_one():

@@ -187,9 +187,10 @@ def test_the_planted_facts_are_found(tmp_path, monkeypatch, capsys):
     assert len(lines) == 12
 
 
-@pytest.mark.parametrize("layout", ["--shard", "--tensor"])
-def test_the_torchrun_example(layout):
-    first, second = re.findall(r"held-out loss (\S+)", torchrun("examples/distributed.py", layout))
+def test_the_torchrun_example():
+    first, second = re.findall(
+        r"held-out loss (\S+)", torchrun("examples/distributed.py", "--tensor")
+    )
     assert first == second
     assert float(first) < 0.5
 

@@ -1,26 +1,15 @@
-"""What distributed training costs: measured on two local ranks, and computed for many."""
+"""What KFAC sends beside DDP, computed from large models' shapes and the real assignment."""
 
-import argparse
-import tempfile
-import time
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from statistics import median
-from typing import Any
-from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from benchmarks import data, models
-from benchmarks.race import workloads
-from benchmarks.race.training import Run
+from benchmarks import models
 from benchmarks.tables import Table
-from kfacopt import EKFAC, KFAC, DiagGGN
+from kfacopt import KFAC
 from kfacopt.distributed.ranks import Ranks
-from kfacopt.estimation.decomposition import decompose, decomposition_cost
+from kfacopt.estimation.decomposition import decomposition_cost
 from kfacopt.optim.options import Defaults
 from kfacopt.preconditioners.curvature import Preconditioner
 
@@ -53,57 +42,7 @@ def busiest(by_rank: list[list[Tensor]], load: Callable[[list[Tensor]], float]) 
     return max(loads) / sum(loads)
 
 
-def measure(rank: int, text: Path, store: str) -> None:
-    """Count every byte that the optimizers hand to torch.distributed in a whole gpt run."""
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    workload = workloads.gpt(data.read_text(text))
-    payload = {"all_reduce": 0, "broadcast": 0}
-
-    def counting(name: str) -> Callable[..., Any]:
-        collective = getattr(dist, name)
-
-        def counted(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            payload[name] += tensor.nbytes
-            return collective(tensor, *args, **kwargs)
-
-        return counted
-
-    if rank == 0:
-        header = ["optimizer", "DDP, kB a step", "optimizer, kB a step", "extra", "busiest rank"]
-        table = Table(header, "communication_measured")
-    for name, kind in ("kfac", KFAC), ("ekfac", EKFAC), ("diag-ggn", DiagGGN):
-        build = partial(kind, loss="cross_entropy")
-        run = Run(workload, lambda *given, build=build: [build(*given)], 0.007, workload.budget)
-        run.model = nn.parallel.DistributedDataParallel(run.model)
-        run.batches = ((x[rank::2], y[rank::2]) for x, y in run.batches)
-        payload.update(all_reduce=0, broadcast=0)
-        with patch.multiple(
-            dist, all_reduce=counting("all_reduce"), broadcast=counting("broadcast")
-        ):
-            run.train(run.steps)
-        if rank == 0:  # the other rank waits, so the machine is idle for the timing
-            ddp = sent_per_rank(sum(p.nbytes for p in run.model.parameters()), 0, 2)
-            ours = sent_per_rank(payload["all_reduce"], payload["broadcast"], 2) / run.steps
-            share = timed_share(*run.optimizers)
-            table.add(name, f"{ddp / 1e3:.0f}", f"{ours / 1e3:.0f}", f"{ours / ddp:.0%}", share)
-        dist.barrier()
-    dist.destroy_process_group()
-
-
-def timed_share(optimizer: KFAC) -> str:
-    def seconds(share: list[Tensor]) -> float:
-        start = time.perf_counter()
-        decompose(share)
-        return time.perf_counter() - start
-
-    if not any(shares(optimizer, 2)):
-        return "none"
-    return f"{median(busiest(shares(optimizer, 2), seconds) for _ in range(21)):.0%}"
-
-
-def compute() -> None:
-    """The same quantities for KFAC on large models, from their shapes and the real assignment."""
+def main() -> None:
     header = ["model", "ranks", "DDP, MB a step", "KFAC, MB a step", "extra", "busiest rank"]
     table = Table(header, "communication_computed", keys=2)
     for name, build in ("GPT-2 small", models.gpt2_small), ("ResNet-50", models.resnet50):
@@ -128,12 +67,4 @@ def compute() -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--text", type=Path, help="Tiny Shakespeare; without it, nothing is measured"
-    )
-    options = parser.parse_args()
-    compute()
-    if options.text is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(measure, (options.text, f"{folder}/store"), nprocs=2)
+    main()

@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=3000)
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)
-    table = Table(["test accuracy, % / largest logit", *OPTIMIZERS], "past_the_fit")
+    table = Table(["test accuracy, % / largest logit", *OPTIMIZERS])
     for lr in options.lr:
         runs = ([train(n, lr, options.steps, seed) for seed in range(SEEDS)] for n in OPTIMIZERS)
         cells = ("{:.1f} / {:.0f}".format(*map(median, zip(*own, strict=True))) for own in runs)

@@ -1,7 +1,6 @@
 """Draws the README's plot from the race's stored results."""
 
 import argparse
-import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -9,51 +8,43 @@ import matplotlib.pyplot as plt
 from benchmarks import tables
 
 DOCS = Path(__file__).parents[2] / "docs"
-PANELS = {
-    "From scratch": "gpt subword llama experts lstm cnn augmented autoencoder",
-    "Fine-tuning": "lora lora-lm finetune finetune-16 resnet",
+SERIES = {
+    "kfac": ("KFAC, untuned, at AdamW's lr", "tab:red", "o"),
+    "muon-tuned": ("Muon, fully tuned", "tab:green", "s"),
+    "adamw-tuned": ("AdamW, fully tuned", "tab:blue", "^"),
 }
-SERIES = {"KFAC": ("tab:red", "o"), "Muon": ("tab:green", "s"), "SOAP": ("tab:gray", "^")}
-TICKS = 0.5, 1, 2, 4, 8, 16
+PANELS = "times fewer steps", "times less time, on one CPU thread"
+TICKS = 0.25, 0.5, 1, 2, 4, 8
 
-Speedups = dict[tuple[str, str], tuple[float, ...]]
-
-
-def read() -> Speedups:
-    """Returns the median, least and greatest speed-up of each contestant that did not miss."""
-    header, *rows = tables.read("race")
-    column = header.index("speed-up (range)")
-    found = {(row[0], row[1]): re.fullmatch(r"(.+) \((.+) to (.+)\)", row[column]) for row in rows}
-    return {key: tuple(map(float, match.groups())) for key, match in found.items() if match}
+Gains = dict[str, dict[str, tuple[float, float]]]
+"""By workload and contestant, the gain over AdamW as usually written: in steps, and in time."""
 
 
-def of(speedups: Speedups, workload: str, label: str) -> tuple[float, ...] | None:
-    """Where it has no `lr` of its own, an optimizer has AdamW's."""
-    name = label.lower()
-    return speedups.get((workload, name)) or speedups.get((workload, f"{name}-untuned"))
+def read() -> Gains:
+    header, *lines = tables.read("race")
+    rows = [dict(zip(header, line, strict=True)) for line in lines]
+    steps = {(x["workload"], x["optimizer"]): float(x["steps (range)"].split()[0]) for x in rows}
+    gains: Gains = {}
+    for row, (workload, name) in zip(rows, steps, strict=True):
+        fewer = steps[workload, "adamw"] / steps[workload, name]
+        gains.setdefault(workload, {})[name] = fewer, float(row["speed-up"])
+    return gains
 
 
-def draw(speedups: Speedups, path: Path) -> None:
-    panels = {title: names.split() for title, names in PANELS.items()}
-    widths = list(map(len, panels.values()))
-    figure, pair = plt.subplots(
-        1, 2, figsize=(10, 3.6), sharey=True, width_ratios=widths, layout="constrained"
-    )
-    for axes, (title, workloads) in zip(pair, panels.items(), strict=True):
-        axes.axhline(1, color="tab:blue", label="AdamW")
-        for index, (label, (color, marker)) in enumerate(SERIES.items()):
-            found = {x: of(speedups, name, label) for x, name in enumerate(workloads)}
-            if points := [(x + 0.15 * index, *gains) for x, gains in found.items() if gains]:
-                places, medians, lows, highs = zip(*points, strict=True)
-                axes.vlines(places, lows, highs, color=color)
-                axes.plot(places, medians, marker, color=color, label=label)
-        axes.set(title=title, yscale="log", xlim=(-0.5, len(workloads) - 0.5))
-        axes.set_xticks(range(len(workloads)), workloads, rotation=20)
-        axes.set_yticks(TICKS, [f"{tick:g}" for tick in TICKS])
+def draw(gains: Gains, path: Path) -> None:
+    figure, pair = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+    for panel, axes in enumerate(pair):
+        axes.axvline(1, color="tab:gray", label="AdamW, only lr tuned")
+        for offset, (name, (label, color, marker)) in enumerate(SERIES.items(), -1):
+            values = [by_name[name][panel] for by_name in gains.values()]
+            places = [place + 0.15 * offset for place in range(len(gains))]
+            axes.plot(values, places, marker, color=color, label=label)
+        axes.set(xscale="log", xlabel=PANELS[panel], ylim=(len(gains) - 0.5, -0.5))
+        axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
+        axes.set_yticks(range(len(gains)), list(gains))
         axes.minorticks_off()
-        axes.grid(axis="y", alpha=0.3)
-    pair[0].set_ylabel("times sooner to AdamW's loss")
-    pair[0].legend(loc="upper left", ncols=4)
+        axes.grid(alpha=0.3)
+    figure.legend(*pair[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=100)
 
 

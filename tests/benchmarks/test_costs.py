@@ -2,17 +2,11 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.costs import counting, estimate, large, scaling
+from benchmarks.costs import counting, estimate, kernels, large
 
 pytestmark = pytest.mark.float32
-
-
-def test_the_scaling_checks_arithmetic():
-    """For one linear layer, the forward and the weight's gradient are one product each."""
-    model, x = torch.nn.Linear(5, 3), torch.randn(7, 5)
-    assert scaling.operations(lambda: model(x).sum().backward()) == 2 * (2 * 7 * 5 * 3)
-    assert scaling.operations(lambda: torch.linalg.eigh(torch.eye(4).expand(2, 4, 4))) == 2 * 9 * 64
 
 
 def test_the_meter_counts_a_product_and_follows_memory():
@@ -38,3 +32,12 @@ def test_an_estimate_on_fake_tensors_has_the_counts_of_real_ones():
             optimizer.step()
     assert (len(steps), sum(step.waits for step in steps)) == (large.ROUND, 1)
     assert (steps[-1].launches, steps[-1].flops) == (meter.counts.launches, meter.counts.flops)
+
+
+def test_fused_passes_are_counted_as_one_kernel_and_a_product_as_another():
+    def step(x):
+        return (x.sin() * x + 1) @ x.T
+
+    x, meter = torch.ones(40, 20), counting.Meter()
+    kernels.counting_compiler(meter)(make_fx(step, tracing_mode="fake")(x).forward)(x)
+    assert (meter.counts.launches, meter.counts.flops["tf32"]) == (2, 2 * 40 * 40 * 20)

@@ -24,7 +24,7 @@ def test_the_gpu_command_on_a_cpu(tmp_path):
 
 
 @needs_recent_torch
-@pytest.mark.parametrize("part", ["compiled", "resnet", "roots", "race"])
+@pytest.mark.parametrize("part", ["compiled", "roots", "race"])
 def test_the_gpu_commands_other_parts(part, monkeypatch, capsys):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import tables
+from benchmarks.__main__ import WORKLOADS
 from benchmarks.race import plot
 
 pytestmark = pytest.mark.float32
@@ -56,14 +57,9 @@ def test_a_run_replaces_only_the_rows_that_it_measures(tmp_path, monkeypatch):
     assert [row[:-1] for row in tables.read("steps")] == [["model", "loss"], ["cnn", "0.5"]]
 
 
-def test_the_readme_and_its_plot_show_the_races_tables(tmp_path):
-    speedups = plot.read()
-    scratch, tuning = (names.split() for names in plot.PANELS.values())
-    raced = [[plot.of(speedups, name, x)[0] for x in ("KFAC", "Muon")] for name in scratch]
-    for row, name in zip(raced, tuning, strict=False):
-        row.append(plot.of(speedups, name, "KFAC")[0])
-    lines = (plot.DOCS.parent / "README.md").read_text(encoding="utf-8").splitlines()
-    figures = [list(map(float, re.findall(r"\| (\d+\.\d+) ", line))) for line in lines]
-    assert [row for row in figures if row] == raced
-    plot.draw(speedups, tmp_path / "speed.png")
+def test_the_readmes_plot_can_be_drawn_from_the_races_table(tmp_path):
+    gains = plot.read()
+    assert list(gains) == list(WORKLOADS)
+    assert all(by_name["adamw"] == (1, 1) for by_name in gains.values())
+    plot.draw(gains, tmp_path / "speed.png")
     assert (tmp_path / "speed.png").stat().st_size > 10_000

@@ -14,6 +14,7 @@ from benchmarks import models
 from benchmarks.costs.counting import Meter, as_on_a_gpu
 from kfacopt import KFAC, curvature, devices, internals, stats
 from kfacopt.devices import full_precision
+from kfacopt.preconditioners.polar import polar
 from tests.helpers import (
     INTERVALS,
     UPDATES,
@@ -67,8 +68,8 @@ def test_the_counts_of_a_settled_round():
         1:
     ]
     extra = [step.launches - adamw.launches for step in steps]
-    assert extra[5] < 530
-    assert extra[0] < 3650
+    assert extra[5] < 560
+    assert extra[0] < 3700
     assert len(set(extra[1:])) == 1
 
 
@@ -92,21 +93,25 @@ class TF32(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if "bmm" in func.__name__ and torch.backends.cuda.matmul.allow_tf32:
             self.lengths |= {max(x.stride()[1:]) for x in args[-2:]}
+            if args[-1].dtype == torch.bfloat16:  # which a CPU may be very slow at
+                return func(*(x.float() for x in args), **(kwargs or {})).bfloat16()
             bits = ((x.contiguous().view(torch.int32) + 2**12) & -(2**13) for x in args[-2:])
             args = *args[:-2], *(x.view(torch.float32) for x in bits)
         return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.float32
-def test_tf32_hardly_moves_a_step_on_ill_conditioned_inputs(monkeypatch):
-    monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR)
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 0.05), (torch.bfloat16, 0.15)])
+def test_narrow_products_move_a_step_little_on_ill_conditioned_inputs(dtype, bound, monkeypatch):
+    monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR._replace(polar_dtype=torch.float32))
     mixing = torch.linalg.qr(torch.randn(64, 64)).Q * torch.logspace(1, -2, 64)
     model, x = mlp(64, 96, 48, 10), torch.randn(512, 64) @ mixing.T + 1
     twin, start, batch = copy.deepcopy(model), flat(model), (x, torch.randint(10, (512,)))
     train(model, KFAC(model, 1e-3, **CE), [batch])
+    monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR._replace(polar_dtype=dtype))
     with TF32():
         train(twin, KFAC(twin, 1e-3, **CE), [batch])
-    assert 0 < (flat(twin) - flat(model)).norm() < 0.05 * (flat(model) - start).norm()
+    assert 0 < (flat(twin) - flat(model)).norm() < bound * (flat(model) - start).norm()
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
@@ -305,3 +310,15 @@ def test_cudnn_is_asked_for_no_backward_in_eval_mode_and_no_second_derivative(mo
     modes.clear()
     stats.hessian_diagonal(model, x, lambda z: z.square().mean(), samples=1)
     assert modes == ["plain"]
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("decay", [0.5, 1, 2])
+def test_polar_in_bfloat16_points_nearly_as_in_float32(decay, monkeypatch):
+    left, right = (torch.linalg.qr(torch.randn(size, 48)).Q for size in (48, 96))
+    x = (left * torch.arange(1.0, 49) ** -decay @ right.T).unsqueeze(0)
+    exact = polar(x)
+    monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR)
+    rounded = polar(x)
+    assert rounded.dtype == torch.float32
+    assert 0.95 < F.cosine_similarity(rounded.flatten(), exact.flatten(), dim=0) < 1

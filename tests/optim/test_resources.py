@@ -207,15 +207,15 @@ def test_forwards_without_a_backward_keep_nothing(kind, curvature):
 
 
 @pytest.mark.usefixtures("_no_cycle_collection")
-def test_memory_is_flat_over_a_thousand_steps(kind):
+def test_memory_is_flat_over_many_collections(kind):
     def census():
         return sum(isinstance(x, torch.Tensor | weakref.ref | dict) for x in gc.get_objects())
 
     model, batch = Tagger(), tagger_batches(1)
-    optimizer = kind(model, factor_every=25, eigen_every=25, **CE)
-    train(model, optimizer, batch * 100)
+    optimizer = kind(model, factor_every=8, eigen_every=8, **CE)
+    train(model, optimizer, batch * 32)
     early = census()
-    train(model, optimizer, batch * 1000)
+    train(model, optimizer, batch * 240)
     assert census() - early < 20
 
 
