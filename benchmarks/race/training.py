@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -44,6 +45,7 @@ class Run:
             for optimizer in self.optimizers
         ]
         self.batches = self._batches(torch.Generator().manual_seed(seed))
+        self.batches = chain([next(self.batches)], self.batches)  # shuffling is off the clock
         self.step_times: list[float] = []
 
     @property
@@ -56,7 +58,7 @@ class Run:
         while True:
             # Held by NumPy, so that it does not count toward a run's tensor memory.
             order = torch.randperm(len(inputs), generator=generator).numpy().copy()
-            for rows in torch.from_numpy(order[: len(order) // size * size].reshape(-1, size)):
+            for rows in map(torch.from_numpy, order[: len(order) // size * size].reshape(-1, size)):
                 batch = inputs[rows], targets[rows]
                 yield tuple(x.to(self.device) for x in batch)
 

@@ -57,7 +57,7 @@ def test_any_one_damage(kind, update, given):
     kinds = {}
     for path in places(saved):
         kinds.setdefault(tuple(x for x in path if isinstance(x, str)), []).append(path)
-    for *parents, key in (chance.choice(paths) for paths in kinds.values()):
+    for *parents, key in (chance.choice(paths) for paths in [*kinds.values()] * 2):
         broken = holder = copy.deepcopy(saved)
         for parent in parents:
             holder = holder[parent]
