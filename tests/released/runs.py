@@ -4,6 +4,7 @@
 Each folder came from the release that it is named for, and is never written again.
 """
 
+import copy
 import shutil
 import tempfile
 
@@ -71,6 +72,21 @@ def write_operator(folder):
     ids = torch.randint(5, (16, 6))
     G = curvature.fit(Model(), [(ids, ids)], "cross_entropy", class_dim=-1, samples=1)
     torch.save([G, G.state_dict(), G @ torch.ones(G.shape[0])], folder / "operator.pt")
+
+
+def build_least_squares():
+    model, x = nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1)), torch.linspace(-1, 1, 9)
+    return model, kfacopt.GaussNewton(model), lambda: model(x[:, None])[:, 0] - x.exp()
+
+
+def write_least_squares(folder):
+    """With the weights one step later. It came with version 0.3.0."""
+    model, optimizer, residuals = build_least_squares()
+    optimizer.step(residuals)
+    saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    optimizer.step(residuals)
+    later = nn.utils.parameters_to_vector(model.parameters()).detach()
+    torch.save([*saved, later], folder / "gauss_newton.pt")
 
 
 def write(folder, runs=RUNS):

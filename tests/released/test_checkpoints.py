@@ -3,6 +3,8 @@
 import copy
 import pickle
 import shutil
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,9 +19,19 @@ from kfacopt import KFAC, curvature
 from kfacopt.estimation.factor import Structure
 from kfacopt.optim import migrate
 from tests.helpers import assert_same_state, flat
-from tests.released.runs import RUNS, SAVED_AT, SETUPS, STEPS, build, build_private, train
+from tests.released.runs import (
+    RUNS,
+    SAVED_AT,
+    SETUPS,
+    STEPS,
+    build,
+    build_least_squares,
+    build_private,
+    train,
+)
 
-FIRST, SECOND = RELEASES = [Path(__file__).parent / version for version in ("0.1.0", "0.2.0")]
+RELEASES = [Path(__file__).parent / version for version in ("0.1.0", "0.2.0", "0.3.0")]
+FIRST, SECOND, THIRD = RELEASES
 SAVED = [(x, *run) for x in RELEASES for run in RUNS if x == FIRST or run[1] == "default"]
 KEPT = "momentum", "input_factor", "output_factor", "scales", "diagonal"
 
@@ -126,7 +138,8 @@ def test_a_distributed_checkpoint_opens_as_one_file(folder, tmp_path):
     shutil.unpack_archive(folder / "KFAC-default.dcp.zip", tmp_path)
     model, optimizer = build("KFAC", "default")
     target = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
-    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+    refusal = pytest.raises(dcp.CheckpointException, match="Missing key")
+    with nullcontext() if folder == THIRD else refusal:
         dcp.load(target, checkpoint_id=tmp_path)
     optimizer.close()
     dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
@@ -137,7 +150,8 @@ def test_a_distributed_checkpoint_opens_as_one_file(folder, tmp_path):
 
 @each_release
 def test_an_optimizer_that_was_pickled_whole_opens(folder):
-    model, old = kfacopt.load_old_pickle(folder / "KFAC-default.pickle")
+    load = partial(torch.load, weights_only=False) if folder == THIRD else kfacopt.load_old_pickle
+    model, old = load(folder / "KFAC-default.pickle")
     assert_resumes_as_the_state_dict_does(folder, model, old.state_dict())
 
 
@@ -156,7 +170,17 @@ def test_a_privacy_ledger_keeps_its_epsilon(folder):
     private.close()
 
 
-def test_a_curvature_operator_keeps_its_product():
-    whole, state, product = torch.load(SECOND / "operator.pt", weights_only=True)
+@pytest.mark.parametrize("folder", [SECOND, THIRD], ids=lambda folder: folder.name)
+def test_a_curvature_operator_keeps_its_product(folder):
+    whole, state, product = torch.load(folder / "operator.pt", weights_only=True)
     for operator in whole, curvature.Operator.from_state_dict(state):
         torch.testing.assert_close(operator @ torch.ones(len(product)), product)
+
+
+def test_gauss_newton_goes_on_as_it_did():
+    weights, state, later = torch.load(THIRD / "gauss_newton.pt", weights_only=True)
+    model, optimizer, residuals = build_least_squares()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    optimizer.step(residuals)
+    torch.testing.assert_close(flat(model), later, atol=1e-6, rtol=0)
