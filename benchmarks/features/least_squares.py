@@ -147,6 +147,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         "python -m benchmarks.features.least_squares", description=__doc__
     )
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--seeds", type=int, default=3)
     main(**vars(parser.parse_args()))
