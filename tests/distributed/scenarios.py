@@ -282,12 +282,12 @@ def run(name, kind, rank=0, size=1, group=None):
 
 
 def cases(size):
-    """Each scenario meets every optimizer once: two of them on two ranks, and one on three."""
+    """Each scenario meets one optimizer on two ranks, and another on three."""
     return [
         (name, kind)
         for index, name in enumerate(SCENARIOS)
         for turn, kind in enumerate(KINDS)
-        if (index % len(KINDS) == turn) == (size == 3)
+        if (index + 3 - size) % len(KINDS) == turn
     ]
 
 

@@ -123,7 +123,8 @@ def test_lightnings_automatic_optimization_is_refused():
             self.optimizers().backward(setup.loss_of, batch)
 
     trainer = lightning.Trainer(max_steps=6, logger=False, enable_checkpointing=False)
-    with pytest.raises(RuntimeError, match="automatic_optimization = False"):
+    # Which refusal comes first depends on the batches that are drawn, which have no seed.
+    with pytest.raises(RuntimeError, match=r"automatic_optimization = False|were drawn for it"):
         trainer.fit(Automatic())
 
 
