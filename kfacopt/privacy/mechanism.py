@@ -33,11 +33,14 @@ class ClippedSum:
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)
     examples: int = 0
     unclipped: Tensor | int = 0
+    batches: int = 0
+    """How many batches were added, empty ones included."""
 
     def add(self, other: "ClippedSum") -> None:
         for p, x in other.gradients.items():
             self.gradients[p] = self.gradients[p].add_(x) if p in self.gradients else x
         self.examples += other.examples
+        self.batches += other.batches
         self.unclipped = self.unclipped + other.unclipped
 
 
@@ -77,7 +80,7 @@ class Mechanism:
         self.draws.check_batch(
             batch if count else None, self.sum.examples + count, function_key(loss_of)
         )
-        losses, total = torch.zeros(count, device=trainable.device), ClippedSum()
+        losses, total = torch.zeros(count, device=trainable.device), ClippedSum(batches=1)
         whitened = self.whitening.whiteners if self.whitening else {}
         with (
             trainable.running(),
@@ -121,7 +124,7 @@ class Mechanism:
             warnings.warn(message, UserWarning, stacklevel=2)
 
     def discard(self) -> None:
-        self.was_discarded |= bool(self.sum.examples)
+        self.was_discarded |= bool(self.sum.batches)
         self.sum = ClippedSum()
 
     def resume(self) -> None:

@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.optimizer import LightningOptimizer
 
 from kfacopt.privacy import PrivateOptimizer
+from kfacopt.privacy.examples import Examples
 from tests.helpers import assert_same_weights, mlp
 from tests.privacy.mechanism import private, spent
 from tests.test_docs import PAGES
@@ -113,18 +114,18 @@ def test_a_route_gives_the_weights_and_epsilon_of_a_plain_loop(route, tmp_path):
         assert setup.optimizer.epsilon(1e-5) == pytest.approx(spent((1 / 8, 2, 6)))
 
 
-def test_lightnings_automatic_optimization_is_refused():
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_lightnings_automatic_optimization_is_refused(is_empty):
     setup = Setup()
 
     class Automatic(setup.manual("PrivateModule")):
         automatic_optimization = property(lambda self: True, lambda self, value: None)
 
         def training_step(self, batch, index):
-            self.optimizers().backward(setup.loss_of, batch)
+            self.optimizers().backward(setup.loss_of, Examples([]) if is_empty else batch)
 
     trainer = lightning.Trainer(max_steps=6, logger=False, enable_checkpointing=False)
-    # Which refusal comes first depends on the batches that are drawn, which have no seed.
-    with pytest.raises(RuntimeError, match=r"automatic_optimization = False|were drawn for it"):
+    with pytest.raises(RuntimeError, match="automatic_optimization = False"):
         trainer.fit(Automatic())
 
 
