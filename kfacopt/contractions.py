@@ -22,6 +22,9 @@ ENTRY_COST = 16
 
 def sample_gradients(pairs: Sequence[Pair], out: Tensor | None = None) -> Tensor:
     """Return every sample's gradient, `[N, G, O, I]`."""
+    # Short calls are joined, as adding up their products would take longer than making them.
+    if _are_dense(pairs) and all(b.shape[2] < ENTRY_COST for b, _ in pairs):
+        return _product(*_joined(pairs), out)
     (b, a), *others = pairs
     total = _product(b, a, out)
     for b, a in others:
@@ -56,9 +59,8 @@ def squared_gradient_sum(pairs: Sequence[Pair]) -> Tensor:
     if all(isinstance(a, OneHot) for _, a in pairs):
         return _by_merging_ids(pairs)
     positions = sum(a.shape[2] for _, a in pairs)
-    all_dense = all(isinstance(rows, Tensor) for pair in pairs for rows in pair)
-    if all_dense and positions * (positions + 1) // 2 <= positions + ENTRY_COST:
-        return _by_gram(*(join([dense(pair[side]) for pair in pairs]) for side in (0, 1)))
+    if _are_dense(pairs) and positions * (positions + 1) // 2 <= positions + ENTRY_COST:
+        return _by_gram(*_joined(pairs))
     samples, groups, _, outputs = pairs[0][0].shape
     device = next(x.device for x in pairs[0] if isinstance(x, Tensor))
     # On a CPU, each larger piece is mapped afresh, and its page faults would take most of the time.
@@ -95,6 +97,14 @@ def join(rows: Sequence[Tensor]) -> Tensor:
 def by_group(rows: Tensor) -> Tensor:
     """Reshape `[N, G, T, F]` to `[G, N·T, F]`."""
     return rows.transpose(0, 1).flatten(1, 2)
+
+
+def _are_dense(pairs: Sequence[Pair]) -> bool:
+    return all(isinstance(rows, Tensor) for pair in pairs for rows in pair)
+
+
+def _joined(pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+    return join([dense(b) for b, _ in pairs]), join([dense(a) for _, a in pairs])
 
 
 def _product(b: Rows, a: Rows, out: Tensor | None = None) -> Tensor:
