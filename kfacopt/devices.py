@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -95,6 +95,12 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 def in_float64(tensor: Tensor) -> Tensor:
     """Return the tensor in float64: on the CPU if it is on MPS, which has none."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def from_host(numbers: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return the numbers as a tensor on the device, without waiting for a GPU's queue."""
+    tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
+    return tensor.to(device, non_blocking=device.type == "cuda")  # MPS would read freed memory
 
 
 def zeros(like: Tensor, *shape: int) -> Tensor:

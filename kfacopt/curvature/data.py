@@ -17,9 +17,9 @@ from torch.utils import data
 from kfacopt.containers import call_model, logits_in, map_leaves
 from kfacopt.curvature.loss import DatasetLoss
 from kfacopt.devices import working_dtype
+from kfacopt.estimation.cross_entropy import IGNORE_INDEX, next_token_labels
 
 _QUIET_SECONDS = 5.0
-_IGNORED = -100
 _RANDOM = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 _UNORDERED = (
     "The loader's sampler picks examples in an order of its own, so a score's place would not "
@@ -56,20 +56,19 @@ class Reader:
         named = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
         if target.dim() != 2 or target.is_floating_point() or not len(target):
             return inputs, target
-        ids, counted = named.get("input_ids"), target != _IGNORED
+        ids, counted = named.get("input_ids"), target != IGNORE_INDEX
         is_copy = (
             torch.is_tensor(ids) and ids.shape == target.shape and (ids == target)[counted].all()
         )
         if isinstance(batch, Mapping):
             self.class_dim = -1
             if getattr(getattr(self._model, "config", None), "is_encoder_decoder", False):
-                return named | {
-                    "labels": target
-                }, target  # from which it makes its decoder's inputs
+                # The model makes its decoder's inputs from the labels.
+                return named | {"labels": target}, target
         if (isinstance(batch, Mapping) or is_copy) and counted.any():
             if self._is_causal is None:
                 self._is_causal = self._shifts_labels(named, target)
-            target = _shifted(target) if self._is_causal else target
+            target = next_token_labels(target) if self._is_causal else target
         return inputs, target
 
     def logits(self, inputs: Any, target: Tensor) -> Tensor:
@@ -88,10 +87,8 @@ class Reader:
         """Yield the logits and targets of each batch that is not empty. A label shows progress."""
         for inputs, target in map(self.pair, with_progress(batches, label)):
             if len(target):
-                logits, loss.class_dim = (
-                    self.logits(inputs, target),
-                    loss.class_dim or self.class_dim,
-                )
+                logits = self.logits(inputs, target)
+                loss.class_dim = loss.class_dim or self.class_dim
                 yield logits, loss.checked(logits, target.to(logits.device))
 
     @torch.no_grad()
@@ -107,13 +104,10 @@ class Reader:
         if logits is None or loss is None or logits.shape[:-1] != labels.shape:
             return False
         rows = logits.flatten(0, 1).to(working_dtype(logits))
-        same, later = (F.cross_entropy(rows, x.flatten()) for x in (labels, _shifted(labels)))
+        same = F.cross_entropy(rows, labels.flatten())
+        later = F.cross_entropy(rows, next_token_labels(labels).flatten())
         later, loss = later.nan_to_num(), loss.nan_to_num()  # a lone token has no next one
         return bool((later - loss).abs() < (same - loss).abs())
-
-
-def _shifted(labels: Tensor) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
 
 
 def in_order(batches: Iterable[Any]) -> Iterable[Any]:
@@ -122,6 +116,8 @@ def in_order(batches: Iterable[Any]) -> Iterable[Any]:
     if not isinstance(loader, data.DataLoader) or isinstance(loader.dataset, data.IterableDataset):
         return batches
     size, sampler = loader.batch_size, loader.sampler
+    if isinstance(sampler, Iterator) or isinstance(loader.batch_sampler, Iterator):
+        raise ValueError("The loader's sampler is an iterator, so it runs only once. Pass a list.")
     if size is None and loader.batch_sampler is not None:
         sampler = loader.batch_sampler
         size, indices = len(next(iter(sampler))), [*chain(*sampler)]

@@ -116,14 +116,11 @@ class GradientReader(GradientStatistic):
         # The fused kernels of attention and of recurrent layers have no second derivative.
         with sdpa_kernel(SDPBackend.MATH), plain_kernels(self._model):
             for logits, target in self._outputs(batches, "Refining"):
-                loss, divisor = (
-                    self._loss.module("sum", logits),
-                    divisor + self._loss.divisor(target),
-                )
+                loss = self._loss.module("sum", logits)
+                divisor += self._loss.divisor(target)
                 # One way takes a pass for each output, and the other some for each vector.
-                if logits.requires_grad and logits[0].numel() <= min(
-                    len(vectors), MAX_EXACT_PASSES
-                ):
+                has_few_outputs = logits[0].numel() <= min(len(vectors), MAX_EXACT_PASSES)
+                if logits.requires_grad and has_few_outputs:
                     stats.backward_ggn(logits, loss, target=target, class_dim=self._loss.class_dim)
                 elif logits.requires_grad:
                     self._add_by_autograd(total, vectors, logits, target)

@@ -63,11 +63,8 @@ def influence(
     """
     check_count("refine", refine or None, optional=True)
     check_count("top_k", top_k, optional=True)
-    train, queries, damping = (
-        in_order(train_batches),
-        [*in_order(query_batches)],
-        _damping(G, damping),
-    )
+    damping = _damping(G, damping)
+    train, queries = in_order(train_batches), [*in_order(query_batches)]
     if not (count := sum(len(split(batch)[1]) for batch in queries)):
         raise ValueError("query_batches holds no example.")
     with GradientReader.open(G, model, layer_types, progress) as reader:
@@ -132,10 +129,8 @@ def _scores(
         mark += torch.stack([losses @ losses, losses @ places.to(mark.device).to(mark).sin()])
         if top_k is not None:
             values, best = torch.cat(held, dim=1).topk(min(top_k, count))
-            held, columns = (
-                [values],
-                torch.cat([columns, places.expand(len(best), -1)], 1).gather(1, best),
-            )
+            held = [values]
+            columns = torch.cat([columns, places.expand(len(best), -1)], 1).gather(1, best)
     if not count:
         raise ValueError(f"train_batches holds no example, or was used up. {_CHANGED}")
     return (torch.cat(held, dim=1), columns), mark

@@ -6,10 +6,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfacopt.devices import working_dtype
 from kfacopt.estimation.hessian import SATURATED, Hessian, Loss, MismatchError, in_slices
+
+IGNORE_INDEX = -100
+
+
+def next_token_labels(labels: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
+    """Shift `[N, T]` labels as a causal language model does, so that position t has label t + 1."""
+    return F.pad(labels[:, 1:], (0, 1), value=ignore_index)
 
 
 class CrossEntropy(Loss):

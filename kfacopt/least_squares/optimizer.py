@@ -153,11 +153,8 @@ class GaussNewton(Optimizer):
         return torch.cat(list(units.values()))
 
     def _check_size(self, rows: int, columns: int) -> None:
-        needed, limit = (
-            8 * (rows * columns + 3 * min(rows, columns) ** 2),
-            self.defaults["max_bytes"],
-        )
-        if needed > limit:
+        needed = 8 * (rows * columns + 3 * min(rows, columns) ** 2)
+        if needed > (limit := self.defaults["max_bytes"]):
             raise MemoryError(
                 f"{rows:,} residuals and {columns:,} parameters take {needed:,} bytes, and "
                 f"max_bytes is {limit:,}. Use fewer points in a step, raise max_bytes, or use KFAC."

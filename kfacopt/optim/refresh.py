@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kfacopt.devices import working_dtype
+from kfacopt.devices import from_host, working_dtype
 from kfacopt.estimation.estimator import Estimator, sum_over_ranks
 from kfacopt.layers.embedding import Embedding
 from kfacopt.layers.roles import Role
@@ -177,12 +177,10 @@ def _sum_and_read(
     """Sum these and the estimators over the ranks, and read the numbers, in one wait."""
     values, like = [*batch, *chain(*usages)], next(iter(planner.plan.matrices))
     on_host = [0 if isinstance(x, Tensor) else x for x in values]
-    table = torch.tensor(on_host, dtype=working_dtype(like), device="cpu")
-    table = table.to(like.device, non_blocking=like.is_cuda)  # MPS would read freed memory
+    table = from_host(on_host, like.device, working_dtype(like))
     if on_device := {n: x.to(table) for n, x in enumerate(values) if isinstance(x, Tensor)}:
-        places = torch.tensor(list(on_device), device="cpu")
-        tensors = torch.stack(list(on_device.values()))
-        table[places.to(like.device, non_blocking=like.is_cuda)] = tensors
+        places = from_host(list(on_device), like.device, torch.long)
+        table[places] = torch.stack(list(on_device.values()))
     owners = {estimator: matrix.owner for matrix, estimator in estimators.items()}
     sum_over_ranks(estimators.values(), planner.placement.ranks, [table], owners)
     numbers = iter(table.tolist())

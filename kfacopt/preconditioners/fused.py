@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kfacopt import internals
 from kfacopt.containers import tensors_in
-from kfacopt.devices import working_dtype
+from kfacopt.devices import from_host, working_dtype
 from kfacopt.preconditioners.bucket import Bucket
 from kfacopt.preconditioners.subgroup import Subgroup
 
@@ -32,7 +32,7 @@ def can_move(bucket: Bucket) -> bool:
     gradients would need a graph for each pattern of them.
     """
     parameters = [p for subgroup in bucket.subgroups for p in subgroup.parameters]
-    is_plain = all(p.dtype == working_dtype(p) and p.grad is not None for p in parameters)
+    is_plain = all(p.dtype == working_dtype(p) for p in parameters)
     is_local = bucket.is_held and not any(subgroup.is_sharded for subgroup in bucket.subgroups)
     is_whole = sum(len(subgroup.places) for subgroup in bucket.selected) == len(parameters)
     return is_plain and is_local and is_whole
@@ -49,15 +49,9 @@ def call(
     subgroups, like = bucket.selected if moves else [], bucket.members[0].parameter
     groups = [bucket.group, *(subgroup.group for subgroup in subgroups)]
     numbers = [bucket.beta, *(float(group[key]) for group in groups for key in _SETTINGS)]
-    settings = torch.tensor(numbers, dtype=working_dtype(like), device="cpu")
+    settings = from_host(numbers, like.device, working_dtype(like))
     lists = [[[p.detach() for p in x.parameters], x.gradients(), x.momenta()] for x in subgroups]
-    inputs = (
-        settings.to(like.device, non_blocking=like.is_cuda),  # MPS would read freed memory
-        bucket.state,
-        [] if moves else list(bucket.norms),
-        lists,
-        list(tensors),
-    )
+    inputs = settings, bucket.state, [] if moves else list(bucket.norms), lists, list(tensors)
     layouts = ((x.shape, x.stride(), x.dtype, x.device) for x in tensors_in(inputs))
     key = function, bucket.form, *layouts
 

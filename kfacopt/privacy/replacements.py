@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfacopt.devices import working_dtype
+from kfacopt.estimation.cross_entropy import next_token_labels
 from kfacopt.samples.mixing import BATCH_NORMS
 
 
@@ -52,7 +53,7 @@ def causal_lm_loss(logits: Tensor, labels: Tensor, *, ignore_index: int = -100) 
             f"logits must be [N, T, vocabulary] and labels [N, T], not {list(logits.shape)} and "
             f"{list(labels.shape)}."
         )
-    targets = F.pad(labels[:, 1:], (0, 1), value=ignore_index)
+    targets = next_token_labels(labels, ignore_index)
     rows = logits.flatten(0, 1).to(working_dtype(logits))
     losses = F.cross_entropy(rows, targets.flatten(), ignore_index=ignore_index, reduction="none")
     return losses.view_as(targets).sum(1) / (targets != ignore_index).sum(1).clamp_min(1)
