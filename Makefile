@@ -8,7 +8,7 @@ demo: .venv/demo-ready
 	$(BIN)/python -m benchmarks.demo
 
 test: .venv/test-ready
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

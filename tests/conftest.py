@@ -1,3 +1,4 @@
+import gc
 import gzip
 import struct
 from itertools import product
@@ -7,6 +8,7 @@ import torch
 
 from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.engine import compiled
+from tests.pairwise import covering
 
 torch.set_num_threads(1)
 
@@ -30,10 +32,24 @@ def _seeded_and_in_float64(request):
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests put their models and data")
+    parser.addoption("--all-cases", action="store_true", help="run whole grids of parameters")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-cases"):
+        kept = covering(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    gc.freeze()  # or every full collection would go through all the imported libraries
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "float32: run with torch's usual default dtype")
+
+
+@pytest.fixture(scope="session")
+def all_cases(request):
+    return request.config.getoption("--all-cases")
 
 
 @pytest.fixture(params=[KFAC, EKFAC, DiagGGN], ids=lambda kind: kind.__name__)

@@ -264,10 +264,9 @@ def test_refusals_and_progress(monkeypatch, capsys):
 
 def on_ranks(rank, size, folder):
     torch.manual_seed(0)
-    model, ((x, y),) = Tagger(), tagger_batches(1)
-    batches = in_batches(x, y, 1, 4)[:: 1 if size == 1 else 2][: 9 * (rank == 0)] + [
-        (x[1:4], y[1:4])
-    ] * (rank == 1)
+    model, ((x, y),) = Tagger(tags=3), tagger_batches(1)
+    first, second, third = in_batches(x, y % 3, 1, 4)
+    batches = [first, second, third] if size == 1 else [[first, third], [second], []][rank]
     return [
         dense(curvature.fit(model, batches, "cross_entropy", structure=s, process_group="all"))
         for s in STRUCTURES
@@ -275,5 +274,6 @@ def on_ranks(rank, size, folder):
 
 
 def test_ranks_with_any_share_of_the_data_get_one_operator(tmp_path):
-    for found in launch(on_ranks, 3, tmp_path):
-        assert_close(found, on_ranks(0, 1, None))
+    expected = on_ranks(0, 1, None)
+    for matrices in launch(on_ranks, 3, tmp_path):
+        assert_close(matrices, expected)

@@ -2,7 +2,7 @@
 
 import contextlib
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise, product
 from unittest.mock import patch
 
 import pytest
@@ -281,26 +281,22 @@ def run(name, kind, rank=0, size=1, group=None):
     return snapshot(model, optimizer)
 
 
-def cases(size):
-    """Each scenario meets one optimizer on two ranks, and another on three."""
-    return [
-        (name, kind)
-        for index, name in enumerate(SCENARIOS)
-        for turn, kind in enumerate(KINDS)
-        if (index + 3 - size) % len(KINDS) == turn
-    ]
+def cases(all_cases):
+    """Return (ranks, scenario, optimizer). Unless all are wanted, each scenario comes once."""
+    if all_cases:
+        return list(product((2, 3), SCENARIOS, KINDS))
+    # A compiled scenario takes each rank seconds.
+    sizes = [2 if "compiled" in name else 2 + index % 2 for index, name in enumerate(SCENARIOS)]
+    return list(zip(sizes, SCENARIOS, cycle(KINDS)))
 
 
-def run_all(rank, size, folder):
-    results = {(name, kind): run(name, kind, rank, size) for name, kind in cases(size)}
+def run_all(rank, size, folder, all_cases):
+    wanted = [(name, kind) for ranks, name, kind in cases(all_cases) if ranks == size]
+    results = {case: run(*case, rank, size) for case in wanted}
     if size == 3:
         group = dist.new_group([1, 2])
         if rank:
             in_group = partial(run, rank=rank - 1, size=2, group=group)
-            results |= {
-                (f"group: {name}", kind): in_group(name, kind)
-                for name in IN_A_GROUP
-                for kind in ["EKFAC"]
-            }
+            results |= {f"group: {name}": in_group(name, "EKFAC") for name in IN_A_GROUP}
         dist.barrier()
     return results

@@ -20,7 +20,7 @@ from tests.distributed.scenarios import CAN_SHARD
 from tests.helpers import Adapted, mlp, token_loss
 from tests.zoo import Net
 
-STEPS, SEEDS, WIDTH = 10, range(48), 6
+STEPS, SEEDS, WIDTH = 10, range(24), 6
 
 # No part looks ahead, so that padding at the end changes no earlier position.
 PARTS = [

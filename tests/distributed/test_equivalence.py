@@ -12,13 +12,13 @@ reference = cache(scenarios.run)
 
 
 @pytest.fixture(scope="module")
-def on_2(tmp_path_factory):
-    return launch(scenarios.run_all, 2, tmp_path_factory.mktemp("ranks"))
+def on_2(tmp_path_factory, all_cases):
+    return launch(scenarios.run_all, 2, tmp_path_factory.mktemp("ranks"), all_cases)
 
 
 @pytest.fixture(scope="module")
-def on_3(tmp_path_factory):
-    return launch(scenarios.run_all, 3, tmp_path_factory.mktemp("ranks"))
+def on_3(tmp_path_factory, all_cases):
+    return launch(scenarios.run_all, 3, tmp_path_factory.mktemp("ranks"), all_cases)
 
 
 def assert_in_step(ranks, expected, atol=1e-7):
@@ -30,10 +30,14 @@ def assert_in_step(ranks, expected, atol=1e-7):
         torch.testing.assert_close(ranks[0]["weights"], expected["weights"], rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize(
-    ("size", "name", "kind"), [(size, *case) for size in (2, 3) for case in scenarios.cases(size)]
-)
-def test_scenario(request, size, name, kind):
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_scenario:
+        cases = scenarios.cases(metafunc.config.getoption("--all-cases"))
+        metafunc.parametrize("case", cases, ids=str)
+
+
+def test_scenario(request, case):
+    size, name, kind = case
     # Which layers keep an old basis depends on which ones the failing rank had.
     expected = None if "failed decomposition" in name else reference(name, kind)
     # The gradient of attention's key bias is rounding error, which Adam's step length magnifies.
@@ -44,5 +48,5 @@ def test_scenario(request, size, name, kind):
 
 @pytest.mark.parametrize("name", scenarios.IN_A_GROUP)
 def test_a_sub_group(on_3, name):
-    ranks = [rank[f"group: {name}", "EKFAC"] for rank in on_3[1:]]
+    ranks = [rank[f"group: {name}"] for rank in on_3[1:]]
     assert_in_step(ranks, reference(name, "EKFAC"))

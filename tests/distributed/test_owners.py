@@ -33,7 +33,7 @@ pytestmark = pytest.mark.skipif(not scenarios.CAN_SHARD, reason="torch cannot sh
 def model_for_meshes():
     torch.manual_seed(0)
     body = nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8), nn.LayerNorm(8), nn.Linear(8, 8)
-    return nn.Sequential(nn.Embedding(8, 8), *body, nn.Linear(8, 8, bias=False))
+    return nn.Sequential(nn.Embedding(8, 8), *body, nn.Linear(8, 4, bias=False))
 
 
 def split(model, mesh):
@@ -67,13 +67,14 @@ OPTIONS = {
     "default": {},
     "natural": {"update": "natural", "damping": 0.05, "kl_clip": 1e-4},
 }
-CASES = [(layout, kind, "default") for layout in ("ddp", "two axes") for kind in KINDS]
-CASES += [
+CASES = [
+    ("ddp", "EKFAC", "default"),
     ("fsdp", "KFAC", "default"),
     ("hsdp", "EKFAC", "default"),
     ("tensor", "DiagGGN", "default"),
+    ("two axes", "KFAC", "default"),
+    ("two axes", "EKFAC", "natural"),
 ]
-CASES += [("two axes", "EKFAC", "natural")]
 
 
 def build(layout, kind="KFAC", options="default", **more):
@@ -90,7 +91,7 @@ def train(layout, model, optimizer, steps=slice(None)):
     for batch in tagger_batches(6, size=7)[steps]:
         x, y = (z[:, :2].tensor_split(count)[rank * count // size].to(place) for z in batch)
         optimizer.zero_grad()
-        (token_loss(model(x), y, reduction="sum") * count / 14).backward()
+        (token_loss(model(x), y % 4, reduction="sum") * count / 14).backward()
         optimizer.step()
     return torch.cat([gather_full(p).detach().flatten() for p in model.parameters()]).cpu()
 

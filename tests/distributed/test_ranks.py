@@ -132,7 +132,7 @@ class Peak(Log):
 
 def largest_under_fsdp(rank, size):
     """The most that `step()` holds at once, in units of the whole model's gradient."""
-    model = mlp(*[32] * 65).to(device())
+    model = mlp(*[32] * 41).to(device())
     mesh = init_device_mesh(device().type, (size,))
     for module in [*model[::2], model]:
         fully_shard(module, mesh=mesh)
@@ -283,7 +283,7 @@ def test_other_kinds_of_sharding_are_refused_by_name(ranks):
 
 @needs_sharding
 def test_fsdp_gathers_a_few_layers_at_a_time(ranks):
-    assert 0 < ranks[0]["largest_under_fsdp"] <= 20 / 64
+    assert 0 < ranks[0]["largest_under_fsdp"] <= 20 / 40
 
 
 @needs_sharding

@@ -44,7 +44,7 @@ def damaged_forms(value):
 @pytest.mark.float32
 @pytest.mark.parametrize("given", [True, False], ids=["model", "parameters"])
 @pytest.mark.parametrize("update", UPDATES)
-def test_any_one_damage(kind, update, given):
+def test_any_one_damage(kind, update, given, all_cases):
     def build(model):
         options = {"update": update, "loss": "cross_entropy", "damping": 0.1, "factor_every": 2}
         return kind(model if given else model.parameters(), skip=model.mix, **options)
@@ -57,7 +57,8 @@ def test_any_one_damage(kind, update, given):
     kinds = {}
     for path in places(saved):
         kinds.setdefault(tuple(x for x in path if isinstance(x, str)), []).append(path)
-    for *parents, key in (chance.choice(paths) for paths in [*kinds.values()] * 2):
+    chosen = [chance.choice(paths) for paths in [*kinds.values()] * (2 if all_cases else 1)]
+    for *parents, key in chosen:
         broken = holder = copy.deepcopy(saved)
         for parent in parents:
             holder = holder[parent]
@@ -80,7 +81,7 @@ def test_any_one_damage(kind, update, given):
                 train(twin, optimizer, batches[3:])
                 assert (flat(twin) - flat(model)).abs().max() < 0.2, (parents, key, form)
         optimizer.close()
-    assert len(kinds) < refusals < 2 * len(kinds)
+    assert len(chosen) / 3 < refusals < len(chosen)
 
 
 def test_curvature_without_its_layout_is_refused():

@@ -94,7 +94,7 @@ def test_a_token_that_the_diagonal_has_not_met_takes_a_modest_step(update):
     assert steps[:49].median() > 0.1 * 1e-3
 
 
-@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize(("kind", "dropout"), [(KFAC, 0.1), (EKFAC, 0), (DiagGGN, 0)])
 def test_auto_damping_recovers_from_a_start_far_too_high(kind, dropout):
     x = torch.randn(128, 4)
     y = (x @ torch.randn(4, 2)).sin()

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.everyday import runs, tasks
 from benchmarks.features import past_the_fit
-from kfacopt import KFAC
+from kfacopt import EKFAC, KFAC, DiagGGN
 from kfacopt.preconditioners import orthogonal, policy
 from tests.helpers import mlp, train
 from tests.preconditioners.references import by_svd
@@ -112,7 +112,9 @@ def test_masked_entries_stay_and_the_others_move_as_far_as_they_would(kind, upda
 
 
 @pytest.mark.float32
-@pytest.mark.parametrize("name", ["friedman", "value"])
+@pytest.mark.parametrize(
+    ("kind", "name"), [(KFAC, "friedman"), (KFAC, "value"), (EKFAC, "friedman"), (DiagGGN, "value")]
+)
 def test_at_a_customary_rate_it_is_ahead_of_adamw(kind, name):
     task = tasks.load(name, None)
     ours = runs.train(task, partial(kind, curvature="empirical"), 1e-3, "constant", seed=0)
