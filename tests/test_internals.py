@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -216,7 +216,8 @@ def test_composed_modules(mesh):
 
 
 def test_local_extent(mesh):
-    dtensor = distribute_tensor(torch.zeros(2, 3), mesh, [Shard(0)])
+    # This sends nothing. In torch 2.6, destroying a group just after a transfer can hang.
+    dtensor = DTensor.from_local(torch.zeros(2, 3), mesh, [Shard(0)])
     assert internals.local_extent(dtensor) == ((0, 0), (2, 3))
 
 

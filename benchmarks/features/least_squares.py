@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from benchmarks.features.equations import EQUATIONS, EXAMPLE, Equation
 from benchmarks.race.training import schedule
 from benchmarks.tables import Table
-from kfacopt import GaussNewton
+from kfacopt import KFAC, GaussNewton
 from kfacopt.least_squares.jacobian import LayerRecorder, jacobian
 
-RATES, COUNTS = (0.001, 0.003, 0.01, 0.03), (256, 512, 1024, 2048)
+RATES, COUNTS = (0.001, 0.003, 0.01, 0.03, 0.1), (128, 256, 512, 1024, 2048)
 
 
 def progress(seconds: float) -> Iterator[float]:
@@ -74,8 +74,19 @@ def gauss_newton(
         optimizer.step(lambda: equation.residuals(model, count))
 
 
+def kfac_then_gauss_newton(
+    model: nn.Module, equation: Equation, seconds: float, lr: float, count: int
+) -> None:
+    """KFAC has a third of the time, as Adam has before L-BFGS."""
+    first_order(KFAC, model, equation, seconds / 3, lr, count)
+    gauss_newton(model, equation, 2 * seconds / 3, None, count)
+
+
+OURS = {"GaussNewton": gauss_newton, "KFAC, then GaussNewton": kfac_then_gauss_newton}
+UNTUNED = {"GaussNewton": (None, 256), "KFAC, then GaussNewton": (0.01, 256)}
+"""Our rates and numbers of points, which are the same for every equation."""
 RIVALS = {"SOAP": partial(first_order, SOAP), "Adam, then L-BFGS": adam_then_lbfgs}
-RACERS = {"GaussNewton": gauss_newton} | RIVALS
+RACERS = OURS | RIVALS
 
 
 def error(
@@ -136,7 +147,7 @@ def main(seconds: float, seeds: int) -> None:
         ["equation", "optimizer", "lr", "points", "relative error (range)"], "least_squares", keys=2
     )
     for equation, name in product(EQUATIONS, RACERS):
-        lr, count = tuned.get((equation, name), (None, 256))
+        lr, count = UNTUNED[name] if name in OURS else tuned[equation, name]
         errors = [error(equation, name, seconds, seed, lr, count) for seed in range(1, seeds + 1)]
         spread = f"{median(errors):.1e} ({min(errors):.1e} to {max(errors):.1e})"
         table.add(equation, name, f"{lr or ''}", f"{count:,}", spread)
@@ -147,6 +158,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         "python -m benchmarks.features.least_squares", description=__doc__
     )
-    parser.add_argument("--seconds", type=float, default=6)
+    parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--seeds", type=int, default=3)
     main(**vars(parser.parse_args()))

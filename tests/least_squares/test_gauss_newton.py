@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from kfacopt import GaussNewton
+from kfacopt import KFAC, GaussNewton
 from kfacopt.least_squares import jacobian as jacobians
 from kfacopt.least_squares import optimizer as levenberg
 from tests.helpers import flat, hook_count, mlp
@@ -261,3 +262,14 @@ def test_an_unused_parameter_does_not_hide_why_a_step_is_refused():
         GaussNewton([*(model := nn.Linear(2, 1)).parameters(), used, unused]).step(
             lambda: (0 * model(used.expand(3, 2))).sqrt()
         )
+
+
+def test_it_takes_over_from_a_kfac_that_is_still_open():
+    model, x = mlp(2, 5, 1), torch.randn(20, 2)
+    first = KFAC(model)
+    sum(term.square().sum() for term in physics(model, x)).backward()
+    first.step()
+    (twin := mlp(2, 5, 1)).load_state_dict(model.state_dict())
+    for network in model, twin:
+        GaussNewton(network).step(partial(physics, network, x))
+    assert_close(flat(model), flat(twin))
