@@ -19,7 +19,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 SECONDS = 570
-TESTS = ["tests/test_cuda.py", "tests/optim/test_precision.py"]
+TESTS = ["--all-cases", "tests/test_cuda.py", "tests/optim/test_precision.py"]
 
 
 def parts(device: str, is_tiny: bool) -> dict[str, tuple[list[str], int]]:

@@ -7,7 +7,9 @@ def covering(items):
     """Return the set of pytest's items to run. A test with a smaller grid keeps all of its own."""
     by_test = {}
     for item in items:
-        by_test.setdefault(item.nodeid.split("[")[0], {})[item] = _values(item)
+        # A case that may be skipped must not stand in for one that runs.
+        skips = [mark.args for mark in item.iter_markers() if mark.name.startswith("skip")]
+        by_test.setdefault((item.nodeid.split("[")[0], *skips), {})[item] = _values(item)
     return {item for cases in by_test.values() for item in thinned(cases)}
 
 
