@@ -22,8 +22,8 @@ ENTRY_COST = 16
 
 def sample_gradients(pairs: Sequence[Pair], out: Tensor | None = None) -> Tensor:
     """Return every sample's gradient, `[N, G, O, I]`."""
-    # Short calls are joined, as adding up their products would take longer than making them.
-    if _are_dense(pairs) and all(b.shape[2] < ENTRY_COST for b, _ in pairs):
+    # Short calls are joined, as adding up their matrices would take longer than making them.
+    if _are_dense(pairs) and all(b.shape[2] < ENTRY_COST and b.shape[3] > 1 for b, _ in pairs):
         return _product(*_joined(pairs), out)
     (b, a), *others = pairs
     total = _product(b, a, out)

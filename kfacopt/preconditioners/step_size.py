@@ -23,7 +23,7 @@ from kfacopt.preconditioners.curvature import State
 from kfacopt.preconditioners.policy import STEP_RMS
 
 RATE, THRESHOLD = 0.05, 0.5
-"""The share grows while three steps in four agree, as in delta-bar-delta (Jacobs, 1988).
+"""The share grows if over three steps in four agree, as in delta-bar-delta (Jacobs, 1988).
 
 Only the sign counts, because noise makes the cosine small even where a direction lasts.
 """

@@ -173,7 +173,7 @@ class PrivateOptimizer(Optimizer):
 
     @max_norm.setter
     def max_norm(self, value: float | Mapping[str, float]) -> None:
-        if self._mechanism.sum.examples:
+        if self._mechanism.sum.batches:
             raise RuntimeError("max_norm cannot change between backward() and step().")
         self._mechanism.bounds = Bounds(value, self._mechanism.trainable)
         self._mechanism.ledger.record.assigned["max_norm"] = self.max_norm

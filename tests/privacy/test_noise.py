@@ -155,9 +155,10 @@ def test_assigned_noise_and_bounds_take_effect_and_are_accounted():
     assert optimizer.epsilon(1e-5) == pytest.approx(spent((0.1, 2, 1), (0.1, 8, 2)))
     with pytest.raises(AttributeError):
         optimizer.expected_batch_size = 3
-    optimizer.backward(lambda one: model(one).sum(), data[:2])
-    with pytest.raises(RuntimeError, match="between backward"):
-        optimizer.max_norm = 0.01
+    for size in 0, 2:
+        optimizer.backward(lambda one: model(one).sum(), data[:size])
+        with pytest.raises(RuntimeError, match="between backward"):
+            optimizer.max_norm = 0.01
 
 
 def test_adaptive_clipping_finds_its_quantile_at_no_more_cost():
