@@ -34,6 +34,7 @@ def test_an_estimate_on_fake_tensors_has_the_counts_of_real_ones():
     assert (steps[-1].launches, steps[-1].flops) == (meter.counts.launches, meter.counts.flops)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="counts through a newer inductor's hook")
 def test_fused_passes_are_counted_as_one_kernel_and_a_product_as_another():
     def step(x):
         return (x.sin() * x + 1) @ x.T

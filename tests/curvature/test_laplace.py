@@ -9,8 +9,8 @@ from tests import oracles
 from tests.curvature.test_operator import convnet, trainable
 
 laplace = pytest.importorskip("laplace")
+kinds = pytest.importorskip("laplace.likelihoods", reason="needs laplace-torch 0.5")
 GGN = pytest.importorskip("kfacopt.curvature.laplace").GGN
-kinds = laplace.likelihoods
 
 # Each with its targets, for a model of four outputs.
 LIKELIHOODS = {
