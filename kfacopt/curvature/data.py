@@ -117,17 +117,17 @@ def in_order(batches: Iterable[Any]) -> Iterable[Any]:
         return batches
     size, sampler = loader.batch_size, loader.sampler
     if size is None and loader.batch_sampler is not None:
-        sampler = loader.batch_sampler
-        size, indices = len(next(iter(sampler))), [*chain(*sampler)]
+        groups = [*(sampler := loader.batch_sampler)]
+        size, indices = max(map(len, groups), default=1), [*chain(*groups)]
     else:
         indices = [*sampler]
-    if (count := len(cast(Sized, loader.dataset))) and next(iter(sampler), None) is None:
-        raise ValueError("The loader's sampler runs only once, or is empty. Give it a list.")
+    if indices and next(iter(sampler), None) is None:
+        raise ValueError("The loader's sampler runs only once. Give it a list of indices.")
     # A few random picks, or a sampler's one whole batch, may look sorted.
     is_random = isinstance(getattr(sampler, "sampler", sampler), _RANDOM) or not loader.in_order
     if not is_random and all(first < second for first, second in pairwise(indices)):
         return batches
-    if sorted(indices) != list(range(count)):
+    if sorted(indices) != list(range(len(cast(Sized, loader.dataset)))):
         raise ValueError(_UNORDERED)
     keys = "collate_fn", "num_workers", "pin_memory", "worker_init_fn"
     return data.DataLoader(loader.dataset, size, **{key: getattr(loader, key) for key in keys})

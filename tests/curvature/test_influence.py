@@ -109,7 +109,7 @@ def test_a_shuffle_is_not_missed_behind_a_progress_bar_or_in_a_few_picks():
     for loader in whole, *[DataLoader(dataset, 7, sampler=SubsetRandomSampler([3, 7]))] * 8:
         with pytest.raises(ValueError, match="shuffle=False"):
             curvature.self_influence(G, loader)
-    for options in {"sampler": iter(range(30))}, {"batch_sampler": iter([[0, 1], [2]])}:
+    for options in {"sampler": iter(range(30))}, {"batch_sampler": iter([[0, 1]])}:
         with pytest.raises(ValueError, match="runs only once"):
             curvature.self_influence(G, DataLoader(dataset, **options))
     assert in_order(DataLoader(dataset, 7, num_workers=1, in_order=False)).in_order

@@ -93,7 +93,12 @@ def test_a_bare_matrix_trains_as_a_linear_does(use, stored, curvature):
 
 
 def test_a_checkpoint_is_noticed_where_torch_does_not_show_its_hooks(monkeypatch):
-    monkeypatch.delattr("torch._C._autograd._top_saved_tensors_default_hooks", raising=False)
+    def older_getattr(owner, name, *default):
+        is_new = name == "_top_saved_tensors_default_hooks"
+        return None if is_new else getattr(owner, name, *default)
+
+    # It is hidden from our code alone, as torch's own checkpoint needs it from 2.14.
+    monkeypatch.setattr("kfacopt.internals.getattr", older_getattr, raising=False)
     test_a_bare_matrix_trains_as_a_linear_does("under a checkpoint", "[O, I]", "sampled")
     test_the_result_is_the_same_however_the_model_runs("checkpointed")
 
